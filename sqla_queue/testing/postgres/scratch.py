@@ -1,0 +1,71 @@
+"""Empty databases on a running server."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import psycopg
+from sqlalchemy import URL
+from sqlalchemy.dialects.postgresql.psycopg import dialect
+
+from .errors import PostgresUnavailable
+
+
+def connection_options(url: URL) -> dict[str, Any]:
+    """The URL as arguments for `psycopg.connect()`, whichever driver it names."""
+    _, options = dialect().create_connect_args(url)  # type: ignore[no-untyped-call]
+    return {"connect_timeout": 10, **options}
+
+
+def connect(url: URL) -> AbstractContextManager[psycopg.Connection[Any]]:
+    try:
+        return psycopg.connect(**connection_options(url), autocommit=True)
+    except psycopg.Error as error:
+        reason = str(error).strip()
+    # Raised out here because psycopg's frames hold the password, and pytest prints arguments.
+    shown = url.difference_update_query(["password", "sslpassword"])
+    raise PostgresUnavailable(
+        f"Could not connect to {shown}. Check the URL and that the server is running.\n{reason}"
+    )
+
+
+def scratch_name() -> str:
+    return f"sqla_queue_scratch_{secrets.token_hex(8)}"
+
+
+def drop_statement(name: str) -> str:
+    return f"DROP DATABASE IF EXISTS {name} WITH (FORCE)"
+
+
+def create_database(url: URL, name: str) -> URL:
+    create = f"CREATE DATABASE {name} TEMPLATE template0 ENCODING 'UTF8'"
+    with connect(url) as connection:
+        try:
+            connection.execute(create)
+        except psycopg.errors.InvalidParameterValue:  # the server's locale is for another encoding
+            connection.execute(f"{create} LOCALE 'C'")
+        except psycopg.errors.InsufficientPrivilege:
+            role = psycopg.sql.Identifier(connection.info.user).as_string(connection)
+            raise PostgresUnavailable(
+                f"The role {role} may not create a scratch database. "
+                f"Use another role, or run: ALTER ROLE {role} CREATEDB"
+            ) from None
+        except psycopg.errors.ReadOnlySqlTransaction:
+            raise PostgresUnavailable(
+                "The server is read-only, so it can't hold a scratch database. Use the primary."
+            ) from None
+    # A `dbname` in the query would win over the path, and lead back to the original database.
+    return url.difference_update_query(["dbname", "database"]).set(database=name)
+
+
+@contextmanager
+def scratch_database(url: URL) -> Iterator[URL]:
+    """A new, empty UTF8 database on the URL's server, dropped afterwards even if still in use."""
+    name = scratch_name()
+    scratch = create_database(url, name)
+    try:
+        yield scratch
+    finally:
+        with connect(url) as connection:
+            connection.execute(drop_statement(name))
