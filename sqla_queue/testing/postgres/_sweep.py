@@ -65,8 +65,11 @@ def remove_folder(folder: Path) -> None:
 def execute(statement: str, connection_options: dict[str, Any]) -> None:
     import psycopg  # slow to import, and removing a folder doesn't need it
 
-    with psycopg.connect(**connection_options, autocommit=True) as connection:
-        connection.execute(statement)
+    try:
+        with psycopg.connect(**connection_options, autocommit=True) as connection:
+            connection.execute(statement)
+    except psycopg.Error as error:
+        sys.exit(f"sqla_queue could not clean up with `{statement}`: {error}")
 
 
 def main() -> None:

@@ -57,7 +57,8 @@ def cache_folder(account: Account) -> Path:
 
 def _claim(folder: Path, account: Account) -> bool:
     try:
-        if not account.can_enter(next(filter(os.path.exists, folder.parents))):
+        parent = next(filter(os.path.exists, folder.parents))
+        if parent.stat().st_uid not in (0, os.geteuid()) or not account.can_enter(parent):
             return False
         if not os.path.lexists(folder):
             folder.mkdir(mode=0o755, parents=True, exist_ok=True)
