@@ -1,0 +1,15 @@
+"""A table of the application's own. Peers import it too, so it is free of the library."""
+
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Receipt(Base):
+    __tablename__ = "receipts"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    n: Mapped[int]
+    text: Mapped[str]

@@ -1,0 +1,10 @@
+"""From a commit to its handler's start, on an idle worker."""
+
+from perf import trials
+from perf.bench import Bench
+from perf.workload import Workload
+
+
+def run(bench: Bench) -> None:
+    load = Workload(bench.jobs(200), slots=10, batch=1, interval=0.1)
+    bench.race("Commit to handler start", trials.latency, load, ratios=["p50 ms", "p99 ms"])

@@ -1,0 +1,52 @@
+"""awa on its queue storage, filled by COPY."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from awa import AsyncClient
+
+from perf.database import dsn
+from perf.systems import System, forever
+from perf.workload import Handler
+
+
+@dataclass
+class Noop:
+    n: int
+    text: str
+
+
+class Adapter(System):
+    count_waiting = "SELECT count(*) FROM awa.jobs WHERE state = 'available'"
+    count_finished = "SELECT count(*) FROM awa.terminal_jobs WHERE state = 'completed'"
+
+    @cached_property
+    def client(self) -> Any:
+        return AsyncClient(dsn(self.url), max_connections=20)
+
+    def install(self) -> None:
+        self.wait(self.client.migrate())
+        self.wait(self.client.install_queue_storage())
+
+    def enqueue(self, numbers: range) -> None:
+        jobs = [Noop(n, self.load.text) for n in numbers]
+        if len(jobs) == 1:
+            self.wait(self.client.insert(jobs[0]))
+        else:
+            self.wait(self.client.enqueue_many_copy(jobs))
+
+    def work(self, handler: Handler) -> None:
+        async def run(job: Any) -> None:
+            await handler.run_async(job.args.n, job.args.text)
+
+        async def serve() -> None:
+            self.client.task(Noop)(run)
+            queue = {"name": "default", "max_workers": self.load.slots}
+            # Its finished jobs would otherwise be pruned before they can be counted.
+            await self.client.start(
+                [queue], poll_interval_ms=25, queue_storage_queue_rotate_interval_ms=3_600_000
+            )
+            await forever()
+
+        self.wait(serve())

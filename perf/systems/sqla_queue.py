@@ -1,0 +1,121 @@
+"""This library, through its public API and with its default settings."""
+
+import math
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, create_engine
+from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+from sqlalchemy.orm import sessionmaker
+
+from perf.app import Job
+from perf.receipts import Base, Receipt
+from perf.systems import System, forever
+from perf.workload import Handler, Workload
+from sqla_queue import AsyncContext, AsyncQueueSession, Context, JobQueue, QueueSession
+
+
+class Adapter(System):
+    count_waiting = "SELECT count(*) FROM jobs WHERE status = 'pending'"
+    count_finished = "SELECT count(*) FROM jobs_history WHERE status = 'done'"
+    handler: Handler
+
+    def __init__(
+        self,
+        url: URL,
+        load: Workload,
+        asynchronous: bool = False,
+        driver: str = "psycopg",
+        command: bool = False,
+    ) -> None:
+        super().__init__(url, load)
+        self.asynchronous = asynchronous
+        self.command = command
+        url = url.set(drivername=f"postgresql+{driver}")
+        if asynchronous:
+            async_engine = create_async_engine(url)
+            self.async_sessions = async_sessionmaker(async_engine, class_=AsyncQueueSession)
+            self.jobs = JobQueue(Job, async_engine)
+        else:
+            engine = create_engine(url)
+            self.sessions = sessionmaker(engine, class_=QueueSession)
+            self.jobs = JobQueue(Job, engine)
+
+        def run(n: int, text: str) -> None:
+            self.handler.run(n, text)
+
+        async def run_async(n: int, text: str) -> None:
+            await self.handler.run_async(n, text)
+
+        def write(ctx: Context, n: int, text: str) -> None:
+            self.handler.run(n, text)
+            ctx.session.add(Receipt(n=n, text=text))
+
+        async def write_async(ctx: AsyncContext, n: int, text: str) -> None:
+            await self.handler.run_async(n, text)
+            ctx.session.add(Receipt(n=n, text=text))
+
+        functions: list[Callable[..., Any]] = (
+            [write, write_async] if load.writes_row else [run, run_async]
+        )
+        # A route is a queue and a priority; job n takes route n modulo their number.
+        self.routes = [
+            self.jobs.task(
+                name=f"task{route}",
+                queue=load.queue_names[route % load.queues],
+                priority=route % load.priorities,
+                backoff=0,
+            )(functions[asynchronous])
+            for route in range(math.lcm(load.queues, load.priorities))
+        ]
+
+    def install(self) -> None:
+        Base.metadata.create_all(create_engine(self.url.set(drivername="postgresql+psycopg")))
+
+    def enqueue(self, numbers: range) -> None:
+        if self.asynchronous:
+            self.wait(self._enqueue_async(numbers))
+            return
+        with self.sessions.begin() as session:
+            for task, payloads in self._routed(numbers):
+                if len(payloads) == 1:
+                    session.enqueue(task, **payloads[0])
+                else:
+                    session.enqueue_many(task, payloads)
+
+    def work(self, handler: Handler) -> None:
+        self.handler = handler
+        if self.command:
+            self._become_command()
+        elif self.asynchronous:
+            self.wait(self._work_async())
+        else:
+            self.jobs.worker(concurrency=self.load.slots).run()
+
+    def _become_command(self) -> None:
+        trial = self.handler.path.with_name("trial")
+        trial.write_bytes(pickle.dumps((self.url, self.load, self.handler.path)))
+        program = str(Path(sys.executable).with_name("sqla-queue"))
+        arguments = ["worker", "perf.served:jobs", "--concurrency", str(self.load.slots)]
+        os.execve(program, [program, *arguments], {**os.environ, "PERF_TRIAL": str(trial)})
+
+    async def _enqueue_async(self, numbers: range) -> None:
+        async with self.async_sessions.begin() as session:
+            for task, payloads in self._routed(numbers):
+                if len(payloads) == 1:
+                    session.enqueue(task, **payloads[0])
+                else:
+                    await session.enqueue_many(task, payloads)
+
+    async def _work_async(self) -> None:
+        async with self.jobs.worker(concurrency=self.load.slots):
+            await forever()
+
+    def _routed(self, numbers: range) -> Iterator[tuple[Any, list[dict[str, Any]]]]:
+        count = len(self.routes)
+        for offset, first in enumerate(numbers[:count]):
+            yield self.routes[first % count], self.load.payloads(numbers[offset::count])
