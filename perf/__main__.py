@@ -1,5 +1,6 @@
 """The command line: start one server and run the chosen suites on it."""
 
+import signal
 from pathlib import Path
 
 import click
@@ -49,6 +50,7 @@ def main(
     output: Path | None,
 ) -> None:
     """Measure sqla_queue beside its peers. SUITE defaults to drain and enqueue; `all` runs all."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with temporary_postgres(version=18, settings=SETTINGS) as server:
         report = Report(server, output)
         bench = Bench(

@@ -26,8 +26,6 @@ class Environment:
 
 
 def prepare(entry: Entry) -> Environment:
-    if entry.pooled:
-        return _prepare("pgbouncer", (), ("pgbouncer",))
     return _prepare(entry.system, entry.packages, entry.programs)
 
 

@@ -20,6 +20,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 START_SECONDS = 120
+CLEAN_UP_SECONDS = 2
 T = TypeVar("T")
 
 
@@ -67,6 +68,9 @@ def running(command: Sequence[str | Path], **environment: str) -> Iterator[Child
         )
         try:
             yield Child(process, Path(name))
+        except KeyboardInterrupt:
+            _kill_tree(process, grace=CLEAN_UP_SECONDS)
+            raise
         finally:
             _kill_tree(process)
 
@@ -95,13 +99,18 @@ def in_parallel(function: Callable[[int, Barrier], T], count: int) -> list[T]:
 def main() -> None:
     """The other end of `spawn`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     function = pickle.loads(Path(sys.argv[1]).read_bytes())
     Path(os.environ["PERF_CHILD_FOLDER"], "result").write_bytes(pickle.dumps(function()))
 
 
-def _kill_tree(process: psutil.Popen) -> None:
+def _kill_tree(process: psutil.Popen, grace: float = 0) -> None:
     if process.poll() is None:
-        for member in [*process.children(recursive=True), process]:
+        members = [*process.children(recursive=True), process]
+        if grace:
+            process.terminate()
+            psutil.wait_procs([process], grace)
+        for member in members:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
         process.wait()

@@ -27,7 +27,6 @@ unix_socket_dir = {folder}
 listen_port = {listen_port}
 auth_type = any
 pool_mode = transaction
-max_prepared_statements = 200
 """
 
 

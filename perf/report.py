@@ -110,6 +110,9 @@ class Report:
     def status(self, message: str) -> AbstractContextManager[object]:
         return self._console.status(message, refresh_per_second=1)
 
+    def note(self, message: str) -> None:
+        self._console.print(message, style="yellow")
+
     def add(self, comparison: Comparison) -> None:
         self._console.print(comparison.table())
         for name, error in comparison.errors.items():

@@ -1,5 +1,6 @@
 """What each technique buys, from naive polling to this library and the SQL alone."""
 
+import shutil
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,12 @@ def rung(name: str, share: float = 1, **options: Any) -> Entry:
     return Entry("recipe", name, options, is_peer=False, share=share)
 
 
+def pooled(entry: Entry, name: str) -> Entry:
+    # PgBouncer before 1.21 loses track of prepared statements in transaction mode.
+    options = {**entry.options, "connect_args": {"prepare_threshold": None}}
+    return replace(entry, variant=name, options=options, pooled=True)
+
+
 ONE_CLAIM = rung("+ one claim for all workers", batch=SLOTS, one_claimer=True)
 LADDER = (
     replace(rung("naive polling", 0.1, skip_locked=False, index=False), is_peer=True),
@@ -22,16 +29,19 @@ LADDER = (
     rung("+ a partial index", 0.1),
     rung("+ batches of 50", batch=50),
     ONE_CLAIM,
-    replace(ONE_CLAIM, variant="+ PgBouncer", pooled=True),
+    pooled(ONE_CLAIM, "+ PgBouncer"),
     SYNC,
     ASYNC,
-    replace(SYNC, variant="def, PgBouncer", pooled=True),
+    pooled(SYNC, "def, PgBouncer"),
     rung("the SQL alone", batch=SLOTS, sql_alone=True),
 )
 
 
 def run(bench: Bench) -> None:
     load = Workload(bench.jobs(100_000), SLOTS)
+    rungs = [entry for entry in LADDER if not entry.pooled or shutil.which("pgbouncer")]
+    if len(rungs) < len(LADDER):
+        bench.report.note("The ladder leaves out PgBouncer, because `pgbouncer` is not on PATH.")
     bench.race(
-        "The ladder, against naive polling", trials.drain, load, entries=LADDER, usual=["all"]
+        "The ladder, against naive polling", trials.drain, load, entries=rungs, usual=["all"]
     )

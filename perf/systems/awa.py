@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 from awa import AsyncClient
 
@@ -23,7 +24,9 @@ class Adapter(System):
 
     @cached_property
     def client(self) -> Any:
-        return AsyncClient(dsn(self.url), max_connections=20)
+        # Its driver wants a host before the path, even when that is a socket's folder.
+        host = self.url.host or quote(str(self.url.query["host"]), safe="")
+        return AsyncClient(dsn(self.url.set(host=host)), max_connections=20)
 
     def install(self) -> None:
         self.wait(self.client.migrate())

@@ -53,9 +53,12 @@ class Adapter(System):
         batch: int = 1,
         one_claimer: bool = False,
         sql_alone: bool = False,
+        **engine_options: Any,
     ) -> None:
         super().__init__(url, load)
-        self.engine = create_engine(url, isolation_level="AUTOCOMMIT", pool_size=WORKERS)
+        self.engine = create_engine(
+            url, isolation_level="AUTOCOMMIT", pool_size=WORKERS, **engine_options
+        )
         self.index, self.one_claimer, self.sql_alone = index, one_claimer, sql_alone
         self.claim = CLAIM.format(limit=batch, skip="SKIP LOCKED" if skip_locked else "")
 

@@ -31,17 +31,18 @@ class Adapter(System):
         asynchronous: bool = False,
         driver: str = "psycopg",
         command: bool = False,
+        **engine_options: Any,
     ) -> None:
         super().__init__(url, load)
         self.asynchronous = asynchronous
         self.command = command
         url = url.set(drivername=f"postgresql+{driver}")
         if asynchronous:
-            async_engine = create_async_engine(url)
+            async_engine = create_async_engine(url, **engine_options)
             self.async_sessions = async_sessionmaker(async_engine, class_=AsyncQueueSession)
             self.jobs = JobQueue(Job, async_engine)
         else:
-            engine = create_engine(url)
+            engine = create_engine(url, **engine_options)
             self.sessions = sessionmaker(engine, class_=QueueSession)
             self.jobs = JobQueue(Job, engine)
 
