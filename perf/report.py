@@ -56,7 +56,9 @@ class Comparison:
         return own / best if own is not None and best > 0 else None
 
     def table(self) -> Table:
-        table = Table(title=self.title, title_justify="left", box=box.SIMPLE_HEAD)
+        table = Table(
+            title=self.title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(self.title)
+        )
         table.add_column()
         for unit in self.units:
             table.add_column(unit, justify="right")
@@ -93,7 +95,7 @@ class Report:
         self._output = output
         self._console = Console(markup=False, highlight=False)
         if not self._console.is_terminal:
-            self._console.width = 160
+            self._console.width = 200
         self._machine = {
             "platform": f"{platform.system()} {platform.machine()}",
             "cores": os.cpu_count(),

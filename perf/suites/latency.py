@@ -7,4 +7,5 @@ from perf.workload import Workload
 
 def run(bench: Bench) -> None:
     load = Workload(bench.jobs(200), slots=10, batch=1, interval=0.1)
-    bench.race("Commit to handler start", trials.latency, load, ratios=["p50 ms", "p99 ms"])
+    ratios = ["p50 ms", "p99 ms", "from call, p50 ms", "from call, p99 ms"]
+    bench.race("Commit to handler start", trials.latency, load, ratios=ratios)

@@ -39,6 +39,7 @@ class Adapter(System):
             BATCH_SIZE=load.slots,
             MAX_WORKER_THREADS=threads,
             EVENT_MODEL=None,
+            POLL_TIMEOUT=1,  # with threads it misses notifications, and would wait a minute
             METRICS_HTTP_SERVER_ENABLED=False,
         )
         # The pools that it would choose itself, if it could parse a Unix socket's URL.

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import asyncpg
 import msgspec
-from pgqueuer import AsyncpgDriver, Job, Queries, QueueManager
+from pgqueuer import AsyncpgDriver, AsyncpgPoolDriver, Job, Queries, QueueManager
 from pgqueuer.errors import RetryRequested
 
 from perf.database import dsn
@@ -38,7 +38,13 @@ class Adapter(System):
             except PlannedFailure:
                 raise RetryRequested(timedelta(0)) from None
 
-        manager = QueueManager(self.queries)
+        # With a pool it claims and completes at the same time, which beats one connection.
+        async def connect() -> AsyncpgPoolDriver:
+            return AsyncpgPoolDriver(
+                await asyncpg.create_pool(dsn(self.url), min_size=4, max_size=4)
+            )
+
+        manager = QueueManager(Queries(self.wait(connect())))
         for name in self.load.queue_names:
             manager.entrypoint(name)(run)
         slots = self.load.slots
