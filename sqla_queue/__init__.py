@@ -1,0 +1,78 @@
+"""A job queue and event bus in the PostgreSQL that your SQLAlchemy application already runs."""
+
+from sqla_queue.errors import (
+    Abort,
+    ArgumentError,
+    DefinitionError,
+    JobFailed,
+    JobNotFound,
+    LeaseLost,
+    QueueError,
+    SchemaError,
+    Snooze,
+    TransactionError,
+)
+from sqla_queue.handling.context import AsyncContext, Context, JobContext
+from sqla_queue.handling.limit import Limit
+from sqla_queue.operations.claims import claim_statement
+from sqla_queue.operations.handles import JobBatch, JobHandle
+from sqla_queue.operations.presence import WorkerRecord
+from sqla_queue.operations.records import AttemptError, JobRecord
+from sqla_queue.queue import JobQueue
+from sqla_queue.row_queue import RowQueue
+from sqla_queue.schema import JobMixin, QueueMixin
+from sqla_queue.session import (
+    AsyncQueueSession,
+    QueueSession,
+    QueueSessionMixin,
+    claim,
+    complete,
+    enqueue,
+    enqueue_many,
+    fail,
+    heartbeat,
+    release,
+)
+from sqla_queue.status import Status
+from sqla_queue.task import Task
+from sqla_queue.worker.worker import Worker
+
+__all__ = [
+    "Abort",
+    "ArgumentError",
+    "AsyncContext",
+    "AsyncQueueSession",
+    "AttemptError",
+    "Context",
+    "DefinitionError",
+    "JobBatch",
+    "JobContext",
+    "JobFailed",
+    "JobHandle",
+    "JobMixin",
+    "JobNotFound",
+    "JobQueue",
+    "JobRecord",
+    "LeaseLost",
+    "Limit",
+    "QueueError",
+    "QueueMixin",
+    "QueueSession",
+    "QueueSessionMixin",
+    "RowQueue",
+    "SchemaError",
+    "Snooze",
+    "Status",
+    "Task",
+    "TransactionError",
+    "Worker",
+    "WorkerRecord",
+    "claim",
+    "claim_statement",
+    "complete",
+    "enqueue",
+    "enqueue_many",
+    "fail",
+    "heartbeat",
+    "release",
+]

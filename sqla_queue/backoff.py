@@ -1,0 +1,38 @@
+"""How long a failed job waits for its next attempt."""
+
+import logging
+from collections.abc import Callable
+
+from tenacity import RetryCallState, Retrying, wait_exponential, wait_fixed, wait_random
+
+from sqla_queue.durations import LONGEST, Duration, to_seconds
+
+logger = logging.getLogger(__name__)
+
+WaitStrategy = Callable[[RetryCallState], float]
+Backoff = Duration | WaitStrategy
+
+DEFAULT_MAX_ATTEMPTS = 20
+DEFAULT_BACKOFF: WaitStrategy = wait_exponential(max=3600) + wait_random(0, 0.5)
+
+
+def wait_strategy(backoff: Backoff | None) -> WaitStrategy:
+    if backoff is None:
+        return DEFAULT_BACKOFF
+    return backoff if callable(backoff) else wait_fixed(to_seconds(backoff, "backoff"))
+
+
+def delay_after(strategy: WaitStrategy, attempt: int, error: BaseException) -> float:
+    """Seconds to wait after `attempt` failed with `error`."""
+    state = RetryCallState(_RETRYING, None, (), {})
+    state.attempt_number = attempt
+    state.set_exception((type(error), error, error.__traceback__))
+    try:
+        return max(0.0, min(LONGEST, float(strategy(state))))
+    except Exception:
+        # The failure must be recorded even if the application's strategy is broken.
+        logger.exception("The backoff strategy %r failed; using the default", strategy)
+        return DEFAULT_BACKOFF(state)
+
+
+_RETRYING = Retrying()

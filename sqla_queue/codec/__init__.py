@@ -1,0 +1,1 @@
+"""Turning Python values into what PostgreSQL stores, and back."""

@@ -1,0 +1,226 @@
+"""A task's arguments: checked and snapshotted at the call, rebuilt for the handler."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+import msgspec
+from sqlalchemy.orm import InstanceState
+
+from sqla_queue.codec import jsonb
+from sqla_queue.codec.references import Reference
+from sqla_queue.errors import Abort, ArgumentError, DefinitionError
+
+_PLAIN_JSON = "is not plain JSON, so the handler would get something else; annotate the parameter"
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """Arguments as they were at the call. Instances wait for a flush to give them their keys."""
+
+    codec: "ArgumentCodec"
+    encoded: bytes
+    instances: dict[str, list[InstanceState[Any]]]
+
+    def states(self) -> Iterable[InstanceState[Any]]:
+        return (state for states in self.instances.values() for state in states)
+
+    def payload(self) -> bytes:
+        if not self.instances:
+            return self.encoded
+        values: dict[str, Any] = _FIELDS.decode(self.encoded)
+        for name, states in self.instances.items():
+            identities = [state.identity for state in states if state.identity is not None]
+            if len(identities) < len(states):
+                raise self.codec.refusal(name, "left the session before it was saved")
+            values[name] = self.codec.references[name].stored(identities)
+        return jsonb.encoder.encode(values)
+
+
+class ArgumentCodec:
+    """Encodes and decodes the arguments of one task. Annotations must be resolved already."""
+
+    def __init__(self, task: str, parameters: Sequence[Parameter], max_size: int) -> None:
+        self._task = task
+        self._max_size = max_size
+        named = [each for each in parameters if each.kind is not Parameter.VAR_KEYWORD]
+        self._takes_any_keyword = len(named) < len(parameters)
+        self._parameters = {each.name: each for each in named}
+        self._positional = [each.name for each in named if each.kind is not Parameter.KEYWORD_ONLY]
+        self.references = {
+            each.name: reference
+            for each in named
+            if (reference := Reference.from_annotation(each.annotation))
+        }
+        self._typed = {each.name for each in named if each.annotation is not Parameter.empty}
+        self._required = {each.name for each in named if each.default is Parameter.empty}
+        try:
+            stored = self._struct(named)
+            plain = self._struct([each for each in named if each.name not in self.references])
+            self._decode = jsonb.decoder(stored).decode
+            self._validate = jsonb.decoder(plain).decode
+            self._validate_many = jsonb.decoder(list[plain]).decode  # type: ignore[valid-type]
+        except (TypeError, NameError) as error:
+            raise DefinitionError(
+                f"The annotations of task {task!r} cannot be rebuilt from JSON: {error}"
+            ) from None
+
+    def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Mapping[str, object]:
+        """Name the positional arguments."""
+        if not args:
+            return kwargs
+        if len(args) > len(self._positional):
+            raise ArgumentError(
+                f"Task {self._task!r} takes {len(self._positional)} positional arguments "
+                f"({', '.join(self._positional)}), but got {len(args)}"
+            )
+        named = dict(zip(self._positional, args, strict=False))
+        for name in named.keys() & kwargs.keys():
+            raise self.refusal(name, "was given twice")
+        return {**named, **kwargs}
+
+    def snapshot(self, arguments: Mapping[str, object]) -> Snapshot:
+        self._check_names(arguments)
+        values = dict(arguments)
+        instances = {}
+        for name in self.references.keys() & values.keys():
+            try:
+                states = self.references[name].states(values.pop(name))
+            except TypeError as error:
+                raise self.refusal(name, str(error)) from None
+            instances[name] = states
+        encoded = self._encode(values)
+        if absent := {name: None for name, states in instances.items() if states is None}:
+            encoded = jsonb.encoder.encode({**_FIELDS.decode(encoded), **absent})
+        present = {name: states for name, states in instances.items() if states is not None}
+        return Snapshot(self, encoded, present)
+
+    def encode_plain(self, many: Sequence[Mapping[str, object]]) -> list[bytes] | None:
+        """Encode many calls at once, or return `None` if they need `snapshot`'s closer look."""
+        if self.references or self._takes_any_keyword or len(self._typed) < len(self._parameters):
+            return None
+        try:
+            payloads = list(map(jsonb.encoder.encode, many))
+            longest = max(map(len, payloads))
+            if longest > self._max_size:
+                return None
+            joined = b"[%b]" % b",".join(payloads)
+            self._validate_many(joined)
+            if jsonb.may_hide_trouble(joined) or longest > 2 * jsonb.MAX_DEPTH:
+                for arguments, payload in zip(many, payloads, strict=True):
+                    if jsonb.may_hide_trouble(payload) or jsonb.may_be_too_deep(payload):
+                        jsonb.encode(arguments, self._max_size)
+        except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
+            return None
+        return payloads
+
+    def decode(self, payload: str | bytes) -> dict[str, Any]:
+        """The handler's keyword arguments, with keys still in the place of mapped instances."""
+        try:
+            arguments = msgspec.structs.asdict(self._decode(payload))
+        except (msgspec.DecodeError, RecursionError) as error:
+            message = f"The payload does not fit the arguments of task {self._task!r}: {error}"
+            # An extra argument may come from newer code, whose workers are on their way.
+            is_newer = str(error).startswith("Object contains unknown field")
+            raise (ArgumentError if is_newer else Abort)(message) from None
+        if self._takes_any_keyword:
+            return {**msgspec.json.decode(payload), **arguments}
+        return arguments
+
+    def digest(self, payload: bytes) -> str:
+        """The same for equal arguments, whatever their order and whether defaults are spelled."""
+        arguments = {
+            name: value
+            for name, value in self.decode(payload).items()
+            if name not in self._parameters or value != self._parameters[name].default
+        }
+        canonical = msgspec.json.encode(arguments, enc_hook=jsonb.encoder.enc_hook, order="sorted")
+        return hashlib.sha256(canonical).hexdigest()
+
+    def refusal(self, name: str, problem: str) -> ArgumentError:
+        return ArgumentError(f"Argument {name!r} of task {self._task!r} {problem}")
+
+    def _check_names(self, arguments: Mapping[str, object]) -> None:
+        if not isinstance(arguments, Mapping):
+            raise ArgumentError(
+                f"Task {self._task!r} needs a dict of keyword arguments for each job, "
+                f"not {type(arguments).__name__}"
+            )
+        if not self._takes_any_keyword:
+            for name in arguments.keys() - self._parameters.keys():
+                known = ", ".join(self._parameters) or "no arguments"
+                raise self.refusal(
+                    name, f"does not exist: it takes {known}. Job options go in task.using(...)"
+                )
+        for name in self._required - arguments.keys():
+            raise self.refusal(name, "is missing")
+
+    def _encode(self, values: dict[str, object]) -> bytes:
+        try:
+            encoded = jsonb.encode(values, self._max_size)
+        except jsonb.Unstorable as error:
+            raise self._blame(values, error) from None
+        try:
+            self._validate(encoded)
+        except msgspec.ValidationError as error:
+            raise self._mismatch(values, error) from None
+        if untyped := values.keys() - self._typed:
+            decoded = msgspec.json.decode(encoded)
+            for name in untyped:
+                if decoded[name] != _as_lists(values[name]):
+                    raise self.refusal(name, _PLAIN_JSON)
+        return encoded
+
+    def _blame(self, values: dict[str, object], error: jsonb.Unstorable) -> ArgumentError:
+        def explain(problem: jsonb.Unstorable) -> str:
+            hint = "; store it in a table and pass the row, or raise max_payload_size"
+            return f"{problem}{hint if str(problem).startswith('takes') else ''}"
+
+        for name, value in values.items():
+            try:
+                jsonb.encode({name: value}, self._max_size)
+            except jsonb.Unstorable as problem:
+                return self.refusal(name, explain(problem))
+        return ArgumentError(f"The payload of task {self._task!r} {explain(error)}")
+
+    def _mismatch(self, values: dict[str, object], error: Exception) -> ArgumentError:
+        problem, _, path = str(error).rpartition(" - at `$.")
+        name = path.rstrip("`")
+        if name in values and values[name] is None:
+            return self.refusal(
+                name,
+                "is None, which its annotation does not allow. If it is the id of an object that "
+                "has not been saved yet, pass the object itself, or call session.flush() first",
+            )
+        return self.refusal(name, f"does not fit its annotation: {problem}")
+
+    def _struct(self, parameters: Sequence[Parameter]) -> type[msgspec.Struct]:
+        fields: list[Any] = []
+        for each in parameters:
+            reference = self.references.get(each.name)
+            annotation = each.annotation if each.name in self._typed else Any
+            field: tuple[Any, ...] = (each.name, reference.stored_type if reference else annotation)
+            if each.name not in self._required:
+                field += (msgspec.field(default_factory=partial(_identity, each.default)),)
+            fields.append(field)
+        return msgspec.defstruct(
+            "Arguments", fields, kw_only=True, forbid_unknown_fields=not self._takes_any_keyword
+        )
+
+
+def _identity(value: object) -> object:
+    return value
+
+
+def _as_lists(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_as_lists(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _as_lists(item) for key, item in value.items()}
+    return value
+
+
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])

@@ -1,0 +1,1 @@
+"""Engines and connections of the library's own, made the way the application makes its own."""

@@ -1,0 +1,65 @@
+"""LISTEN on a connection, with each driver's own way of waiting."""
+
+import asyncio
+import select
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
+
+from sqlalchemy import Connection
+from sqlalchemy.util import await_only
+
+
+class Notification(NamedTuple):
+    channel: str
+    payload: str
+
+
+class Notifications:
+    """The notifications that arrive on an autocommit connection."""
+
+    def __init__(self, connection: Connection, channels: Iterable[str]) -> None:
+        self._driver = cast(Any, connection.connection.driver_connection)
+        self._dialect = connection.dialect
+        self._arrived: list[Notification] = []
+        self._has_arrived = asyncio.Event()
+        for channel in channels:
+            if self._dialect.driver == "asyncpg":
+                await_only(self._driver.add_listener(channel, self._collect))
+            else:
+                quoted = self._dialect.identifier_preparer.quote_identifier(channel)
+                connection.exec_driver_sql(f"LISTEN {quoted}")
+
+    def wait(self, timeout: float) -> list[Notification]:
+        """Return what has arrived, waiting up to `timeout` seconds if nothing has."""
+        if self._dialect.driver == "asyncpg":
+            return await_only(self._wait_asyncpg(timeout))
+        if self._dialect.is_async:
+            return await_only(self._wait_async_psycopg(timeout))
+        if self._dialect.driver == "psycopg":
+            return _plain(self._driver.notifies(timeout=timeout, stop_after=1))
+        if not self._driver.notifies:
+            select.select([self._driver], [], [], timeout)
+        self._driver.poll()
+        arrived, self._driver.notifies = self._driver.notifies, []
+        return _plain(arrived)
+
+    def _collect(self, _: object, __: int, channel: str, payload: str) -> None:
+        self._arrived.append(Notification(channel, payload))
+        self._has_arrived.set()
+
+    async def _wait_asyncpg(self, timeout: float) -> list[Notification]:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_arrived.wait(), timeout)
+        if self._driver.is_closed():
+            raise ConnectionError("The listening connection was closed")
+        self._has_arrived.clear()
+        arrived, self._arrived = self._arrived, []
+        return arrived
+
+    async def _wait_async_psycopg(self, timeout: float) -> list[Notification]:
+        return _plain([each async for each in self._driver.notifies(timeout=timeout, stop_after=1)])
+
+
+def _plain(notifications: Iterable[Any]) -> list[Notification]:
+    return [Notification(each.channel, each.payload) for each in notifications]

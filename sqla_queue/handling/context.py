@@ -1,0 +1,130 @@
+"""What a handler is told of its job."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from sqlalchemy.orm import Session
+
+from sqla_queue.codec import jsonb
+from sqla_queue.errors import ArgumentError
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.transaction import JobTransaction
+from sqla_queue.operations import records
+from sqla_queue.operations.sessions import connection_for, sync_session
+from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.session import AsyncQueueSession, QueueSession
+
+S = TypeVar("S", QueueSession, AsyncQueueSession)
+
+_MAX_MESSAGE_LENGTH = 500
+
+
+class JobContext(Generic[S]):
+    """What `Context` and `AsyncContext` share. For a batch, it describes the first job."""
+
+    def __init__(
+        self,
+        c: QueueColumns,
+        jobs: Sequence[ClaimedJob],
+        open_session: Callable[[], S],
+        timeout: float | None = None,
+    ) -> None:
+        self._columns = c
+        self._jobs = jobs
+        self._open_session: Callable[[], S] = open_session
+        self._deadline = time.monotonic() + timeout if timeout else math.inf
+        self._session: S | None = None
+        self._transaction: JobTransaction | None = None
+
+    @property
+    def session(self) -> S:
+        """Opened on first use. Its writes commit with the job's completion, or not at all."""
+        if self._session is None:
+            self._session = self._open_session()
+            current = sync_session(self._session)
+            self._transaction = JobTransaction(current, self._columns, self._jobs)
+        return self._session
+
+    @property
+    def job_id(self) -> Any:
+        """For a `RowQueue`, the row's primary key."""
+        return self._jobs[0].id
+
+    @property
+    def job_ids(self) -> list[Any]:
+        """For a batch, the job of each item."""
+        return [job.id for job in self._jobs]
+
+    @property
+    def task(self) -> str:
+        return self._jobs[0].task
+
+    @property
+    def queue(self) -> str:
+        return self._jobs[0].queue
+
+    @property
+    def attempt(self) -> int:
+        """Counts from 1."""
+        return self._jobs[0].attempt
+
+    @property
+    def max_attempts(self) -> int:
+        return self._jobs[0].max_attempts
+
+    @property
+    def run_at(self) -> datetime:
+        """When this attempt came due. For a cron job's first, that is its tick."""
+        return datetime.fromtimestamp(max(0.0, self._jobs[0].due), UTC)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """What `on_enqueue` hooks attached."""
+        headers: dict[str, str] = msgspec.json.decode(self._jobs[0].headers or "{}")
+        return headers
+
+    @property
+    def cancelled(self) -> bool:
+        """Time to return: the job was cancelled, timed out, lost its lease or is handed back."""
+        return self.timed_out or all(job.cancelled for job in self._jobs)
+
+    @property
+    def timed_out(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """Report progress. It does no I/O, and others see it within a second."""
+        if message is not None:
+            message = jsonb.storable_text(str(message), _MAX_MESSAGE_LENGTH)
+        try:
+            encoded = jsonb.encode({"done": done, "total": total, "message": message}).decode()
+        except jsonb.Unstorable as error:
+            raise ArgumentError(f"The progress {error}") from None
+        for job in self._jobs:
+            job.progress = encoded
+
+    def _parent_results(self, session: Session) -> dict[int, Any]:
+        c = self._columns
+        if not isinstance(c, JobColumns):
+            return {}
+        return records.parent_results(connection_for(session, c), c, self.job_id)
+
+
+class Context(JobContext[QueueSession]):
+    """The optional first parameter of a `def` handler."""
+
+    def parent_results(self) -> dict[int, Any]:
+        """The results of the jobs named in `after=`, by id, in order of id."""
+        return self._parent_results(self.session)
+
+
+class AsyncContext(JobContext[AsyncQueueSession]):
+    """The optional first parameter of an `async def` handler."""
+
+    async def parent_results(self) -> dict[int, Any]:
+        """The results of the jobs named in `after=`, by id, in order of id."""
+        return await self.session.run_sync(self._parent_results)

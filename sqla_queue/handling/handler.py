@@ -1,0 +1,184 @@
+"""A function that works jobs, with what its signature and its options say."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Any, TypedDict, get_args, get_origin, get_type_hints
+
+from sqlalchemy.orm import Mapper, Session
+
+from sqla_queue import options as check
+from sqla_queue.backoff import DEFAULT_MAX_ATTEMPTS, Backoff, wait_strategy
+from sqla_queue.codec import jsonb
+from sqla_queue.codec.arguments import ArgumentCodec
+from sqla_queue.codec.references import Reference
+from sqla_queue.durations import Duration
+from sqla_queue.errors import ArgumentError, DefinitionError
+from sqla_queue.handling.context import AsyncContext, Context
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.limit import Limit
+
+ITEM = "item"
+"""The key under which a batch task's payload holds its item."""
+
+
+class HandlerOptions(TypedDict, total=False):
+    max_attempts: int
+    backoff: Backoff
+    """A fixed duration, or a tenacity wait strategy. Exponential by default."""
+    timeout: Duration
+
+
+class Handler:
+    """The handler of a task whose jobs carry its keyword arguments."""
+
+    batch_size: int | None = None
+    limit: Limit | None = None
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        options: HandlerOptions,
+        max_payload_size: int = jsonb.DEFAULT_MAX_SIZE,
+    ) -> None:
+        self.function = function
+        self.name = check.name(name, "name")
+        self.max_attempts = check.count(
+            options.get("max_attempts", DEFAULT_MAX_ATTEMPTS), "max_attempts"
+        )
+        self.backoff = wait_strategy(options.get("backoff"))
+        timeout = options.get("timeout")
+        self.timeout = None if timeout is None else check.seconds(timeout, "timeout", positive=True)
+        self.max_payload_size = max_payload_size
+        self.is_async = inspect.iscoroutinefunction(function)
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise self._refusal("is a generator, whose body would never run; remove the yield")
+        self._parameters = list(inspect.signature(function).parameters.values())
+        self.takes_context = bool(self._parameters) and self._is_context(self._parameters[0])
+        del self._parameters[: self.takes_context]
+        self._check_parameters()
+
+    @cached_property
+    def codec(self) -> ArgumentCodec:
+        """Made on first use, so that annotations may name classes that are defined later."""
+        return ArgumentCodec(self.name, self._resolved_parameters(), self.max_payload_size)
+
+    @cached_property
+    def loads_instances(self) -> bool:
+        return bool(self.codec.references)
+
+    @cached_property
+    def needs_context(self) -> bool:
+        return bool(self.takes_context or self.loads_instances or self.timeout or self.batch_size)
+
+    @property
+    def requires_arguments(self) -> bool:
+        named = (each for each in self._parameters if each.kind is not Parameter.VAR_KEYWORD)
+        return any(each.default is Parameter.empty for each in named)
+
+    def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Mapping[str, object]:
+        """What the payload holds for an enqueue with these arguments."""
+        return self.codec.bind(args, kwargs)
+
+    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
+        """The function's keyword arguments. `session` is given if it loads instances."""
+        arguments = self.codec.decode(jobs[0].payload)
+        if session is not None:
+            for name, reference in self.codec.references.items():
+                arguments[name] = reference.load(session, arguments[name])
+        return arguments
+
+    def _is_context(self, first: Parameter) -> bool:
+        if first.annotation is Parameter.empty:
+            return first.name in ("ctx", "context")
+        try:
+            annotation = self._resolve(first)
+        except DefinitionError:  # perhaps imported for type checkers only
+            named = str(first.annotation).strip("'\"").rpartition(".")[2]
+            annotation = {"Context": Context, "AsyncContext": AsyncContext}.get(named)
+        right, wrong = (AsyncContext, Context) if self.is_async else (Context, AsyncContext)
+        if annotation is wrong:
+            kind = "async def" if self.is_async else "def"
+            raise self._refusal(f"is declared with `{kind}`, so it takes {right.__name__}")
+        return annotation is right
+
+    def _check_parameters(self) -> None:
+        for each in self._parameters:
+            if each.kind in (Parameter.VAR_POSITIONAL, Parameter.POSITIONAL_ONLY):
+                raise self._refusal(
+                    f"cannot take {each.name!r} by position alone, as jobs store their arguments "
+                    "by name; use an ordinary parameter"
+                )
+            if each.annotation in (Context, AsyncContext):
+                raise self._refusal(f"must take its context {each.name!r} as the first parameter")
+
+    def _resolved_parameters(self) -> list[Parameter]:
+        return [each.replace(annotation=self._resolve(each)) for each in self._parameters]
+
+    def _resolve(self, parameter: Parameter) -> Any:
+        if parameter.annotation is Parameter.empty:
+            return Parameter.empty
+        holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
+        namespace = getattr(inspect.unwrap(self.function), "__globals__", {})
+        try:
+            return get_type_hints(holder, namespace, include_extras=True)["value"]
+        except NameError as error:
+            raise self._refusal(
+                f"annotates {parameter.name!r} with a type that cannot be found at run time "
+                f"({error}); import or define it at the top level of the module"
+            ) from None
+
+    def _refusal(self, problem: str) -> DefinitionError:
+        return DefinitionError(f"Handler {self.name!r} {problem}")
+
+
+class BatchHandler(Handler):
+    """Takes a list, with the item of each of several jobs."""
+
+    def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Mapping[str, object]:
+        if not args:  # the item's fields, unless it is given whole
+            is_whole = not isinstance(kwargs, Mapping) or kwargs.keys() == {ITEM}
+            return kwargs if is_whole else {ITEM: dict(kwargs)}
+        if len(args) > 1 or kwargs:
+            raise ArgumentError(f"Batch task {self.name!r} takes one item for each job")
+        return {ITEM: args[0]}
+
+    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
+        items = [Handler.arguments(self, (job,), session)[ITEM] for job in jobs]
+        return {self._parameters[0].name: items}
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        if len(self._parameters) != 1:
+            raise self._refusal("must take one list of items, after its optional context")
+
+    def _resolved_parameters(self) -> list[Parameter]:
+        items = self._resolve(self._parameters[0])
+        if items is not Parameter.empty and (get_origin(items) or items) not in (list, Sequence):
+            raise self._refusal("must annotate its items as list[...]")
+        item = get_args(items)[0] if get_args(items) else Parameter.empty
+        return [Parameter(ITEM, Parameter.KEYWORD_ONLY, annotation=item)]
+
+
+class RowHandler(Handler):
+    """Takes the queued row itself."""
+
+    loads_instances = True
+
+    def __init__(
+        self, function: Callable[..., Any], mapper: Mapper[Any], options: HandlerOptions
+    ) -> None:
+        super().__init__(function, mapper.class_.__name__, options)
+        self._row = Reference(mapper)
+
+    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
+        assert session is not None
+        return {self._parameters[0].name: self._row.load(session, jobs[0].key)}
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        if len(self._parameters) != 1:
+            raise self._refusal("must take the row, after its optional context, and nothing else")

@@ -1,0 +1,1 @@
+"""Operations run statements on a Session or a Connection. They never commit."""

@@ -1,0 +1,133 @@
+"""Enqueueing any number of jobs, in linear time and bounded memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from itertools import chain, islice
+
+import msgspec
+from sqlalchemy import Connection
+from sqlalchemy.orm import Session
+
+from sqla_queue.codec.arguments import ArgumentCodec, Snapshot
+from sqla_queue.errors import ArgumentError
+from sqla_queue.operations import enqueue
+from sqla_queue.operations.announce import announce
+from sqla_queue.operations.handles import JobBatch, JobHandle
+from sqla_queue.operations.sessions import connection_for
+from sqla_queue.operations.templates import JobTemplate
+from sqla_queue.sql import enqueue as enqueue_sql
+
+_FIRST_SLICE = 16
+_MOST_JOBS = 5_000
+_MOST_BYTES = 4 * 1024 * 1024
+
+Arguments = Mapping[str, object]
+
+
+def enqueue_many(
+    session: Session,
+    template: JobTemplate,
+    codec: ArgumentCodec,
+    calls: Iterable[Arguments],
+    snapshot: Callable[[Arguments], Snapshot],
+    headers: dict[str, str] | None,
+) -> JobBatch:
+    """Insert all the jobs or, if one is refused, none."""
+    session.flush()
+    connection = connection_for(session, template.columns)
+    batch, parents = JobBatch(), template.parent_ids()
+    chunks = _chunks(_payloads(session, codec, calls, snapshot))
+    first = list(islice(chunks, 2))
+    with connection.begin_nested() if len(first) > 1 else nullcontext():
+        for chunk in chain(first, chunks):
+            if _needs_own_values(template):
+                batch.ids.extend(_insert_singly(connection, template, codec, chunk, headers))
+            else:
+                batch.ids.extend(_insert_together(connection, template, chunk, parents, headers))
+    if batch:
+        announce(session, template.columns)
+    return batch
+
+
+def _payloads(
+    session: Session,
+    codec: ArgumentCodec,
+    calls: Iterable[Arguments],
+    snapshot: Callable[[Arguments], Snapshot],
+) -> Iterator[list[bytes]]:
+    remaining, size, seen = iter(calls), _FIRST_SLICE, 0
+    # Each dict is copied as it comes, in case a generator yields the same one again and again.
+    while some := [call.copy() if type(call) is dict else call for call in islice(remaining, size)]:
+        payloads = codec.encode_plain(some)
+        if payloads is None:
+            snapshots = []
+            for index, call in enumerate(some, seen):
+                try:
+                    snapshots.append(snapshot(call))
+                except ArgumentError as error:
+                    raise ArgumentError(f"Item {index}: {error}. No job was enqueued") from None
+            if codec.references:
+                session.flush()
+            payloads = [each.payload() for each in snapshots]
+        yield payloads
+        seen += len(some)
+        size = max(1, min(size * 4, 1_000, _MOST_BYTES // max(map(len, payloads))))
+
+
+def _chunks(slices: Iterable[list[bytes]]) -> Iterator[list[bytes]]:
+    chunk: list[bytes] = []
+    size = 0
+    for payloads in slices:
+        chunk += payloads
+        size += sum(map(len, payloads))
+        if len(chunk) >= _MOST_JOBS or size >= _MOST_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _needs_own_values(template: JobTemplate) -> bool:
+    """INSERT ... SELECT would call a Python default, such as uuid4, once for all rows."""
+    return template.is_unique or any(
+        column.default is not None
+        and column.default.is_callable
+        and column.key not in template.values
+        for column in template.columns.table.columns
+    )
+
+
+def _insert_singly(
+    connection: Connection,
+    template: JobTemplate,
+    codec: ArgumentCodec,
+    payloads: list[bytes],
+    headers: dict[str, str] | None,
+) -> list[int]:
+    task = template.values["task"]
+    jobs = [
+        enqueue.NewJob(template, Snapshot(codec, payload, {}), JobHandle(task), headers)
+        for payload in payloads
+    ]
+    enqueue.insert(connection, template.columns, jobs)
+    return [job.handle.id for job in jobs if job.handle.id is not None]
+
+
+def _insert_together(
+    connection: Connection,
+    template: JobTemplate,
+    payloads: list[bytes],
+    parents: list[int],
+    headers: dict[str, str] | None,
+) -> list[int]:
+    c = template.columns
+    shared = {**template.values, **enqueue.waiting_for(parents)}
+    if headers:
+        shared["headers"] = headers
+    parameters = {f"shared_{key}": value for key, value in shared.items()}
+    parameters["payloads_json"] = (b"[%b]" % b",".join(payloads)).decode()
+    encoded = connection.execute(enqueue_sql.insert_bulk(c, tuple(shared)), parameters).scalar_one()
+    ids = msgspec.json.decode(encoded, type=list[int])
+    serial_keys = [shared["serial_key"]] if "serial_key" in shared else []
+    enqueue.hold_back(connection, c, ids, parents, serial_keys)
+    return ids

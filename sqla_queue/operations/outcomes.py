@@ -1,0 +1,120 @@
+"""Recording what became of claimed rows. Every write is fenced by the claim's token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from sqlalchemy import Connection
+
+from sqla_queue.codec.failures import Failure
+from sqla_queue.operations.verify import refuse_foreign_keys
+from sqla_queue.schema.columns import Key, QueueColumns, per_model
+from sqla_queue.sql import finish, heartbeat
+from sqla_queue.sql import requeue as requeue_sql
+from sqla_queue.sql.elements import key_parameters, key_types, keys_in, same_row, unnest
+from sqla_queue.sql.typing import AnyRow, AnySelect
+from sqla_queue.status import Status
+
+
+class Claim(Protocol):
+    @property
+    def key(self) -> Key: ...
+    @property
+    def token(self) -> int: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Setback:
+    """An attempt that did not finish its job."""
+
+    delay: float | None = None
+    """Seconds until the next attempt. `None` keeps the job's place in line."""
+    failure: Failure | None = None
+    free: bool = False
+    """The attempt doesn't count."""
+    fatal: bool = False
+
+
+HANDED_BACK = Setback(free=True)
+
+
+def claim_parameters(c: QueueColumns, claims: Sequence[Claim]) -> dict[str, Any]:
+    parameters = key_parameters("claims", c, [claim.key for claim in claims])
+    parameters["claims_token"] = [claim.token for claim in claims]
+    return parameters
+
+
+def completion_parameters(
+    c: QueueColumns, claims: Sequence[Claim], results: Sequence[str | None]
+) -> dict[str, Any]:
+    return claim_parameters(c, claims) | {"claims_result": results if any(results) else ()}
+
+
+def complete(
+    connection: Connection, c: QueueColumns, claims: Sequence[Claim], results: Sequence[str | None]
+) -> dict[Key, Status]:
+    """Finish rows, with their results as JSON. Rows whose claim is gone are not in the answer."""
+    rows = connection.execute(_complete(c), completion_parameters(c, claims, results)).all()
+    if len(rows) < len(claims):
+        refuse_foreign_keys(connection, c)
+    return {tuple(row[:-1]): Status(row.outcome) for row in rows}
+
+
+def requeue(
+    connection: Connection, c: QueueColumns, claims: Sequence[Claim], setbacks: Sequence[Setback]
+) -> dict[Key, Status]:
+    """Make rows pending again or dead. Rows whose claim is gone are not in the answer."""
+    failures = [setback.failure for setback in setbacks]
+    parameters = claim_parameters(c, claims) | {
+        "claims_delay": [setback.delay for setback in setbacks],
+        "claims_free": [setback.free for setback in setbacks],
+        "claims_fatal": [setback.fatal for setback in setbacks],
+        "claims_error": [failure and failure.message for failure in failures],
+        "claims_traceback": [failure and failure.traceback for failure in failures],
+    }
+    return _settle(connection, c, connection.execute(requeue_sql.requeue(c), parameters).all())
+
+
+def reclaim(connection: Connection, c: QueueColumns) -> dict[Key, Status]:
+    """Take back rows whose lease ran out."""
+    return _settle(connection, c, connection.execute(requeue_sql.reclaim(c)).all())
+
+
+def finish_cancelled(connection: Connection, c: QueueColumns, keys: Sequence[Key]) -> None:
+    """Finish rows that this transaction has locked, and that nobody runs, as cancelled."""
+    if keys:
+        finished = connection.execute(_cancel(c), key_parameters("rows", c, keys)).all()
+        if len(finished) < len(keys):
+            refuse_foreign_keys(connection, c)
+
+
+def renew(
+    connection: Connection,
+    c: QueueColumns,
+    claims: Sequence[Claim],
+    lease: float,
+    progress: Sequence[str | None] = (),
+) -> dict[int, bool]:
+    """Renew leases. For the index of each claim that holds: was its job asked to cancel?"""
+    parameters = claim_parameters(c, claims) | {"claims_progress": progress, "lease_seconds": lease}
+    holding = connection.execute(heartbeat.heartbeat(c), parameters)
+    return {position - 1: cancel_requested for position, cancel_requested in holding}
+
+
+def _settle(connection: Connection, c: QueueColumns, rows: Sequence[AnyRow]) -> dict[Key, Status]:
+    cancelled = [tuple(row[:-2]) for row in rows if row.cancel_requested]
+    finish_cancelled(connection, c, cancelled)
+    statuses = {tuple(row[:-2]): Status(row.outcome) for row in rows}
+    return statuses | dict.fromkeys(cancelled, Status.CANCELLED)
+
+
+@per_model
+def _complete(c: QueueColumns) -> AnySelect:
+    done = finish.complete(c)
+    return done.select(*keys_in(c, done.rows), done.rows.c.outcome)
+
+
+@per_model
+def _cancel(c: QueueColumns) -> AnySelect:
+    cancelled = finish.cancel(c, same_row(c, unnest("rows", key_types(c))))
+    return cancelled.select(cancelled.rows.c.outcome)

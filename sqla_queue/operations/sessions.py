@@ -1,0 +1,93 @@
+"""One synchronous operation, offered on every kind of session."""
+
+from collections.abc import Callable, Coroutine
+from functools import update_wrapper
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from sqlalchemy import Connection
+from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
+from sqlalchemy.orm import Session, scoped_session
+
+from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.schema.install import require_postgresql
+
+SyncSessions = Session | scoped_session[Any]
+AsyncSessions = AsyncSession | async_scoped_session[Any]
+AnySession = SyncSessions | AsyncSessions
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _current(session: AnySession) -> Session | AsyncSession:
+    if isinstance(session, Session | AsyncSession):
+        return session
+    if isinstance(session, scoped_session | async_scoped_session):
+        return _current(session())
+    raise TypeError(
+        f"The first argument must be a Session or an AsyncSession, not {type(session).__name__}"
+    )
+
+
+def sync_session(session: AnySession) -> Session:
+    current = _current(session)
+    return current.sync_session if isinstance(current, AsyncSession) else current
+
+
+def run_on(session: AnySession, operation: Callable[[Session], Any]) -> Any:
+    """Run `operation` now, or return a coroutine if the session is an async one."""
+    current = _current(session)
+    return current.run_sync(operation) if isinstance(current, AsyncSession) else operation(current)
+
+
+def connection_for(session: Session, c: QueueColumns) -> Connection:
+    connection = session.connection(bind_arguments={"mapper": c.mapper})
+    require_postgresql(connection.dialect)
+    return connection
+
+
+class SessionFunction(Generic[P, R]):
+    """A function that takes a session first, and is awaited if that session is async.
+
+    As an attribute of a session class, it is a method.
+    """
+
+    def __init__(self, operation: Callable[Concatenate[Session, P], R]) -> None:
+        self._operation = operation
+        update_wrapper(self, operation)
+
+    @overload
+    def __call__(self, session: SyncSessions, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def __call__(
+        self, session: AsyncSessions, /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, R]: ...
+    def __call__(self, session: AnySession, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return run_on(session, lambda current: self._operation(current, *args, **kwargs))
+
+    @overload
+    def __get__(self, session: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, session: Session, owner: type) -> Callable[P, R]: ...
+    @overload
+    def __get__(
+        self, session: AsyncSession, owner: type
+    ) -> Callable[P, Coroutine[Any, Any, R]]: ...
+    def __get__(self, session: Session | AsyncSession | None, owner: type) -> Any:
+        return self if session is None else MethodType(self, session)
+
+
+class SessionMethod(Generic[P, R]):
+    """A method that takes a session first, and is awaited if that session is async."""
+
+    def __init__(self, method: Callable[Concatenate[Any, Session, P], R]) -> None:
+        self._method = method
+        self.__doc__ = method.__doc__
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type) -> SessionFunction[P, R]: ...
+    def __get__(self, instance: object, owner: type) -> Any:
+        return self if instance is None else SessionFunction(MethodType(self._method, instance))

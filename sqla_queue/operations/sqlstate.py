@@ -1,0 +1,27 @@
+"""What kind of error the server reported, whatever the driver."""
+
+from sqlalchemy.exc import DBAPIError
+
+SERIALIZATION_FAILURE = "40001"
+DEADLOCK_DETECTED = "40P01"
+LOCK_NOT_AVAILABLE = "55P03"
+READ_ONLY_TRANSACTION = "25006"
+
+
+def sqlstate(error: BaseException) -> str | None:
+    original = error.orig if isinstance(error, DBAPIError) else error
+    return getattr(original, "sqlstate", None) or getattr(original, "pgcode", None)
+
+
+def is_conflict(error: BaseException) -> bool:
+    """Did the transaction lose to a concurrent one, so that it may succeed if repeated?"""
+    return sqlstate(error) in (SERIALIZATION_FAILURE, DEADLOCK_DETECTED)
+
+
+def is_about_locks(error: BaseException) -> bool:
+    return is_conflict(error) or sqlstate(error) == LOCK_NOT_AVAILABLE
+
+
+def is_about_data(error: BaseException) -> bool:
+    """Was it a value, a constraint or a trigger, so that the same rows would fail again?"""
+    return (sqlstate(error) or "").startswith(("22", "23", "27", "54", "P0"))

@@ -1,0 +1,45 @@
+"""Refusing to work on tables that are not what the models describe."""
+
+from sqlalchemy import Connection, Text, cast, column, select, table
+from sqlalchemy.dialects.postgresql import REGCLASS
+
+from sqla_queue.errors import SchemaError
+from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.install import require_postgresql
+from sqla_queue.sql.elements import TableOid
+from sqla_queue.sql.finish import referencing_tables
+
+_ATTRIBUTE = table("pg_attribute", column("attrelid"), column("attname"), schema="pg_catalog")
+_MIGRATE = (
+    "Run `alembic revision --autogenerate` and `alembic upgrade head`, "
+    "or `Base.metadata.create_all(engine)` in a new database"
+)
+
+
+def verify_schema(connection: Connection, c: QueueColumns) -> None:
+    require_postgresql(connection.dialect)
+    problems = []
+    for expected in c.tables:
+        columns = select(_ATTRIBUTE.c.attname).where(_ATTRIBUTE.c.attrelid == TableOid(expected))
+        found = set(connection.scalars(columns))
+        missing = [each.name for each in expected.columns if each.name not in found]
+        if not found:
+            problems.append(f"table {expected.fullname} does not exist")
+        elif missing:
+            problems.append(f"table {expected.fullname} lacks {', '.join(missing)}")
+    if problems:
+        raise SchemaError(f"The database is behind the models: {'; '.join(problems)}. {_MIGRATE}")
+    refuse_foreign_keys(connection, c)
+
+
+def refuse_foreign_keys(connection: Connection, c: QueueColumns) -> None:
+    if not isinstance(c, JobColumns):
+        return
+    oids = referencing_tables(c).subquery()
+    names = connection.scalars(select(cast(cast(oids.c.tgconstrrelid, REGCLASS), Text))).all()
+    if names:
+        raise SchemaError(
+            f"{', '.join(sorted(set(names)))} has a foreign key to {c.table.fullname}, but a job "
+            "leaves that table when it finishes. Drop the constraint and keep the id in a plain "
+            "BigInteger column, or use QueueMixin, whose rows stay where they are"
+        )

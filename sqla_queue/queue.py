@@ -1,0 +1,172 @@
+"""A model with `JobMixin`, and the tasks that its jobs run."""
+
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
+from zoneinfo import ZoneInfo
+
+from sqlalchemy import Column
+
+from sqla_queue import options as check
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.binds import Bind, Binds
+from sqla_queue.codec import jsonb
+from sqla_queue.durations import Duration
+from sqla_queue.errors import DefinitionError
+from sqla_queue.handling.context import AsyncContext, Context
+from sqla_queue.handling.handler import BatchHandler, Handler, HandlerOptions
+from sqla_queue.handling.limit import Limit
+from sqla_queue.handling.schedule import Schedule
+from sqla_queue.schema import JobColumns, JobMixin, columns_of
+from sqla_queue.sql.labels import Labelling
+from sqla_queue.task import Task
+from sqla_queue.worker.cron import Cron
+from sqla_queue.worker.definition import QueueDefinition
+
+P = ParamSpec("P")
+R = TypeVar("R")
+C = TypeVar("C", Context, AsyncContext)
+Item = TypeVar("Item")
+
+
+class TaskOptions(HandlerOptions, total=False):
+    name: str
+    """What jobs call the task. The function's name by default."""
+    queue: str
+    priority: int
+    unique: bool
+    unique_until: Literal["started", "finished"]
+    limit: Limit
+    cron: str
+    timezone: str | ZoneInfo
+    """The cron expression's. UTC by default."""
+
+
+class TaskDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[C, P], R], /
+    ) -> Task[P, Concatenate[C, P], R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Task[P, P, R]: ...
+
+
+class JobQueue(BaseQueue):
+    """The queue of a `JobMixin` model.
+
+    `bind` is the application's engine or sessionmaker, sync or async. An application that has
+    both kinds may give both. With `fair_by`, a column's values take turns. With `aging`, a job
+    gains one priority level for each such stretch that it waits.
+    """
+
+    columns: JobColumns
+
+    def __init__(
+        self,
+        model: type[JobMixin],
+        bind: Bind,
+        *other_binds: Bind,
+        fair_by: Any = None,
+        aging: Duration | None = None,
+        max_payload_size: int = jsonb.DEFAULT_MAX_SIZE,
+    ) -> None:
+        c = columns_of(model)
+        if not isinstance(c, JobColumns):
+            raise DefinitionError(f"{model.__name__} uses QueueMixin, so it needs a RowQueue")
+        self.model = model
+        self.tasks: dict[str, Task[..., ..., Any]] = {}
+        self.max_payload_size = check.count(max_payload_size, "max_payload_size")
+        self._labelling = Labelling(c, _column(c, fair_by, "fair_by"))
+        definition = QueueDefinition(c, Binds(c.mapper, [bind, *other_binds]), self._labelling)
+        if aging is not None:
+            definition.aging = check.seconds(aging, "aging", positive=True)
+        super().__init__(definition, [])
+
+    @overload
+    def task(
+        self, function: Callable[Concatenate[C, P], R], /
+    ) -> Task[P, Concatenate[C, P], R]: ...
+    @overload
+    def task(self, function: Callable[P, R], /) -> Task[P, P, R]: ...
+    @overload
+    def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
+    def task(self, function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
+        """Make a function a task. It may take a `Context`, or an `AsyncContext`, first."""
+
+        def register(function: Callable[..., Any]) -> Task[..., ..., Any]:
+            name = _name(function, options)
+            return self._add(Handler(function, name, options, self.max_payload_size), options)
+
+        return register if function is None else register(function)
+
+    def batch_task(
+        self, *, size: int = 100, **options: Unpack[TaskOptions]
+    ) -> Callable[[Callable[..., R]], Task[..., ..., R]]:
+        """Make a function a task that takes a list of up to `size` items, one from each job."""
+
+        def register(function: Callable[..., R]) -> Task[..., ..., R]:
+            name = _name(function, options)
+            handler = BatchHandler(function, name, options, self.max_payload_size)
+            handler.batch_size = check.count(size, "size")
+            return self._add(handler, options)
+
+        return register
+
+    def _add(self, handler: Handler, options: TaskOptions) -> Task[..., ..., Any]:
+        check.known(options, TaskOptions, "task")
+        if taken := self.tasks.get(handler.name):
+            raise DefinitionError(
+                f"{taken.__module__} already has a task named {handler.name!r}: "
+                "give one of them another with name=..."
+            )
+        schedule = _schedule(handler, options)
+        handler.limit = options.get("limit")
+        if not isinstance(handler.limit, Limit | None):
+            raise DefinitionError("limit= takes a Limit, such as Limit(running=3)")
+        divider = _column(self.columns, handler.limit and handler.limit.by, "A Limit's by")
+        defaults: Any = {name: options[name] for name in _JOB_DEFAULTS if name in options}  # type: ignore[literal-required]
+        defaults["max_attempts"] = handler.max_attempts
+        if handler.limit or handler.batch_size:
+            self._labelling.own_lanes[handler.name] = divider
+        task: Task[..., ..., Any] = Task(handler, self._labelling, self._enqueue_hooks, defaults)
+        update_wrapper(task, handler.function, updated=())
+        self.tasks[handler.name] = task
+        self.definition.handlers[handler.name] = handler
+        if schedule:
+            task.check_columns()
+            self.definition.chores.append(Cron(self.columns, task, schedule))
+        return task
+
+
+_JOB_DEFAULTS = ("queue", "priority", "unique", "unique_until")
+
+
+def _name(function: object, options: TaskOptions) -> str:
+    if not callable(function):
+        raise DefinitionError(f"Options go by keyword, as in @jobs.task(name={function!r})")
+    name = options.get("name", getattr(function, "__name__", "<lambda>"))
+    if name == "<lambda>":
+        raise DefinitionError(f"{function!r} has no name for its jobs to use: pass name=...")
+    return str(name)
+
+
+def _schedule(handler: Handler, options: TaskOptions) -> Schedule | None:
+    if "cron" not in options:
+        if "timezone" in options:
+            raise DefinitionError("timezone= goes with cron=")
+        return None
+    if handler.requires_arguments:
+        raise DefinitionError(
+            f"Cron task {handler.name!r} is called with no arguments but needs some"
+        )
+    return Schedule.parse(options["cron"], options.get("timezone", "UTC"))
+
+
+def _column(c: JobColumns, given: Any, option: str) -> Column[Any] | None:
+    if given is None:
+        return None
+    column = getattr(given, "expression", given)
+    if isinstance(column, Column) and column.table is c.table:
+        return c.table.c[column.key]
+    model = c.mapper.class_.__name__
+    raise DefinitionError(f"{option} takes a column of the job model, such as {model}.tenant_id")

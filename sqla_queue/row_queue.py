@@ -1,0 +1,50 @@
+"""A model with `QueueMixin`, worked by a handler."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, Unpack, overload
+
+from sqla_queue import options as check
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.binds import Bind, Binds
+from sqla_queue.durations import Duration
+from sqla_queue.errors import DefinitionError
+from sqla_queue.handling.handler import HandlerOptions, RowHandler
+from sqla_queue.hooks import row_enqueue_hooks
+from sqla_queue.schema import QueueMixin, RowColumns, columns_of
+from sqla_queue.worker.definition import QueueDefinition
+
+M = TypeVar("M", bound=QueueMixin)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class RowQueue(BaseQueue, Generic[M]):
+    """The queue of a `QueueMixin` model. `bind` and `aging` are as for `JobQueue`."""
+
+    def __init__(
+        self, model: type[M], bind: Bind, *other_binds: Bind, aging: Duration | None = None
+    ) -> None:
+        c = columns_of(model)
+        if not isinstance(c, RowColumns):
+            raise DefinitionError(f"{model.__name__} uses JobMixin, so it needs a JobQueue")
+        self.model = model
+        definition = QueueDefinition(c, Binds(c.mapper, [bind, *other_binds]))
+        if aging is not None:
+            definition.aging = check.seconds(aging, "aging", positive=True)
+        super().__init__(definition, row_enqueue_hooks(c))
+
+    @overload
+    def handler(self, function: F, /) -> F: ...
+    @overload
+    def handler(self, /, **options: Unpack[HandlerOptions]) -> Callable[[F], F]: ...
+    def handler(self, function: Any = None, /, **options: Unpack[HandlerOptions]) -> Any:
+        """Make a function the queue's handler. It takes an optional context, then the row."""
+        check.known(options, HandlerOptions, "handler")
+
+        def register(function: F) -> F:
+            if self.definition.handlers:
+                raise DefinitionError(f"The queue of {self.model.__name__} has a handler already")
+            handler = RowHandler(function, self.columns.mapper, options)
+            self.definition.handlers[handler.name] = handler
+            return function
+
+        return register if function is None else register(function)

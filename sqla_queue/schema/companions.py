@@ -1,0 +1,125 @@
+"""The tables that stand beside a queue's table, in the same MetaData and schema."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    DateTime,
+    Identity,
+    Index,
+    PrimaryKeyConstraint,
+    Table,
+    Text,
+    event,
+    text,
+)
+from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.schema import SchemaItem, conv
+
+from sqla_queue.schema.naming import suffixed
+
+ROLE = "sqla_queue.role"
+"""Key in `Table.info`: jobs, rows, history, registry, signals or dependencies."""
+
+_HISTORY = "sqla_queue.history"
+_LIVE_ONLY = {
+    "claim_token",
+    "lease_expires_at",
+    "cancel_requested",
+    "lease_lapsed",
+    "isolated",
+    "lane",
+    "unique_until_finished",
+    "parents_left",
+    "watched",
+}
+
+
+def registry_table(queue: Table, prefix: str) -> Table:
+    """Small facts about the queue as a whole: pauses, live workers, schedules, rate windows."""
+    return _companion(
+        queue,
+        "registry",
+        Column("kind", Text, nullable=False),
+        Column("name", Text, nullable=False),
+        Column("data", JSONB(none_as_null=True)),
+        Column("updated_at", DateTime(timezone=True), nullable=False),
+        key=("kind", "name"),
+        prefix=prefix,
+    )
+
+
+def history_table(jobs: Table) -> Table:
+    """Finished jobs, partitioned by finish time so that they expire without deletes."""
+    history = _companion(
+        jobs,
+        "history",
+        *(_mirror(column) for column in jobs.columns if column.key not in _LIVE_ONLY),
+        key=("id", "finished_at"),
+        postgresql_partition_by="RANGE (finished_at)",
+    )
+    jobs.info[_HISTORY] = history.key
+    return history
+
+
+def signals_table(jobs: Table) -> Table:
+    """Notes that a serial key or a job needs another look. Only inserted, so nobody waits."""
+    return _companion(
+        jobs,
+        "signals",
+        Column("id", BigInteger, Identity(), nullable=False),
+        Column("job_id", BigInteger),
+        Column("serial_key", Text),
+        key=("id",),
+    )
+
+
+def dependencies_table(jobs: Table) -> Table:
+    """Which job waits for which. `state` is new, watching, done or failed."""
+    name = suffixed(jobs.name, "dependencies")
+    return _companion(
+        jobs,
+        "dependencies",
+        Column("child_id", BigInteger, nullable=False),
+        Column("parent_id", BigInteger, nullable=False),
+        Column("state", Text, nullable=False, server_default="new"),
+        Column("result", JSONB(none_as_null=True)),
+        Index(conv(suffixed(name, "parent")), "parent_id"),
+        Index(conv(suffixed(name, "new")), "parent_id", postgresql_where=text("state = 'new'")),
+        key=("child_id", "parent_id"),
+    )
+
+
+def _companion(
+    queue: Table,
+    role: str,
+    *items: SchemaItem,
+    key: tuple[str, ...],
+    prefix: str = "",
+    **options: Any,
+) -> Table:
+    name = suffixed(queue.name, prefix + role)
+    existing = queue.metadata.tables.get(f"{queue.schema}.{name}" if queue.schema else name)
+    if existing is not None and existing.info.get(ROLE) == role:  # a subclass shares its base's
+        return existing
+    primary_key = PrimaryKeyConstraint(*key, name=conv(suffixed(name, "pkey")))
+    return Table(
+        name, queue.metadata, *items, primary_key, schema=queue.schema, info={ROLE: role}, **options
+    )
+
+
+def _mirror(column: Column[Any]) -> Column[Any]:
+    # No constraints: history must accept every row, and a column that is added later.
+    required = column.key in ("id", "finished_at")
+    return Column(
+        column.name, column.type, key=column.key, nullable=not required, autoincrement=False
+    )
+
+
+@event.listens_for(Column, "after_parent_attach")
+def _mirror_late_column(column: Column[Any], table: Table) -> None:
+    """Columns also arrive after the class body, from subclasses and by assignment."""
+    history = table.metadata.tables.get(table.info.get(_HISTORY, ""))
+    if history is not None and column.key not in history.c and column.key not in _LIVE_ONLY:
+        history.append_column(_mirror(column))

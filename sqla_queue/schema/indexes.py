@@ -1,0 +1,34 @@
+"""A queue's indexes. All are partial, so a row is only in those that its state needs."""
+
+from sqlalchemy import ColumnElement, Index, text
+from sqlalchemy.schema import conv
+
+from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.naming import suffixed
+
+OURS = "sqla_queue.index"
+"""Key in `Index.info`: the index's purpose."""
+
+HOLDS_UNIQUE_KEY = "unique_key IS NOT NULL AND (started_at IS NULL OR unique_until_finished)"
+
+
+def add_indexes(c: QueueColumns) -> None:
+    def add(purpose: str, *parts: ColumnElement[object], where: str, unique: bool = False) -> None:
+        name = conv(suffixed(c.table.name, c.prefix + purpose))
+        Index(name, *parts, unique=unique, postgresql_where=text(where), info={OURS: purpose})
+
+    status = c.status.name
+    add("claim", *c.lane_columns, c.run_at, *c.keys, where=f"{status} = 'pending'")
+    add("leases", c.lease_expires_at, where=f"{status} = 'processing'")
+    add("dead", c.finished_at, where=f"{status} = 'dead'")
+    if isinstance(c, JobColumns):
+        add("unique", c.task, c.unique_key, where=HOLDS_UNIQUE_KEY, unique=True)
+        add("running", c.task, where="status = 'processing' AND lane <> ''")
+        # "waiting" sorts last, so a key's first entry is its active job, or else its next one.
+        add(
+            "serial",
+            c.serial_key,
+            c.status,
+            c.id,
+            where="serial_key IS NOT NULL AND status <> 'dead'",
+        )

@@ -1,0 +1,78 @@
+"""Completes a model that uses one of the mixins, or refuses it with the fix."""
+
+from typing import Any
+
+from sqlalchemy import Column, Connection, Dialect, Table, event
+from sqlalchemy.orm import MappedColumn, Mapper
+
+from sqla_queue.errors import DefinitionError
+from sqla_queue.schema.columns import COLUMN_MAP, JobColumns, QueueColumns
+from sqla_queue.schema.companions import ROLE
+from sqla_queue.schema.indexes import add_indexes
+from sqla_queue.schema.storage import finish_after_create
+
+QUEUE = "sqla_queue.columns"
+"""Key in the `Table.info` of a queue's table: its column map."""
+
+
+def install(mapper: Mapper[Any], kind: type[QueueColumns], mixin: type) -> None:
+    model = mapper.class_
+    if COLUMN_MAP in vars(model):
+        raise DefinitionError(f"{model.__name__} uses both JobMixin and QueueMixin; keep one")
+    _check_columns(mapper, mixin)
+    columns = kind(mapper)
+    if isinstance(columns, JobColumns):
+        _check_job_table(columns)
+    type.__setattr__(model, COLUMN_MAP, columns)
+    if QUEUE in columns.table.info:  # a subclass that shares its base's table
+        return
+    columns.table.info[QUEUE] = columns
+    columns.table.info[ROLE] = "jobs" if isinstance(columns, JobColumns) else "rows"
+    add_indexes(columns)
+    for table in columns.tables:
+        event.listen(table, "before_create", _before_create)
+        finish_after_create(table)
+
+
+def require_postgresql(dialect: Dialect) -> None:
+    if dialect.name != "postgresql":
+        raise DefinitionError(
+            f"sqla_queue needs PostgreSQL, but this database is {dialect.name}. Use a "
+            "postgresql+psycopg:// URL; in tests, the pytest plugin can start a server for you"
+        )
+
+
+def _before_create(_: Table, connection: Connection, **__: Any) -> None:
+    require_postgresql(connection.dialect)
+
+
+def _check_columns(mapper: Mapper[Any], mixin: type) -> None:
+    model = mapper.class_.__name__
+    for name, declared in vars(mixin).items():
+        if not isinstance(declared, MappedColumn):
+            continue
+        column = mapper.columns.get(name)
+        if not isinstance(column, Column):
+            raise DefinitionError(
+                f"{model} hides or lacks {mixin.__name__}'s column {name!r}. Rename your own "
+                "attribute, and declare the table with __tablename__ rather than __table__"
+            )
+        if column.name != name or not isinstance(column.type, type(declared.column.type)):
+            raise DefinitionError(
+                f"{model}.{name} replaces a column that {mixin.__name__} needs. Rename your own "
+                f"attribute, or put {mixin.__name__} before the base class that declares it"
+            )
+
+
+def _check_job_table(c: JobColumns) -> None:
+    model = c.mapper.class_.__name__
+    if c.mapper.local_table is not c.table:
+        raise DefinitionError(
+            f"{model} has a table of its own under a job model, but finished jobs leave the live "
+            "table. Use single-table inheritance, or QueueMixin, whose rows stay where they are"
+        )
+    if [column.name for column in c.table.primary_key] != ["id"]:
+        raise DefinitionError(
+            f"{model} must keep JobMixin's id as its only primary key. "
+            "Make your column unique instead, or use QueueMixin, which takes any key"
+        )

@@ -1,0 +1,70 @@
+"""What `CREATE TABLE` leaves to do: storage settings, and history's first partition."""
+
+from typing import Any
+
+from sqlalchemy import Connection, Table, event
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.schema import ExecutableDDLElement
+from sqlalchemy.sql.compiler import DDLCompiler
+
+from sqla_queue.schema.companions import ROLE
+from sqla_queue.schema.naming import suffixed
+
+# These tables turn over completely, so vacuum goes by a count of dead rows, not by a share.
+_CHURNING = {
+    "autovacuum_vacuum_scale_factor": "0.01",
+    "autovacuum_vacuum_threshold": "5000",
+    "autovacuum_analyze_scale_factor": "0.05",
+    "autovacuum_vacuum_cost_delay": "0",
+    # Truncating takes an exclusive lock, only for the table to grow again.
+    "vacuum_truncate": "false",
+}
+_SETTINGS = {"jobs": _CHURNING, "signals": _CHURNING, "dependencies": _CHURNING}
+
+
+def storage_settings(table: Table) -> dict[str, str]:
+    """The storage parameters that `table` should carry. An application's table keeps its own."""
+    settings = _SETTINGS.get(table.info.get(ROLE, ""), {})
+    own = table.dialect_kwargs.get("postgresql_with") or {}
+    return {name: value for name, value in settings.items() if name not in own}
+
+
+def default_partition_name(history: Table) -> str:
+    return suffixed(history.name, "default")
+
+
+class SetStorage(ExecutableDDLElement):
+    def __init__(self, table: Table, settings: dict[str, str]) -> None:
+        self.table = table
+        self.settings = settings
+
+
+class CreateDefaultPartition(ExecutableDDLElement):
+    """Takes the rows that no other partition does, so that finishing a job never fails."""
+
+    def __init__(self, history: Table) -> None:
+        self.history = history
+
+
+@compiles(SetStorage)
+def _set_storage(element: SetStorage, compiler: DDLCompiler, **_: Any) -> str:
+    settings = ", ".join(f"{name} = {value}" for name, value in element.settings.items())
+    return f"ALTER TABLE {compiler.preparer.format_table(element.table)} SET ({settings})"
+
+
+@compiles(CreateDefaultPartition)
+def _create_default(element: CreateDefaultPartition, compiler: DDLCompiler, **_: Any) -> str:
+    history, format_table = element.history, compiler.preparer.format_table
+    partition = format_table(history, name=default_partition_name(history))
+    return f"CREATE TABLE {partition} PARTITION OF {format_table(history)} DEFAULT"
+
+
+def finish_after_create(table: Table) -> None:
+    event.listen(table, "after_create", _after_create)
+
+
+def _after_create(table: Table, connection: Connection, **_: Any) -> None:
+    if settings := storage_settings(table):
+        connection.execute(SetStorage(table, settings))
+    if table.info[ROLE] == "history":
+        connection.execute(CreateDefaultPartition(table))

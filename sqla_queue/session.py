@@ -1,0 +1,164 @@
+"""What a session can do with queues: as plain functions, and as methods of a mixin."""
+
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, ParamSpec, Protocol, TypedDict, Unpack, overload
+
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+from sqlalchemy.sql.base import ExecutableOption
+
+from sqla_queue import options as check
+from sqla_queue.durations import Duration
+from sqla_queue.errors import ArgumentError
+from sqla_queue.hooks import headers_for, row_enqueue_hooks
+from sqla_queue.operations import buffer, claims, settle
+from sqla_queue.operations.claims import ClaimOptions, M
+from sqla_queue.operations.handles import JobBatch, JobHandle
+from sqla_queue.operations.rows import NewRow
+from sqla_queue.operations.sessions import (
+    AnySession,
+    AsyncSessions,
+    SessionFunction,
+    SyncSessions,
+    run_on,
+    sync_session,
+)
+from sqla_queue.schema import QueueMixin, RowColumns, columns_of
+from sqla_queue.schema.columns import DEFAULT_QUEUE
+from sqla_queue.task import Enqueueable
+
+P = ParamSpec("P")
+Loaders = Sequence[ExecutableOption]
+
+
+class RowOptions(TypedDict, total=False):
+    priority: int
+    delay: Duration | None
+    run_at: datetime | None
+    max_attempts: int | None
+
+
+@overload
+def enqueue(
+    session: AnySession, task: Enqueueable[P], /, *args: P.args, **kwargs: P.kwargs
+) -> JobHandle: ...
+@overload
+def enqueue(session: AnySession, row: QueueMixin, /, **options: Unpack[RowOptions]) -> None: ...
+def enqueue(session: AnySession, target: Any, /, *args: Any, **kwargs: Any) -> JobHandle | None:
+    """Add a job, or a `QueueMixin` row, to the session's transaction. Like `add()`, no I/O."""
+    if isinstance(target, Enqueueable):
+        return target.enqueue_in(sync_session(session), args, kwargs)
+    if isinstance(target, QueueMixin):
+        _enqueue_row(sync_session(session), target, *args, **kwargs)
+        return None
+    raise _not_a_task(target)
+
+
+@SessionFunction
+def enqueue_many(
+    session: Session, task: Enqueueable[...], calls: Iterable[Mapping[str, Any]], /
+) -> JobBatch:
+    """Insert one job per dict of keyword arguments, now, in the session's transaction."""
+    if not isinstance(task, Enqueueable):
+        raise _not_a_task(task)
+    return task.enqueue_many_in(session, calls)
+
+
+@overload
+def claim(
+    session: SyncSessions, model: type[M], /, *, options: Loaders = (), **kw: Unpack[ClaimOptions]
+) -> list[M]: ...
+@overload
+def claim(
+    session: AsyncSessions, model: type[M], /, *, options: Loaders = (), **kw: Unpack[ClaimOptions]
+) -> Coroutine[Any, Any, list[M]]: ...
+def claim(
+    session: AnySession, model: type[M], /, *, options: Loaders = (), **kw: Unpack[ClaimOptions]
+) -> Any:
+    """Lease due rows by priority, due time and key. Commit to let go of their row locks."""
+    return run_on(session, lambda current: claims.claim(current, model, options, **kw))
+
+
+heartbeat = SessionFunction(settle.heartbeat)
+complete = SessionFunction(settle.complete)
+fail = SessionFunction(settle.fail)
+release = SessionFunction(settle.release)
+
+
+class _Syncs(Protocol):
+    def flush(self) -> None: ...
+
+
+class _Awaits(Protocol):
+    async def flush(self) -> None: ...
+
+
+class QueueSessionMixin:
+    """Gives a subclass of `Session` or `AsyncSession` the functions above as methods."""
+
+    @overload
+    def enqueue(self, task: Enqueueable[P], /, *args: P.args, **kwargs: P.kwargs) -> JobHandle: ...
+    @overload
+    def enqueue(self, row: QueueMixin, /, **options: Unpack[RowOptions]) -> None: ...
+    def enqueue(self: Any, target: Any, /, *args: Any, **kwargs: Any) -> JobHandle | None:
+        """Add a job, or a `QueueMixin` row, to this transaction. Like `add()`, no I/O."""
+        return enqueue(self, target, *args, **kwargs)  # type: ignore[no-any-return]
+
+    @overload
+    def claim(
+        self: _Syncs, model: type[M], /, *, options: Loaders = (), **kw: Unpack[ClaimOptions]
+    ) -> list[M]: ...
+    @overload
+    def claim(
+        self: _Awaits, model: type[M], /, *, options: Loaders = (), **kw: Unpack[ClaimOptions]
+    ) -> Coroutine[Any, Any, list[M]]: ...
+    def claim(self: Any, model: type[M], /, **kw: Any) -> Any:
+        """Lease due rows by priority, due time and key. Commit to let go of their row locks."""
+        return claim(self, model, **kw)
+
+    enqueue_many = enqueue_many
+    heartbeat = heartbeat
+    complete = complete
+    fail = fail
+    release = release
+
+
+class QueueSession(QueueSessionMixin, Session):
+    """A `Session` with the queue's methods: `sessionmaker(engine, class_=QueueSession)`."""
+
+
+class AsyncQueueSession(QueueSessionMixin, AsyncSession):
+    """An `AsyncSession` with the queue's methods. Those that do I/O are awaited."""
+
+    sync_session_class = QueueSession
+
+
+def _enqueue_row(
+    session: Session,
+    row: QueueMixin,
+    *,
+    priority: int = 0,
+    delay: Duration | None = None,
+    run_at: datetime | None = None,
+    max_attempts: int | None = None,
+) -> None:
+    c = columns_of(type(row))
+    assert isinstance(c, RowColumns)
+    cap = None if max_attempts is None else check.count(max_attempts, "max_attempts")
+    parameters = {
+        "new_priority": check.priority(priority),
+        "new_max_attempts": cap,
+        "new_run_at": run_at,
+        "delay_seconds": check.schedule(delay, run_at) or 0.0,
+        "new_headers": headers_for(row_enqueue_hooks(c), type(row).__name__, DEFAULT_QUEUE),
+    }
+    session.add(row)
+    buffer.add(session, NewRow(c, row, parameters))
+
+
+def _not_a_task(target: object) -> ArgumentError:
+    return ArgumentError(
+        f"Cannot enqueue {target!r:.80}. Pass a function decorated with @jobs.task, without "
+        "calling it, or an instance of a QueueMixin model"
+    )

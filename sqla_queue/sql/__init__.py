@@ -1,0 +1,1 @@
+"""Statement builders on SQLAlchemy expressions: one operation a file, and no I/O."""

@@ -1,0 +1,122 @@
+"""The claim: lock due rows with SKIP LOCKED, and lease them."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import (
+    CTE,
+    BigInteger,
+    ColumnElement,
+    Update,
+    bindparam,
+    false,
+    func,
+    null,
+    select,
+    true,
+    union_all,
+)
+from sqlalchemy.sql.selectable import FromClause
+
+from sqla_queue.schema.columns import JobColumns, QueueColumns, RowColumns
+from sqla_queue.sql import lanes as lane_sql
+from sqla_queue.sql.elements import (
+    NOW,
+    Condition,
+    Values,
+    constant,
+    from_now,
+    keys_in,
+    same_row,
+    update_queue,
+)
+
+
+def new_token() -> int:
+    return secrets.randbits(63)
+
+
+def pick(
+    c: QueueColumns, lanes: FromClause, where: Sequence[Condition], limit: ColumnElement[int]
+) -> CTE:
+    """Lock up to `limit` rows, going through `lanes` in order and taking `take` rows from each.
+
+    Rows are locked only as they are read, so no more than `limit` ever are. Without
+    MATERIALIZED, the planner could run this again for every row that it updates.
+    """
+    locked = (
+        lane_sql.due_in_lane(c, lanes, where)
+        .limit(limit)
+        .with_for_update(of=c.table, skip_locked=True)
+        .lateral("locked")
+    )
+    share = select(locked).limit(lanes.c.take).offset(lanes.c.get("skip")).correlate(lanes)
+    taken = share.lateral("taken")
+    position = [lanes.c.position] if "position" in lanes.c else []
+    return (
+        select(taken, *position)
+        .select_from(lanes.join(taken, true()))
+        .where(lane_sql.is_open(c, lanes))
+        .limit(limit)
+        .cte("picked")
+        .prefix_with("MATERIALIZED")
+    )
+
+
+def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CTE:
+    """Lock the first `limit` due rows by priority, due time and key, across all lanes."""
+    heads = lane_sql.heads(c)
+    count = constant(limit)
+    by_priority = select(heads, count.label("take")).order_by(
+        heads.c[c.priority.name].desc(), heads.c.run_at
+    )
+    if not isinstance(c, JobColumns):  # one lane per priority: nothing to interleave
+        return pick(c, by_priority.subquery("lanes"), where, count)
+
+    shares = _shares(c, heads, where, count)
+    # A second round makes up for the rows that other claimers hold.
+    top_up = by_priority.add_columns(shares.c.take.label("skip")).outerjoin_from(
+        heads, shares, lane_sql.same_lane(c, heads, shares)
+    )
+    lanes = union_all(select(shares, constant(0).label("skip")), top_up).subquery("lanes")
+    return pick(c, lanes, where, count)
+
+
+def _shares(
+    c: QueueColumns, heads: FromClause, where: Sequence[Condition], count: ColumnElement[int]
+) -> CTE:
+    """How many of the first `count` rows stand in each lane. Locks nothing."""
+    peek = lane_sql.due_in_lane(c, heads, where).add_columns(c.run_at).limit(count).lateral("peek")
+    first = (
+        select(heads)
+        .join(peek, true())
+        .where(lane_sql.is_open(c, heads))
+        .order_by(heads.c.priority.desc(), peek.c.run_at, *keys_in(c, peek))
+        .limit(count)
+        .subquery("first_rows")
+    )
+    return select(first, func.count().label("take")).group_by(*first.c).cte("shares")
+
+
+def lease_values(
+    c: QueueColumns, *, seconds: Any, claimed_by: Any, max_attempts: Any, isolated: bool
+) -> Values:
+    values: Values = {
+        c.status: constant("processing"),
+        c.attempts: c.attempts + constant(1),
+        c.max_attempts: func.coalesce(c.max_attempts, max_attempts),
+        c.claim_token: bindparam("new_token", callable_=new_token, type_=BigInteger),
+        c.claimed_by: claimed_by,
+        c.started_at: NOW,
+        c.lease_expires_at: from_now(seconds),
+        c.progress: null(),
+        c.isolated: true() if isolated else false(),
+    }
+    if isinstance(c, RowColumns):
+        values[c.again] = false()
+    return values
+
+
+def lease(c: QueueColumns, picked: CTE, values: Values, model: Any = None) -> Update:
+    return update_queue(c, values, model).where(same_row(c, picked))

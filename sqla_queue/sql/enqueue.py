@@ -1,0 +1,125 @@
+"""Inserting jobs, and what goes with them."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Double,
+    Insert,
+    Text,
+    Update,
+    bindparam,
+    case,
+    cast,
+    false,
+    func,
+    null,
+    select,
+    text,
+    true,
+)
+from sqlalchemy.dialects.postgresql import insert
+
+from sqla_queue.schema.columns import JobColumns, RowColumns, per_model
+from sqla_queue.schema.indexes import HOLDS_UNIQUE_KEY
+from sqla_queue.sql.elements import (
+    NOW,
+    Values,
+    constant,
+    from_now,
+    json_text,
+    key_types,
+    same_row,
+    unnest,
+    update_queue,
+)
+from sqla_queue.sql.typing import AnySelect
+
+_DUE = from_now(bindparam("delay_seconds", type_=Double))
+
+
+@per_model
+def insert_jobs(c: JobColumns, *, delayed: bool, unique: bool) -> Insert:
+    """Execute with `payload_json` and the values of any other columns, for one job or many."""
+    statement = insert(c.table).values(payload=json_text("payload_json"))
+    if delayed:
+        statement = statement.values(run_at=_DUE)
+    if not unique:
+        return statement.returning(c.id, sort_by_parameter_order=True)
+    return statement.on_conflict_do_nothing(
+        index_elements=[c.task, c.unique_key], index_where=text(HOLDS_UNIQUE_KEY)
+    ).returning(c.task, c.unique_key, c.id)
+
+
+@per_model
+def insert_bulk(c: JobColumns, shared: tuple[str, ...]) -> AnySelect:
+    """One job per element of `payloads_json`, all with the same `shared_*` values.
+
+    Returns the new ids as one JSON array.
+    """
+    payloads = func.jsonb_array_elements(json_text("payloads_json")).column_valued("payload")
+    values: dict[str, Any] = {"payload": payloads}
+    for key in shared:
+        if key == "delay_seconds":
+            values["run_at"] = from_now(bindparam(f"shared_{key}", type_=Double))
+        else:
+            type_ = c.table.c[key].type
+            values[key] = cast(bindparam(f"shared_{key}", type_=type_), type_)
+    inserted = insert(c.table).from_select(list(values), select(*values.values())).returning(c.id)
+    return select(cast(func.json_agg(inserted.cte("inserted").c.id), Text))
+
+
+@per_model
+def unique_holders(c: JobColumns, *, started: bool) -> AnySelect:
+    """The jobs that hold the given unique keys.
+
+    Those that have not started are locked against claims until this transaction ends, so that
+    they see what it wrote. The lock is shared: other duplicates don't wait for it.
+    """
+    wanted = unnest("wanted", {"task": Text(), "key": Text()})
+    holder = select(c.task, c.unique_key, c.id).where(
+        c.task == wanted.c.task, c.unique_key == wanted.c.key
+    )
+    if started:
+        holder = holder.where(c.unique_until_finished, c.started_at.is_not(None))
+    else:
+        holder = holder.where(c.started_at.is_(None)).with_for_update(read=True, key_share=True)
+    found = holder.limit(constant(1)).lateral("holder")
+    return select(found).select_from(wanted.join(found, true()))
+
+
+@per_model
+def insert_dependencies(c: JobColumns) -> Insert:
+    children, parents = (unnest(name, {"id": BigInteger()}) for name in ("children", "parents"))
+    edges = select(children.c.id, parents.c.id).join_from(children, parents, true())
+    return insert(c.dependencies).from_select(["child_id", "parent_id"], edges)
+
+
+@per_model
+def signal(c: JobColumns) -> Insert:
+    """Ask for a look at each serial key. A NULL asks for a look at new dependencies."""
+    keys = unnest("signals", {"key": Text()})
+    return insert(c.signals).from_select(["serial_key"], select(keys.c.key))
+
+
+@per_model
+def enqueue_rows(c: RowColumns) -> Update:
+    """Queue the given rows. One that is running keeps its claim, and runs again afterwards."""
+    rows, is_running = unnest("rows", key_types(c)), c.status == constant("processing")
+    values: Values = {
+        c.priority: bindparam("new_priority", type_=c.priority.type),
+        c.max_attempts: bindparam("new_max_attempts", type_=c.max_attempts.type),
+        c.headers: bindparam("new_headers", type_=c.headers.type),
+        c.run_at: func.coalesce(bindparam("new_run_at", type_=c.run_at.type), _DUE),
+        c.enqueued_at: NOW,
+        c.again: func.coalesce(is_running, false()),
+    }
+    cleared = (c.started_at, c.finished_at, c.result, c.last_error, c.errors, c.progress)
+    afresh: Values = {c.status: constant("pending"), c.attempts: constant(0)}
+    afresh |= dict.fromkeys(cleared, null()) | {c.lease_lapsed: false()}
+    values |= {column: case((is_running, column), else_=new) for column, new in afresh.items()}
+    return update_queue(c, values).where(same_row(c, rows)).returning(rows.c.position, *values)
+
+
+def notify(channel: str, payload: str) -> AnySelect:
+    return select(func.pg_notify(constant(channel), constant(payload)))

@@ -1,0 +1,68 @@
+"""Renewing leases, and other statements on rows that stay claimed."""
+
+from sqlalchemy import Double, Text, Update, bindparam, cast, func, select, true
+from sqlalchemy.dialects.postgresql import JSONB
+
+from sqla_queue.schema.columns import QueueColumns, per_model
+from sqla_queue.sql.elements import (
+    claims,
+    fenced,
+    from_now,
+    has_status,
+    labelled_keys,
+    same_row,
+    update_queue,
+)
+from sqla_queue.sql.typing import AnySelect
+
+
+@per_model
+def heartbeat(c: QueueColumns) -> AnySelect:
+    """Renew leases and store progress. Returns the claims that still hold.
+
+    It never waits. A row that somebody has locked is passed over, and cannot be reclaimed either.
+    """
+    held = claims(c, progress=Text())
+    free = (
+        select(*labelled_keys(c), held.c.progress)
+        .where(fenced(c, held))
+        .with_for_update(of=c.table, key_share=True, skip_locked=True)
+        .cte("unlocked")
+    )
+    renewed = update_queue(
+        c,
+        {
+            c.lease_expires_at: from_now(bindparam("lease_seconds", type_=Double)),
+            c.progress: func.coalesce(cast(free.c.progress, JSONB), c.progress),
+        },
+    ).where(same_row(c, free))
+    return holding(c).add_cte(renewed.cte("renewed"))
+
+
+@per_model
+def holding(c: QueueColumns) -> AnySelect:
+    """The position of each claim that holds, and whether its job was asked to cancel."""
+    held = claims(c)
+    return select(held.c.position, c.cancel_requested).where(fenced(c, held))
+
+
+@per_model
+def claimed_with(c: QueueColumns) -> AnySelect:
+    token = bindparam("token", type_=c.claim_token.type)
+    return select(*c.keys).where(has_status(c, "processing"), c.claim_token == token)
+
+
+@per_model
+def lock(c: QueueColumns, *, skip_locked: bool) -> AnySelect:
+    """Lock the rows whose claims hold, and return their positions."""
+    held = claims(c)
+    return (
+        select(held.c.position)
+        .where(fenced(c, held))
+        .with_for_update(of=c.table, skip_locked=skip_locked)
+    )
+
+
+@per_model
+def isolate(c: QueueColumns) -> Update:
+    return update_queue(c, {c.isolated: true()}).where(fenced(c, claims(c)))

@@ -1,0 +1,74 @@
+"""Finding the lanes that hold pending rows.
+
+A lane is a run of the claim index: one queue, one priority and, under flow control, one tenant or
+limit. Within it rows stand in order of due time. So a claim reads only rows that it can take, and
+whatever is future, paused, over its limit or in another queue is skipped a lane at a time.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import CTE, ColumnElement, and_, func, select, true, tuple_
+from sqlalchemy.sql.selectable import FromClause
+
+from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
+from sqla_queue.sql.elements import NOW, Condition, constant, has_status, keys_in, labelled_keys
+from sqla_queue.sql.registry import is_paused
+from sqla_queue.sql.typing import AnySelect
+
+
+def lane_names(c: QueueColumns) -> list[str]:
+    return [column.name for column in c.lane_columns]
+
+
+def lane_of(c: QueueColumns, source: FromClause) -> list[ColumnElement[Any]]:
+    return [source.c[name] for name in lane_names(c)]
+
+
+def is_open(c: QueueColumns, lanes: FromClause) -> Condition:
+    queue = lanes.c.queue if isinstance(c, JobColumns) else constant(DEFAULT_QUEUE)
+    return ~is_paused(c, queue)
+
+
+def heads(c: QueueColumns) -> CTE:
+    """The first row of every lane, found with one index descent each."""
+    first = (
+        select(*c.lane_columns, c.run_at.label("run_at"), *labelled_keys(c))
+        .where(has_status(c, "pending"))
+        .order_by(*c.lane_columns, c.run_at, *c.keys)
+        .limit(constant(1))
+    )
+    found = select(first.subquery("first_head")).cte("heads", recursive=True)
+    following = (
+        first.where(tuple_(*c.lane_columns) > tuple_(*lane_of(c, found)))
+        .correlate(found)
+        .lateral("next_head")
+    )
+    return found.union_all(select(following).select_from(found.join(following, true())))
+
+
+def same_lane(c: QueueColumns, lanes: FromClause, other: FromClause | None = None) -> Condition:
+    ours = c.lane_columns if other is None else lane_of(c, other)
+    return and_(*(a == b for a, b in zip(ours, lane_of(c, lanes), strict=True)))
+
+
+def in_lane(c: QueueColumns, lanes: FromClause, where: Sequence[Condition]) -> AnySelect:
+    """The pending rows of the lane at hand, oldest first, from the position that it gives.
+
+    Starting there passes over the index entries of finished rows that vacuum has yet to remove.
+    """
+    # A subclass needs the ORM for its join or its discriminator.
+    source: Any = c.mapper if c.mapper.inherits else c.table
+    start = lanes.c.run_at if "run_at" in lanes.c else func.to_timestamp(lanes.c.due)
+    return (
+        select(*labelled_keys(c))
+        .select_from(source)
+        .where(has_status(c, "pending"), same_lane(c, lanes), *where)
+        .where(tuple_(c.run_at, *c.keys) >= tuple_(start, *keys_in(c, lanes)))
+        .order_by(c.run_at, *c.keys)
+        .correlate(lanes)
+    )
+
+
+def due_in_lane(c: QueueColumns, lanes: FromClause, where: Sequence[Condition]) -> AnySelect:
+    return in_lane(c, lanes, where).where(c.run_at <= NOW)

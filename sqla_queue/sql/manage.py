@@ -1,0 +1,85 @@
+"""Statements behind retry, cancel and discard."""
+
+from sqlalchemy import (
+    Update,
+    and_,
+    case,
+    delete,
+    false,
+    func,
+    insert,
+    null,
+    or_,
+    select,
+    true,
+    update,
+)
+
+from sqla_queue.schema.columns import JobColumns, QueueColumns, RowColumns
+from sqla_queue.sql.elements import (
+    NOW,
+    Condition,
+    Values,
+    constant,
+    has_status,
+    labelled_keys,
+    looks_up,
+    one_of,
+    update_queue,
+)
+from sqla_queue.sql.finish import signal_ended
+from sqla_queue.sql.typing import AnySelect
+
+
+def request_cancel(c: QueueColumns, *where: Condition) -> Update:
+    values: Values = {c.cancel_requested: true()}
+    if isinstance(c, RowColumns):
+        values[c.again] = false()
+    unfinished = one_of(c.status, ["pending", "waiting", "processing"])
+    return update_queue(c, values).where(unfinished, *where).returning(*c.keys, c.status)
+
+
+def retry(c: QueueColumns, *where: Condition) -> AnySelect:
+    """Give dead jobs a fresh set of attempts, and make those that wait for a retry due now."""
+    is_dead = has_status(c, "dead")
+    is_backing_off = and_(has_status(c, "pending"), c.attempts > constant(0), c.run_at > NOW)
+    values: Values = {
+        c.status: constant("pending"),
+        c.attempts: case((is_dead, constant(0)), else_=c.attempts),
+        c.run_at: NOW,
+        c.finished_at: null(),
+        c.cancel_requested: false(),
+    }
+    if not isinstance(c, JobColumns):
+        rows = update_queue(c, values).where(or_(is_dead, is_backing_off), *where)
+        return select(func.count()).select_from(rows.returning(*c.keys).cte("retried"))
+
+    must_wait = and_(is_dead, or_(c.serial_key.is_not(None), c.parents_left > constant(0)))
+    values[c.status] = case((must_wait, constant("waiting")), else_=constant("pending"))
+    jobs = (
+        update_queue(c, values)
+        .where(or_(is_dead, is_backing_off), *where)
+        .returning(c.id, c.status, c.serial_key)
+        .cte("retried")
+    )
+    edge = c.dependencies.c
+    reopened = update(c.dependencies).values(state=constant("new"))
+    reopened = reopened.where(looks_up(edge.child_id, jobs.c.id), edge.state == constant("failed"))
+    waiting = select(jobs.c.serial_key).where(jobs.c.status == constant("waiting")).distinct()
+    signalled = insert(c.signals).from_select(["serial_key"], waiting)
+    count = select(func.count()).select_from(jobs)
+    return count.add_cte(reopened.cte("reopened"), signalled.cte("signalled"))
+
+
+def discard(c: QueueColumns, *where: Condition) -> AnySelect:
+    """Delete dead jobs. An application's row only leaves the queue."""
+    if not isinstance(c, JobColumns):
+        rows = update_queue(c, {c.status: null()}).where(has_status(c, "dead"), *where)
+        return select(func.count()).select_from(rows.returning(*c.keys).cte("discarded"))
+    jobs = (
+        delete(c.table)
+        .where(has_status(c, "dead"), *where)
+        .returning(*labelled_keys(c), c.serial_key, c.watched)
+        .cte("discarded")
+    )
+    return select(func.count()).select_from(jobs).add_cte(signal_ended(c, jobs, jobs.c.watched))

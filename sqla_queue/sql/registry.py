@@ -1,0 +1,47 @@
+"""Entries in a queue's registry table."""
+
+from enum import StrEnum
+
+from sqlalchemy import ColumnElement, Delete, Insert, delete, exists, or_, select
+from sqlalchemy.dialects.postgresql import insert
+
+from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.sql.elements import NOW, Condition, constant
+from sqla_queue.sql.typing import AnySelect
+
+ALL_QUEUES = "*"
+
+
+class Kind(StrEnum):
+    PAUSE = "pause"
+    WORKER = "worker"
+    SCHEDULE = "schedule"
+    RATE = "rate"
+    GROUP = "group"
+    """A consumer group of a topic."""
+    SAMPLE = "sample"
+    """Earlier readings, from which monitoring works out trends."""
+
+
+def entries(c: QueueColumns, kind: Kind) -> AnySelect:
+    return select(c.registry).where(c.registry.c.kind == constant(kind)).order_by(c.registry.c.name)
+
+
+def put(c: QueueColumns, kind: Kind) -> Insert:
+    """Add or replace entries. Execute with `name` and `data`."""
+    statement = insert(c.registry).values(kind=constant(kind), updated_at=NOW)
+    return statement.on_conflict_do_update(
+        index_elements=["kind", "name"], set_={"data": statement.excluded.data, "updated_at": NOW}
+    )
+
+
+def remove(c: QueueColumns, kind: Kind, *where: Condition) -> Delete:
+    return delete(c.registry).where(c.registry.c.kind == constant(kind), *where)
+
+
+def is_paused(c: QueueColumns, queue: ColumnElement[str]) -> Condition:
+    entry = c.registry.c
+    return exists().where(
+        entry.kind == constant(Kind.PAUSE),
+        or_(entry.name == queue, entry.name == constant(ALL_QUEUES)),
+    )

@@ -1,0 +1,183 @@
+"""The worker's own statements, put together from the shared claim and finish."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import (
+    ColumnElement,
+    Double,
+    Integer,
+    Text,
+    Update,
+    bindparam,
+    case,
+    cast,
+    exists,
+    false,
+    func,
+    null,
+    select,
+    true,
+)
+from sqlalchemy.sql.selectable import TableValuedAlias
+
+from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.sql import claim, finish, registry
+from sqla_queue.sql import lanes as lane_sql
+from sqla_queue.sql.elements import (
+    NOW,
+    Condition,
+    constant,
+    epoch,
+    from_now,
+    has_status,
+    key_types,
+    keys_in,
+    labelled_keys,
+    one_of,
+    same_row,
+    unnest,
+    update_queue,
+)
+from sqla_queue.sql.labels import Labelling
+from sqla_queue.sql.typing import AnySelect
+
+RELABEL_BATCH = 5_000
+
+
+class WorkStatements:
+    """The statements of one worker on one queue, limited to its tasks and its queue names."""
+
+    def __init__(
+        self,
+        c: QueueColumns,
+        max_attempts: Mapping[str, int],
+        queues: Sequence[str],
+        labelling: Labelling | None,
+    ) -> None:
+        self._c = c
+        self._max_attempts = max_attempts
+        self._queues = queues
+        self._labelling = labelling or None
+        # Tasks that this worker doesn't know are left for one that does.
+        self._ours = [one_of(c.task, max_attempts)] if isinstance(c, JobColumns) else []
+
+    @cached_property
+    def survey(self) -> AnySelect:
+        """The database's time, whether signals wait, and the first job of each open lane."""
+        c, labelling = self._c, self._labelling
+        heads = lane_sql.heads(c)
+        ours = select(heads).where(lane_sql.is_open(c, heads), *self._in_our_queues(heads))
+        lanes = ours.subquery("lanes")
+        is_stray = labelling.expression() != labelling.columns.lane if labelling else false()
+        first = (
+            lane_sql.in_lane(c, lanes, self._ours)
+            .add_columns(
+                epoch(c.run_at).label("due"),
+                self._task().label("task"),
+                (labelling.divider() if labelling else null()).label("divider"),
+                is_stray.label("is_stray"),
+            )
+            .limit(constant(1))
+            .lateral("first_ours")
+        )
+        signals = exists(select(c.signals.c.id)) if isinstance(c, JobColumns) else false()
+        state = select(epoch(NOW).label("now"), signals.label("has_signals")).subquery("state")
+        return select(
+            state,
+            *(first.c[name] for name in ("due", "task", "divider", "is_stray")),
+            *lane_sql.lane_of(c, lanes),
+            *keys_in(c, first),
+        ).select_from(state.outerjoin(lanes.join(first, true()), true()))
+
+    @cached_property
+    def claim(self) -> AnySelect:
+        """Claim from the given lanes. Each row starts with a zero, as no job was finished."""
+        return self._claimed(constant(0))
+
+    @cached_property
+    def complete_and_claim(self) -> AnySelect:
+        """Both in one round trip and one commit. Each row starts with the number finished."""
+        done = finish.complete(self._c)
+        count = select(func.count().label("finished")).select_from(done.rows).subquery("tally")
+        return self._claimed(count.c.finished, count).add_cte(*done.writes)
+
+    @cached_property
+    def relabel(self) -> Update:
+        """Move the first due jobs of the given lanes to the lanes that they belong in."""
+        assert self._labelling
+        c, label = self._labelling.columns, self._labelling.expression()
+        strays = claim.pick(c, self._lanes, [*self._ours, label != c.lane], constant(RELABEL_BATCH))
+        return update_queue(c, {c.lane: label}).where(same_row(c, strays))
+
+    @cached_property
+    def running(self) -> AnySelect:
+        """How many jobs run under each limit."""
+        assert self._labelling
+        c, divider = self._labelling.columns, self._labelling.divider().label("divider")
+        jobs = select(c.task, divider).where(has_status(c, "processing"), c.lane != constant(""))
+        limited = jobs.where(one_of(c.task, self._labelling.own_lanes)).subquery("limited")
+        return select(limited, func.count()).group_by(*limited.c)
+
+    @cached_property
+    def orphans(self) -> AnySelect:
+        """Whether jobs of ours are held by a worker that has been `silent_for` seconds."""
+        c, entry = self._c, self._c.registry.c
+        silent = select(entry.name).where(
+            entry.kind == constant(registry.Kind.WORKER),
+            entry.updated_at < from_now(-bindparam("silent_for", type_=Double)),
+        )
+        held = (has_status(c, "processing"), c.claimed_by.in_(silent), *self._ours)
+        return select(exists().where(*held, *self._in_our_queues(c.table)))
+
+    @cached_property
+    def _lanes(self) -> TableValuedAlias:
+        c = self._c
+        lane = {column.name: column.type for column in c.lane_columns}
+        return unnest("lanes", {**lane, **key_types(c), "due": Double(), "take": Integer()})
+
+    def _claimed(self, finished: ColumnElement[Any], tally: Any = None) -> AnySelect:
+        c, where = self._c, list(self._ours)
+        if self._labelling:
+            where.append(self._labelling.expression() == self._labelling.columns.lane)
+        picked = claim.pick(c, self._lanes, where, bindparam("claim_limit", type_=Integer))
+        caps = [(self._task() == constant(t), constant(n)) for t, n in self._max_attempts.items()]
+        values = claim.lease_values(
+            c,
+            seconds=bindparam("lease_seconds", type_=Double),
+            claimed_by=bindparam("worker_name", type_=Text),
+            max_attempts=case(*caps),
+            isolated=False,
+        )
+        payload = cast(c.payload, Text) if isinstance(c, JobColumns) else null()
+        claimed = (
+            claim.lease(c, picked, values)
+            .returning(
+                picked.c.position,
+                epoch(c.run_at).label("due"),
+                self._task().label("task"),
+                payload.label("payload"),
+                cast(c.headers, Text).label("headers"),
+                c.attempts.label("attempt"),
+                c.max_attempts.label("max_attempts"),
+                c.lease_lapsed.label("has_lapsed"),
+                *labelled_keys(c),
+            )
+            .cte("claimed")
+        )
+        return (
+            select(finished, claimed)
+            .select_from(claimed if tally is None else tally.outerjoin(claimed, true()))
+            .order_by(claimed.c.position, claimed.c.due, *keys_in(c, claimed))
+        )
+
+    def _task(self) -> ColumnElement[str]:
+        """A row queue has one handler, which stands in for the task."""
+        c = self._c
+        return c.task if isinstance(c, JobColumns) else constant(next(iter(self._max_attempts)))
+
+    def _in_our_queues(self, source: Any) -> list[Condition]:
+        if not self._queues or not isinstance(self._c, JobColumns):
+            return []
+        return [one_of(source.c.queue, self._queues)]

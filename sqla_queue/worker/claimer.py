@@ -1,0 +1,155 @@
+"""The service that fills a worker's free slots and writes what comes out of them."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.runner import Runner
+from sqla_queue.operations.outcomes import HANDED_BACK
+from sqla_queue.worker.definition import QueueDefinition
+from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor
+from sqla_queue.worker.feed import Feed
+from sqla_queue.worker.quarantine import Quarantine, is_on_trial
+from sqla_queue.worker.service import Service, logger
+from sqla_queue.worker.settings import WorkerSettings
+
+_LAST_WRITES = 3.0
+"""Seconds past the grace period in which outcomes may still be written."""
+_ORPHAN_POLL = 0.1
+
+
+class Claimer(Service):
+    name = "claimer"
+
+    def __init__(self, definitions: Sequence[QueueDefinition], settings: WorkerSettings) -> None:
+        super().__init__([definition.binds.engine for definition in definitions])
+        self._settings = settings
+        self.feeds = [Feed(each, settings, self.links[each.binds.engine]) for each in definitions]
+        self.runners: dict[Feed, dict[str, Runner]] = {}
+        self.threads = ThreadExecutor(settings.concurrency, self.run_ended)
+        self.tasks: LoopExecutor | None = None
+        self.jobs_ended = 0
+        self._turn_order = deque(self.feeds)
+        self._running: set[Run] = set()
+        self._ended: deque[Run] = deque()
+        self._quarantine = Quarantine()
+        self._idle_since: float | None = None
+        self._hand_back_at = math.inf
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def run_ended(self, run: Run) -> None:
+        self._ended.append(run)
+        self.wake()
+
+    def hint(self, feed: Feed) -> None:
+        feed.hint()
+        self.wake()
+
+    def cancel(self, jobs: Sequence[ClaimedJob]) -> None:
+        """Tell these jobs' handlers to stop."""
+        for job in jobs:
+            job.cancelled = True
+        if jobs and self.tasks:
+            self.tasks.interrupt()
+
+    def wind_down(self, grace: float) -> None:
+        """Claim no more, and hand back what still runs after `grace` seconds."""
+        self._hand_back_at = min(self._hand_back_at, time.monotonic() + grace)
+        self.wake()
+
+    @property
+    def _is_winding_down(self) -> bool:
+        return self._hand_back_at < math.inf
+
+    @property
+    def _free_slots(self) -> int:
+        return 0 if self._is_winding_down else max(0, self._settings.concurrency - self.running)
+
+    def step(self) -> float:
+        self._collect()
+        if self._is_winding_down and self._has_wound_down():
+            self.ask_to_stop()
+            return 0.0
+        self._turn_order.rotate()
+        for feed in self._turn_order:
+            if jobs := feed.turn(self._free_slots):
+                self._dispatch(feed, jobs)
+        if self._quarantine:
+            self._ended += self._quarantine.give_up(on_all=self._is_winding_down)
+            self._quarantine.start_what_can(self._start)
+        if self._ended:
+            return 0.0
+        pause = min(feed.pause(self._free_slots) for feed in self.feeds)
+        if self._is_winding_down:
+            return min(pause, 0.05) if any(feed.held for feed in self.feeds) else 0.0
+        return self._end_burst_if_drained(pause) if self._settings.burst else pause
+
+    def _collect(self) -> None:
+        ended = [self._ended.popleft() for _ in range(len(self._ended))]
+        ended = [run for run in ended if run in self._running]  # not those handed back
+        if not ended:
+            return
+        self._running.difference_update(ended)
+        self._quarantine.ended(ended)
+        for feed in self.feeds:
+            if jobs := [job for run in ended if run.feed is feed for job in run.jobs]:
+                self.jobs_ended += len(jobs)
+                feed.ended(jobs)
+
+    def _dispatch(self, feed: Feed, jobs: list[ClaimedJob]) -> None:
+        self._idle_since = None
+        runners = self.runners[feed]
+        size = runners[jobs[0].task].handler.batch_size
+        if size:
+            runs = [Run(feed, runners[jobs[0].task], part) for part in _batches(jobs, size)]
+        else:
+            runs = [Run(feed, runners[job.task], [job]) for job in jobs]
+        self._running.update(runs)
+        if self._is_winding_down:
+            for job in jobs:
+                job.setback = HANDED_BACK
+            self._ended += runs
+            return
+        if any(job.has_lapsed for job in jobs):
+            suspects = [run for run in runs if any(job.has_lapsed for job in run.jobs)]
+            runs = [run for run in runs if not any(job.has_lapsed for job in run.jobs)]
+            for run in suspects:
+                self._quarantine.add(run)
+        self._start(runs)
+
+    def _start(self, runs: list[Run]) -> None:
+        if self.tasks and (awaited := [run for run in runs if run.runner.handler.is_async]):
+            self.tasks.submit(awaited)
+            runs = [run for run in runs if not run.runner.handler.is_async]
+        if runs:
+            self.threads.submit(runs)
+
+    def _has_wound_down(self) -> bool:
+        overdue = time.monotonic() - self._hand_back_at
+        if overdue >= 0 and self._running:
+            logger.warning("Handing back %d jobs that are still running", self.running)
+            for run in self._running:
+                self.cancel(run.jobs)
+                run.feed.abandon(run.jobs)
+            self._running.clear()
+        return overdue > _LAST_WRITES or not any(feed.held for feed in self.feeds)
+
+    def _end_burst_if_drained(self, pause: float) -> float:
+        if not all(feed.is_drained for feed in self.feeds):
+            return pause
+        now = time.monotonic()
+        self._idle_since = self._idle_since or now
+        if not any(feed.expects_more(now - self._idle_since) for feed in self.feeds):
+            self.ask_to_stop()
+        return min(_ORPHAN_POLL, *(feed.pause(self._free_slots) for feed in self.feeds))
+
+
+def _batches(jobs: list[ClaimedJob], size: int) -> list[list[ClaimedJob]]:
+    together = [job for job in jobs if not is_on_trial(job)]
+    batches = [together[start : start + size] for start in range(0, len(together), size)]
+    return batches + [[job] for job in jobs if is_on_trial(job)]

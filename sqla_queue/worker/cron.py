@@ -1,0 +1,55 @@
+"""The chore that enqueues a task at each tick of its schedule, once across all workers."""
+
+from datetime import datetime
+
+from sqlalchemy import Connection, select
+
+from sqla_queue.connections.link import Link
+from sqla_queue.handling.schedule import CATCH_UP, Schedule
+from sqla_queue.operations.announce import announce_on
+from sqla_queue.operations.locks import try_lock
+from sqla_queue.schema.columns import JobColumns
+from sqla_queue.sql import registry
+from sqla_queue.sql.elements import NOW
+from sqla_queue.task import Enqueueable
+
+_LOCKED_RETRY = 0.1
+_LONGEST_SLEEP = 30.0  # in case the database's clock is stepped
+
+
+class Cron:
+    def __init__(self, c: JobColumns, task: Enqueueable[[]], schedule: Schedule) -> None:
+        self._columns = c
+        self._task = task
+        self._schedule = schedule
+
+    def __call__(self, link: Link) -> float:
+        with link.transaction() as connection:
+            if not try_lock(connection, self._columns, f"cron {self._task.name}"):
+                return _LOCKED_RETRY
+            now = connection.execute(select(NOW)).scalar_one()
+            upcoming = self.advance_to(connection, now)
+        return min(_LONGEST_SLEEP, (upcoming - now).total_seconds())
+
+    def advance_to(self, connection: Connection, now: datetime) -> datetime:
+        """Enqueue the ticks that are owed at `now`, and return the next one."""
+        c, schedule = self._columns, self._schedule
+        entry = registry.entries(c, registry.Kind.SCHEDULE)
+        known = connection.execute(entry.where(c.registry.c.name == self._task.name)).first()
+        described = {"cron": schedule.expression, "timezone": schedule.zone.key}
+        since = datetime.fromisoformat(known.data["checked_at"]) if known else now
+        ticks = schedule.owed(since, now)
+        if known and any(known.data[name] != value for name, value in described.items()):
+            ticks = [tick for tick in ticks if tick > now - CATCH_UP]  # it never missed older ones
+        for tick in ticks:
+            self._task.using(run_at=tick).insert_on(connection)
+        if ticks:
+            announce_on(connection, c)
+        # Never backwards, so that a clock that is set back repeats no tick.
+        checked_at = max(since, now)
+        upcoming = schedule.next_after(checked_at)
+        data = {**described, "checked_at": checked_at.isoformat(), "next": upcoming.isoformat()}
+        connection.execute(
+            registry.put(c, registry.Kind.SCHEDULE), {"name": self._task.name, "data": data}
+        )
+        return upcoming

@@ -1,0 +1,28 @@
+"""Everything that a worker needs to know of a queue."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from sqla_queue.binds import Binds
+from sqla_queue.connections.link import Link
+from sqla_queue.handling.handler import Handler
+from sqla_queue.handling.runner import AroundHook
+from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.sql.labels import Labelling
+
+Chore = Callable[[Link], float]
+"""Quick work that a worker does before its first claim and then from time to time.
+
+It returns the seconds until it is due again.
+"""
+
+
+@dataclass(eq=False)
+class QueueDefinition:
+    columns: QueueColumns
+    binds: Binds
+    labelling: Labelling | None = None
+    aging: float | None = None
+    handlers: dict[str, Handler] = field(default_factory=dict)
+    around: list[AroundHook] = field(default_factory=list)
+    chores: list[Chore] = field(default_factory=list)

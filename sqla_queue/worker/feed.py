@@ -1,0 +1,171 @@
+"""One queue as a worker sees it: what to claim next, what it holds, and what it has to write."""
+
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
+
+from sqla_queue.connections.link import Link
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.operations import outcomes
+from sqla_queue.operations.claims import Lease
+from sqla_queue.operations.sqlstate import is_about_data, is_about_locks
+from sqla_queue.operations.verify import refuse_foreign_keys
+from sqla_queue.sql import heartbeat
+from sqla_queue.sql.claim import new_token
+from sqla_queue.sql.typing import AnyRow
+from sqla_queue.sql.work import WorkStatements
+from sqla_queue.worker.definition import QueueDefinition
+from sqla_queue.worker.lanes import Lane
+from sqla_queue.worker.limits import Limits
+from sqla_queue.worker.settings import WorkerSettings
+from sqla_queue.worker.surveyor import Surveyor, lane_parameters
+from sqla_queue.worker.writer import RETRY_LOCKED_AFTER, OutcomeWriter
+
+
+class Feed:
+    """Used by the claimer's thread. Other threads only read `held` and call `hint()`."""
+
+    def __init__(self, definition: QueueDefinition, settings: WorkerSettings, link: Link) -> None:
+        self.definition = definition
+        self.columns = c = definition.columns
+        self.held: set[ClaimedJob] = set()
+        """Every job from its claim until its outcome is written."""
+        self._link = link
+        self._settings = settings
+        caps = {name: handler.max_attempts for name, handler in definition.handlers.items()}
+        self._statements = WorkStatements(c, caps, settings.queues, definition.labelling)
+        self._limits = Limits(c, self._statements)
+        self._surveyor = Surveyor(definition, self._statements, self._limits, link)
+        self._writer = OutcomeWriter(c, link, self.held.difference_update)
+        self._token_in_doubt: int | None = None
+        self.hint = self._surveyor.pacing.hint
+
+    @property
+    def is_drained(self) -> bool:
+        return not self.held and self._surveyor.found_nothing
+
+    def ended(self, jobs: list[ClaimedJob]) -> None:
+        self._writer.add(jobs)
+        self._limits.room_was_made()
+        if not self._surveyor.lanes or self._surveyor.has_waiting_lanes:
+            self.hint()  # their end may release others
+
+    def abandon(self, jobs: list[ClaimedJob]) -> None:
+        """Hand back jobs that still run. Copies are written, as their handlers may yet return."""
+        copies = [replace(job, setback=outcomes.HANDED_BACK, is_stored=False) for job in jobs]
+        self.held.difference_update(jobs)
+        self.held.update(copies)
+        self._writer.add(copies)
+
+    def turn(self, slots: int) -> list[ClaimedJob]:
+        """Write the outcomes that wait, and claim for up to `slots` slots."""
+        surveyor, writer = self._surveyor, self._writer
+        self._hand_back_doubtful()
+        writer.write_setbacks()
+        if slots and time.monotonic() >= surveyor.due_at:
+            if not surveyor.lanes:
+                writer.write_done()
+            surveyor.survey()
+        if not (slots and surveyor.lanes):
+            writer.write_done()
+            return []
+        try:
+            return self._claim(*surveyor.lanes.plan(slots))
+        except DBAPIError as error:
+            if not (writer.done and (is_about_locks(error) or is_about_data(error))):
+                raise
+            self._token_in_doubt = None
+            writer.done_failed(error)
+            return []
+
+    def pause(self, slots: int) -> float:
+        """The seconds until the next turn, unless a job ends or a hint comes first."""
+        if slots and self._surveyor.lanes:
+            return 0.0
+        longest = RETRY_LOCKED_AFTER if self._writer else 1.0
+        return min(longest, self._surveyor.due_at - time.monotonic()) if slots else longest
+
+    def isolate(self, job: ClaimedJob) -> None:
+        with self._link.statement() as connection:
+            parameters = outcomes.claim_parameters(self.columns, [job])
+            connection.execute(heartbeat.isolate(self.columns), parameters)
+
+    def expects_more(self, since: float) -> bool:
+        """Will jobs come free, whose worker has given no sign of life for `since` seconds?"""
+        with self._link.transaction() as connection:
+            if outcomes.reclaim(connection, self.columns):
+                self.hint()
+            if connection.scalar(self._statements.orphans, {"silent_for": since}):
+                return True
+        self._surveyor.survey()  # somebody else may have reclaimed them just now
+        return not self.is_drained
+
+    def _claim(self, lanes: list[Lane], limit: int) -> list[ClaimedJob]:
+        token = self._token_in_doubt = new_token()
+        if any(lane.handler.limit for lane in lanes):
+            self._writer.write_done()  # so that they no longer count as running
+            with self._link.transaction() as connection:
+                self._limits.restrict(connection, lanes)
+                is_open = any(lane.take for lane in lanes)
+                rows = self._execute(connection, lanes, limit, token) if is_open else []
+                jobs, taken = self._read(rows, lanes, token)
+                self._limits.record(connection, lanes, taken)
+        else:
+            with self._link.statement() as connection:
+                rows = self._execute(connection, lanes, limit, token)
+            jobs, taken = self._read(rows, lanes, token)
+        self._token_in_doubt = None
+        self.held.update(jobs)
+        self._surveyor.claimed(lanes, taken, limit)
+        return jobs
+
+    def _execute(
+        self, connection: Connection, lanes: list[Lane], limit: int, token: int
+    ) -> Sequence[AnyRow]:
+        c, done = self.columns, self._writer.done
+        parameters = lane_parameters(c, lanes) | {
+            "claim_limit": limit,
+            "new_token": token,
+            "lease_seconds": self._settings.lease,
+            "worker_name": self._settings.name,
+        }
+        if not done:
+            return connection.execute(self._statements.claim, parameters).all()
+        parameters |= outcomes.completion_parameters(c, done, [job.result for job in done])
+        rows = connection.execute(self._statements.complete_and_claim, parameters).all()
+        if lost := len(done) - rows[0][0]:
+            refuse_foreign_keys(connection, c)
+            self._writer.report_lost(lost)
+        self._writer.done_written()
+        return rows if rows[0][1] is not None else ()
+
+    def _read(
+        self, rows: Sequence[AnyRow], lanes: list[Lane], token: int
+    ) -> tuple[list[ClaimedJob], list[int]]:
+        jobs: list[ClaimedJob] = []
+        taken, last = [0] * len(lanes), {}
+        for _, position, due, task, payload, headers, attempt, cap, has_lapsed, *key in rows:
+            index = position - 1
+            queue = lanes[index].queue
+            job = last[index] = ClaimedJob(
+                tuple(key), token, task, queue, due, payload, headers, attempt, cap, has_lapsed
+            )
+            jobs.append(job)
+            taken[index] += 1
+        for index, job in last.items():
+            lanes[index].due, lanes[index].key = job.due, job.key
+        return jobs, taken
+
+    def _hand_back_doubtful(self) -> None:
+        """A claim whose answer never came may have committed all the same."""
+        if (token := self._token_in_doubt) is None:
+            return
+        with self._link.transaction() as connection:
+            keys = connection.execute(heartbeat.claimed_with(self.columns), {"token": token})
+            claims = [Lease(tuple(key), token, 0, 0) for key in keys]
+            outcomes.requeue(connection, self.columns, claims, [outcomes.HANDED_BACK] * len(claims))
+        self._token_in_doubt = None
+        self.hint()

@@ -1,0 +1,103 @@
+"""Which lanes a worker claims from next, and how much from each. No I/O."""
+
+from bisect import insort
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import count, groupby, takewhile
+from operator import attrgetter
+from typing import Any
+
+from sqla_queue.handling.handler import Handler
+from sqla_queue.schema.columns import Key
+
+_OLDEST = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    identity: tuple[Any, ...]
+    """The values of the lane columns. Priority is the last."""
+    queue: str
+    due: float
+    key: Key
+    """With `due`, the position in the claim index from which the next claim reads."""
+    handler: Handler
+    """The first job's. A task with a limit or batches has its lanes to itself."""
+    divider: str | None
+    """The value that the handler's limit is counted by."""
+    rank: float = 0
+    turn: int = 0
+    take: int = 0
+
+    @property
+    def batching(self) -> Handler | None:
+        return self.handler if self.handler.batch_size else None
+
+
+class Lanes:
+    """The lanes with due jobs: highest priority first, and equals in turn."""
+
+    def __init__(self, aging: float | None) -> None:
+        self._aging = aging
+        self._now = 0.0
+        self._lanes: list[Lane] = []
+        self._turns = count(1)
+        self._last_turn: dict[tuple[Any, ...], int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._lanes)
+
+    def replace(self, lanes: Iterable[Lane], now: float) -> None:
+        self._now = now
+        self._lanes = list(lanes)
+        for lane in self._lanes:
+            lane.rank = self._rank(lane)
+            lane.turn = self._last_turn.get(lane.identity, 0)
+        self._last_turn = {lane.identity: lane.turn for lane in self._lanes}
+        self._lanes.sort(key=_order)
+
+    def plan(self, slots: int) -> tuple[list[Lane], int]:
+        """The lanes for one claim, each with its `take`, and the claim's limit."""
+        batching = self._lanes[0].batching
+        limit = slots * ((batching and batching.batch_size) or 1)
+        # One more than can be served, to see whether the last has equals.
+        window = list(takewhile(lambda lane: lane.batching is batching, self._lanes[: slots + 1]))
+        chosen: list[Lane] = []
+        for _, tied in groupby(window, attrgetter("rank")):
+            equals = list(tied)
+            if len(equals) == 1:  # the claim moves on only when this lane has run dry
+                equals[0].take = limit
+                chosen += equals
+                continue
+            if not chosen:
+                chosen = equals[:slots]
+                share, extra = divmod(limit, len(chosen))
+                for index, lane in enumerate(chosen):
+                    lane.take = share + (index < extra)
+            break
+        return chosen, limit
+
+    def advance(self, chosen: list[Lane], taken: list[int], limit: int) -> bool:
+        """Note how many jobs each chosen lane gave. Did any run dry?"""
+        del self._lanes[: len(chosen)]
+        has_run_dry = False
+        for lane, jobs in zip(chosen, taken, strict=True):
+            limit -= jobs
+            if jobs:
+                lane.turn = self._last_turn[lane.identity] = next(self._turns)
+                lane.rank = self._rank(lane)
+            if jobs < lane.take and limit > 0:
+                has_run_dry = True
+            elif lane.take:  # one that its limit allows nothing is left for a later survey
+                insort(self._lanes, lane, key=_order)
+        return has_run_dry
+
+    def _rank(self, lane: Lane) -> float:
+        priority: int = lane.identity[-1]
+        if self._aging is None:
+            return priority
+        return priority + max(0.0, self._now - max(lane.due, _OLDEST)) // self._aging
+
+
+def _order(lane: Lane) -> tuple[Any, ...]:
+    return (-lane.rank, lane.turn, lane.due)

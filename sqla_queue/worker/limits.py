@@ -1,0 +1,107 @@
+"""Holding claims to the limits of their tasks, across all workers."""
+
+import math
+import time
+from collections import Counter
+
+from sqlalchemy import Connection
+
+from sqla_queue.operations import quota
+from sqla_queue.operations.locks import try_lock
+from sqla_queue.operations.quota import RateWindow
+from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.sql.work import WorkStatements
+from sqla_queue.worker.lanes import Lane
+
+_REST_WHEN_FULL = 0.1
+_REST_WHEN_LOCKED = 0.005
+
+_Bucket = tuple[str, str | None]
+"""A task, and the value that its limit is counted by."""
+
+
+class Limits:
+    """Counts and claims under one lock, so that two workers never both see the same room."""
+
+    def __init__(self, c: QueueColumns, statements: WorkStatements) -> None:
+        self._columns = c
+        self._statements = statements
+        self._resting: dict[_Bucket, float] = {}
+        self._full: set[_Bucket] = set()
+        self._windows: dict[_Bucket, RateWindow] = {}
+        self._counted_at = 0.0
+
+    def rests_until(self, lane: Lane) -> float:
+        """The monotonic time before which a claim from this lane would be in vain."""
+        return self._resting.get(_bucket(lane), -math.inf)
+
+    def room_was_made(self) -> None:
+        """Jobs have ended here, so the limits that were full deserve another look."""
+        while self._full:
+            self._resting.pop(self._full.pop(), None)
+
+    def restrict(self, connection: Connection, lanes: list[Lane]) -> None:
+        """Lower each lane's `take` to what its limit allows. Claim in the same transaction."""
+        now = time.monotonic()
+        self._resting = {bucket: until for bucket, until in self._resting.items() if until > now}
+        self._windows = {}
+        limited = [lane for lane in lanes if lane.handler.limit]
+        if not try_lock(connection, self._columns, "limits"):
+            for lane in limited:
+                lane.take, self._resting[_bucket(lane)] = 0, now + _REST_WHEN_LOCKED
+            return
+        running = self._count_running(connection, limited)
+        self._read_windows(connection, limited)
+        granted: Counter[_Bucket] = Counter()
+        for lane in limited:
+            bucket, limit = _bucket(lane), lane.handler.limit
+            assert limit
+            window = self._windows.get(bucket)
+            if limit.running is not None:
+                lane.take = min(
+                    lane.take, max(0, limit.running - running[bucket] - granted[bucket])
+                )
+            if window is not None:
+                lane.take = min(lane.take, window.room - granted[bucket])
+            if window is not None and not window.room:
+                self._resting[bucket] = now + window.reopens_in
+            elif not lane.take:
+                self._resting[bucket] = now + _REST_WHEN_FULL
+                self._full.add(bucket)
+            granted[bucket] += lane.take
+
+    def record(self, connection: Connection, lanes: list[Lane], taken: list[int]) -> None:
+        used = {}
+        for lane, jobs in zip(lanes, taken, strict=True):
+            if jobs and (window := self._windows.get(_bucket(lane))):
+                window.record(jobs, window.now + time.monotonic() - self._counted_at)
+                used[_name(_bucket(lane))] = window
+        if used:
+            quota.write_windows(connection, self._columns, used)
+
+    def _count_running(self, connection: Connection, lanes: list[Lane]) -> Counter[_Bucket]:
+        if not any(lane.handler.limit and lane.handler.limit.running for lane in lanes):
+            return Counter()
+        counted = connection.execute(self._statements.running)
+        return Counter({(task, divider): jobs for task, divider, jobs in counted})
+
+    def _read_windows(self, connection: Connection, lanes: list[Lane]) -> None:
+        rates = {
+            _bucket(lane): (limit.rate, limit.per_seconds)
+            for lane in lanes
+            if (limit := lane.handler.limit) and limit.rate
+        }
+        if rates:
+            self._counted_at = time.monotonic()
+            now, starts = quota.read_starts(connection, self._columns, list(map(_name, rates)))
+            for bucket, (rate, per) in rates.items():
+                self._windows[bucket] = RateWindow(rate, per, now, starts[_name(bucket)])
+
+
+def _bucket(lane: Lane) -> _Bucket:
+    return (lane.handler.name, lane.divider)
+
+
+def _name(bucket: _Bucket) -> str:
+    task, divider = bucket
+    return task if divider is None else f"{task}\x1f{divider[:500]}"

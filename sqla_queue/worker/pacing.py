@@ -1,0 +1,61 @@
+"""When a worker next surveys a queue for lanes. No I/O.
+
+Claims go on from where the last one stopped. Only a survey starts from the top of the index, and
+so finds new lanes, late commits and retries. That means passing every dead entry that vacuum
+hasn't removed, so surveys are spaced in proportion to what they cost.
+"""
+
+import math
+import random
+
+FIRST_POLL = 0.05
+LAST_POLL = 5.0
+
+_BUSY_SPACING = 20
+_HINTED_SPACING = 3
+_LONGEST_WHILE_BUSY = 0.7
+
+
+class Pacing:
+    def __init__(self) -> None:
+        self._surveyed_at = -math.inf
+        self._cost = 0.0
+        self._poll = FIRST_POLL
+        self._poll_at = -math.inf
+        self._deadline = math.inf
+        self.is_hinted = True
+
+    def hint(self) -> None:
+        """There is reason to think that a survey would find something."""
+        self.is_hinted = True
+
+    def expect(self, at: float) -> None:
+        """Something comes due at this monotonic time."""
+        self._deadline = min(self._deadline, at)
+
+    def starting(self) -> None:
+        if self.is_hinted:
+            self._poll = FIRST_POLL
+        self.is_hinted, self._deadline = False, math.inf
+
+    def surveyed(self, started: float, ended: float) -> None:
+        # One slow survey is more often a busy machine than a slow query.
+        self._cost = min(ended - started, 2 * self._cost + 0.0005)
+        self._surveyed_at = ended
+        self._poll_at = ended + self._poll * random.uniform(0.8, 1)
+        self._poll = min(2 * self._poll, LAST_POLL)
+
+    def next_survey(self, *, has_lanes: bool) -> float:
+        soonest = self._surveyed_at + _HINTED_SPACING * self._cost
+        if has_lanes:
+            spacing = min(_BUSY_SPACING * self._cost, _LONGEST_WHILE_BUSY)
+            routine = self._surveyed_at + spacing
+        else:
+            routine = self._poll_at
+        if self.is_hinted:
+            return soonest if has_lanes else self._surveyed_at + self._cost
+        return max(soonest, min(routine, self._deadline))
+
+    def claimed(self) -> None:
+        self._poll = FIRST_POLL
+        self._poll_at = min(self._poll_at, self._surveyed_at + FIRST_POLL)

@@ -1,0 +1,59 @@
+"""A worker's options."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self, TypedDict
+
+from sqla_queue import options as check
+from sqla_queue.durations import Duration
+from sqla_queue.errors import ArgumentError
+from sqla_queue.identity import process_name
+
+DEFAULT_CONCURRENCY = 10
+DEFAULT_LEASE = 30
+DEFAULT_GRACE = 25
+SHORTEST_LEASE = 0.1
+
+
+class WorkerOptions(TypedDict, total=False):
+    queues: str | Iterable[str]
+    """The named queues to work. All by default."""
+    concurrency: int
+    """The most jobs in flight. A batch counts as one."""
+    lease: Duration
+    """How long after a worker's death its jobs are run again."""
+    grace: Duration
+    """How long running jobs get to finish when the worker stops."""
+    burst: bool
+    """Stop once nothing is due or running."""
+    name: str
+    """What `claimed_by` shows. It must differ from every other live worker's."""
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    queues: tuple[str, ...]
+    concurrency: int
+    lease: float
+    grace: float
+    burst: bool
+    name: str
+
+    @classmethod
+    def of(cls, options: WorkerOptions) -> Self:
+        check.known(options, WorkerOptions, "worker")
+        queues = options.get("queues") or ()
+        queues = [queues] if isinstance(queues, str) else queues
+        lease = check.seconds(options.get("lease", DEFAULT_LEASE), "lease")
+        if lease < SHORTEST_LEASE:
+            raise ArgumentError(f"lease must be at least {SHORTEST_LEASE} seconds, not {lease:g}")
+        name = options.get("name") or f"{process_name()}:{secrets.token_hex(2)}"
+        return cls(
+            queues=tuple(check.name(queue, "queue") for queue in queues),
+            concurrency=check.count(options.get("concurrency", DEFAULT_CONCURRENCY), "concurrency"),
+            lease=lease,
+            grace=check.seconds(options.get("grace", DEFAULT_GRACE), "grace"),
+            burst=options.get("burst", False),
+            name=check.name(name, "name"),
+        )

@@ -1,0 +1,127 @@
+"""Finding out which lanes of a queue have jobs for this worker."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from sqla_queue.connections.link import Link
+from sqla_queue.operations.admission import admit
+from sqla_queue.operations.announce import announce_on
+from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
+from sqla_queue.sql.elements import key_parameters
+from sqla_queue.sql.typing import AnyRow
+from sqla_queue.sql.work import RELABEL_BATCH, WorkStatements
+from sqla_queue.worker.definition import QueueDefinition
+from sqla_queue.worker.lanes import Lane, Lanes
+from sqla_queue.worker.limits import Limits
+from sqla_queue.worker.pacing import FIRST_POLL, Pacing
+
+
+class Surveyor:
+    def __init__(
+        self, definition: QueueDefinition, statements: WorkStatements, limits: Limits, link: Link
+    ) -> None:
+        self._definition = definition
+        self._statements = statements
+        self._limits = limits
+        self._link = link
+        self.lanes = Lanes(definition.aging)
+        self.pacing = Pacing()
+        self.has_waiting_lanes = False
+        """Whether due jobs are held back by a limit, or have yet to be sorted or released."""
+        self._is_fruitless = False
+
+    @property
+    def due_at(self) -> float:
+        return self.pacing.next_survey(has_lanes=bool(self.lanes))
+
+    @property
+    def found_nothing(self) -> bool:
+        """Is nothing due, going by a survey since the last claim and the last hint?"""
+        is_unsure = self.lanes or self.has_waiting_lanes or self.pacing.is_hinted
+        return self._is_fruitless and not is_unsure
+
+    def survey(self) -> None:
+        self.pacing.starting()
+        self._is_fruitless = self.has_waiting_lanes = False
+        try:
+            rows = self._look()
+            if has_admitted := rows[0].has_signals and self._admit():
+                rows = self._look()
+            if rows[0].has_signals:  # more than one batch, or another worker is at them
+                self._wait_for(time.monotonic() + (0 if has_admitted else FIRST_POLL / 5))
+            self._sort(rows)
+        except BaseException:
+            self.pacing.hint()
+            raise
+        self._is_fruitless = True
+
+    def claimed(self, lanes: list[Lane], taken: list[int], limit: int) -> None:
+        for lane in lanes:
+            if not lane.take:
+                self._wait_for(self._limits.rests_until(lane))
+        has_run_dry = self.lanes.advance(lanes, taken, limit)
+        if any(taken):
+            self._is_fruitless = False
+            self.pacing.claimed()
+        if has_run_dry and self.lanes:  # lest lower lanes run ahead of its next jobs
+            self.pacing.expect(time.monotonic())
+
+    def _look(self) -> Sequence[AnyRow]:
+        with self._link.statement() as connection:
+            started = time.monotonic()
+            rows = connection.execute(self._statements.survey).all()
+        self.pacing.surveyed(started, time.monotonic())
+        return rows
+
+    def _admit(self) -> bool:
+        c = self._definition.columns
+        assert isinstance(c, JobColumns)
+        with self._link.transaction() as connection:
+            if has_admitted := admit(connection, c):
+                announce_on(connection, c)
+        return has_admitted
+
+    def _sort(self, rows: Sequence[AnyRow]) -> None:
+        now, clock = rows[0].now, time.monotonic()
+        ready, strays = [], []
+        for row in rows:
+            if row.due is None:
+                continue
+            if row.due > now:
+                self.pacing.expect(clock + row.due - now)
+            elif row.is_stray:
+                strays.append(self._lane(row))
+            elif (until := self._limits.rests_until(lane := self._lane(row))) > clock:
+                self._wait_for(until)
+            else:
+                ready.append(lane)
+        self.lanes.replace(ready, now)
+        if strays:
+            self._wait_for(clock + (0 if self._relabel(strays) else FIRST_POLL))
+
+    def _relabel(self, lanes: list[Lane]) -> bool:
+        parameters = lane_parameters(self._definition.columns, lanes)
+        with self._link.statement() as connection:
+            return bool(connection.execute(self._statements.relabel, parameters).rowcount)
+
+    def _wait_for(self, moment: float) -> None:
+        self.has_waiting_lanes = True
+        self.pacing.expect(moment)
+
+    def _lane(self, row: AnyRow) -> Lane:
+        c = self._definition.columns
+        _, _, due, task, divider, _, *rest = row
+        identity, key = tuple(rest[: -len(c.keys)]), tuple(rest[-len(c.keys) :])
+        queue = identity[0] if isinstance(c, JobColumns) else DEFAULT_QUEUE
+        handler = self._definition.handlers[task]
+        return Lane(identity, queue, due, key, handler, divider, take=RELABEL_BATCH)
+
+
+def lane_parameters(c: QueueColumns, lanes: list[Lane]) -> dict[str, Any]:
+    parameters = key_parameters("lanes", c, [lane.key for lane in lanes])
+    for index, column in enumerate(c.lane_columns):
+        parameters[f"lanes_{column.name}"] = [lane.identity[index] for lane in lanes]
+    parameters["lanes_due"] = [lane.due for lane in lanes]
+    parameters["lanes_take"] = [lane.take for lane in lanes]
+    return parameters

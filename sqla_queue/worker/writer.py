@@ -1,0 +1,140 @@
+"""Writing the outcomes of jobs in batches, so that one bad row holds up no other."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
+
+from sqla_queue.backoff import DEFAULT_BACKOFF, delay_after
+from sqla_queue.codec.failures import Failure
+from sqla_queue.connections.link import Link
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.operations import outcomes
+from sqla_queue.operations.outcomes import Setback
+from sqla_queue.operations.sqlstate import is_about_data, is_about_locks
+from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.sql import heartbeat
+
+logger = logging.getLogger("sqla_queue.worker")
+
+RETRY_LOCKED_AFTER = 0.1
+
+
+class OutcomeWriter:
+    """Keeps each outcome until it is written. Writing one twice is harmless: it is fenced."""
+
+    def __init__(
+        self, c: QueueColumns, link: Link, forget: Callable[[list[ClaimedJob]], None]
+    ) -> None:
+        self._columns = c
+        self._link = link
+        self._forget = forget
+        self.done: list[ClaimedJob] = []
+        """These can ride along with the next claim."""
+        self._set_back: list[ClaimedJob] = []
+        self._troubled: list[ClaimedJob] = []
+        self._retry_at = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self.done or self._set_back or self._troubled)
+
+    def add(self, jobs: list[ClaimedJob]) -> None:
+        stored = []
+        for job in jobs:
+            if job.is_stored:
+                stored.append(job)
+            elif job.setback is None:
+                self.done.append(job)
+            else:
+                self._set_back.append(job)
+        self._forget(stored)
+
+    def write_setbacks(self) -> bool:
+        """Write all that cannot ride along with a claim. Was there anything?"""
+        has_work = bool(self._set_back or self._troubled)
+        if self._set_back:
+            try:
+                with self._link.transaction() as connection:
+                    self._write(connection, self._set_back)
+            except DBAPIError as error:
+                self._set_aside(self._set_back, error)
+            self._forget(self._set_back)
+            self._set_back = []
+        if self._troubled and time.monotonic() >= self._retry_at:
+            self._write_troubled()
+        return has_work
+
+    def write_done(self) -> None:
+        if self.done:
+            try:
+                with self._link.statement() as connection:
+                    self._write(connection, self.done)
+            except DBAPIError as error:
+                self.done_failed(error)
+            self.done_written()
+
+    def done_written(self) -> None:
+        self._forget(self.done)
+        self.done = []
+
+    def done_failed(self, error: DBAPIError) -> None:
+        self._set_aside(self.done, error)
+
+    def report_lost(self, lost: int) -> None:
+        logger.warning(
+            "%d outcomes in %s were not accepted: the lease was lost, or they were written already",
+            *(lost, self._columns.table.name),
+        )
+
+    def _set_aside(self, jobs: list[ClaimedJob], error: DBAPIError) -> None:
+        if not (is_about_locks(error) or is_about_data(error)):
+            raise error
+        self._troubled += jobs
+        jobs.clear()
+
+    def _write(self, connection: Connection, jobs: list[ClaimedJob]) -> None:
+        c, accepted = self._columns, 0
+        if done := [job for job in jobs if job.setback is None]:
+            accepted += len(outcomes.complete(connection, c, done, [job.result for job in done]))
+        if failed := [job for job in jobs if job.setback]:
+            setbacks = [job.setback for job in failed if job.setback]
+            accepted += len(outcomes.requeue(connection, c, failed, setbacks))
+        if accepted < len(jobs):
+            self.report_lost(len(jobs) - accepted)
+
+    def _write_troubled(self) -> None:
+        self._troubled = self._write_unlocked(self._troubled)
+        self._retry_at = time.monotonic() + RETRY_LOCKED_AFTER
+
+    def _write_unlocked(self, jobs: list[ClaimedJob]) -> list[ClaimedJob]:
+        """Write the jobs whose rows nobody has locked, and return those still to be written."""
+        c = self._columns
+        try:
+            with self._link.transaction() as connection:
+                parameters = outcomes.claim_parameters(c, jobs)
+                ours = set(connection.scalars(heartbeat.lock(c, skip_locked=True), parameters))
+                holding = set(connection.scalars(heartbeat.holding(c), parameters))
+                self._write(connection, [jobs[position - 1] for position in ours])
+        except DBAPIError as error:
+            if is_about_locks(error):
+                return jobs
+            if not is_about_data(error):
+                raise
+            if len(jobs) > 1:
+                half = len(jobs) // 2
+                return self._write_unlocked(jobs[:half]) + self._write_unlocked(jobs[half:])
+            return self._refused(jobs[0], error)
+        waiting = [jobs[position - 1] for position in holding - ours]
+        self._forget(list(set(jobs).difference(waiting)))
+        return waiting
+
+    def _refused(self, job: ClaimedJob, error: DBAPIError) -> list[ClaimedJob]:
+        """A constraint or a trigger of the application's rejects this outcome."""
+        logger.error("The outcome of job %s (%s) was refused: %s", job.id, job.task, error.orig)
+        if job.setback:  # left to its lease
+            self._forget([job])
+            return []
+        job.setback = Setback(delay_after(DEFAULT_BACKOFF, job.attempt, error), Failure.of(error))
+        return [job]
