@@ -52,8 +52,7 @@ def recipe_cycle(session: QueueSession) -> int:
 def library_cycle(session: QueueSession) -> int:
     rows = session.claim(Job, limit=BATCH, lease=60)
     session.commit()
-    for row in rows:
-        session.complete(row)
+    session.complete(rows)
     session.commit()
     return len(rows)
 
