@@ -1,0 +1,34 @@
+"""The manual's code runs: each page's Python blocks, in order, as one program."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(<!-- fragment -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"\]\((?!https?:|#)([^)#]+)")
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_code_runs(page, url, tmp_path):
+    blocks = BLOCK.findall(page.read_text())
+    for _, code in blocks:
+        compile(code, page.name, "exec")
+    (tmp_path / "page.py").write_text("\n".join(code for skip, code in blocks if not skip))
+    environment = os.environ | {"DATABASE_URL": url.render_as_string(hide_password=False)}
+    run = subprocess.run(
+        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+
+
+def test_links_lead_to_files():
+    links = [(page, link) for page in PAGES for link in LINK.findall(page.read_text())]
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
