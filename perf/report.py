@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import click
 import psutil
 from rich import box
 from rich.console import Console
@@ -126,7 +127,10 @@ class Report:
     def _save(self) -> None:
         if self._output:
             document = {"machine": self._machine, "comparisons": self.comparisons}
-            self._output.write_text(json.dumps(document, indent=2) + "\n")
+            try:
+                self._output.write_text(json.dumps(document, indent=2) + "\n")
+            except OSError as error:
+                raise click.FileError(str(self._output), error.strerror) from None
 
 
 def _with_spread(values: Sequence[float]) -> str:
