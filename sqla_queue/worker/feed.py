@@ -41,6 +41,7 @@ class Feed:
         self._surveyor = Surveyor(definition, self._statements, self._limits, link)
         self._writer = OutcomeWriter(c, link, self.held.difference_update)
         self._token_in_doubt: int | None = None
+        self._is_clear = False
         self.hint = self._surveyor.pacing.hint
 
     @property
@@ -48,6 +49,7 @@ class Feed:
         return not self.held and self._surveyor.found_nothing
 
     def ended(self, jobs: list[ClaimedJob]) -> None:
+        self._is_clear = False
         self._writer.add(jobs)
         self._limits.room_was_made()
         if not self._surveyor.lanes or self._surveyor.has_waiting_lanes:
@@ -96,12 +98,13 @@ class Feed:
     def expects_more(self, since: float) -> bool:
         """Will jobs come free, whose worker has given no sign of life for `since` seconds?"""
         with self._link.transaction() as connection:
-            if outcomes.reclaim(connection, self.columns):
-                self.hint()
-            if connection.scalar(self._statements.orphans, {"silent_for": since}):
-                return True
-        self._surveyor.survey()  # somebody else may have reclaimed them just now
-        return not self.is_drained
+            has_reclaimed = outcomes.reclaim(connection, self.columns)
+            has_orphans = connection.scalar(self._statements.orphans, {"silent_for": since})
+        # One more survey after the last look, as somebody else may have just reclaimed them.
+        was_clear, self._is_clear = self._is_clear, not (has_reclaimed or has_orphans)
+        if has_reclaimed or (self._is_clear and not was_clear):
+            self.hint()
+        return not (was_clear and self._is_clear)
 
     def _claim(self, lanes: list[Lane], limit: int) -> list[ClaimedJob]:
         token = self._token_in_doubt = new_token()

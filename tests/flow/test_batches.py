@@ -1,0 +1,107 @@
+"""Handlers that take the items of many jobs at once."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from sqla_queue import ArgumentError, AsyncContext, Context, DefinitionError, Snooze
+from tests.support.app import Effect, Order
+
+
+@dataclass
+class Reading:
+    sensor: str
+    value: float
+
+
+def test_batches_fill_up_and_other_tasks_stay_out(app):
+    batches = []
+
+    @app.jobs.batch_task(size=50)
+    def store(numbers: list[int]):
+        batches.append(numbers)
+
+    @app.jobs.task
+    def plain(): ...
+
+    with app.Session.begin() as session:
+        for number in range(120):
+            session.enqueue(store, number)
+            session.enqueue(plain)
+    app.work(concurrency=1)
+    assert batches == [list(range(50)), list(range(50, 100)), list(range(100, 120))]
+    assert app.counts() == {"done": 240}
+
+
+def test_item_is_given_whole_or_by_its_fields(app):
+    seen = []
+
+    @app.jobs.batch_task(size=10)
+    async def store(readings: list[Reading]):
+        seen.extend(readings)
+
+    app.enqueue(store, Reading("a", 1))
+    app.enqueue(store, sensor="b", value=2)
+    app.enqueue_many(store, [{"sensor": "c", "value": 3}, {"item": Reading("d", 4)}])
+    with pytest.raises(ArgumentError, match="value"):
+        app.enqueue(store, sensor="e")
+    app.work()
+    assert seen == [Reading(sensor, n) for n, sensor in enumerate("abcd", 1)]
+
+
+def test_one_bad_item_fails_alone_and_writes_happen_once(app):
+    @app.jobs.batch_task(size=64, max_attempts=1)
+    def store(ctx: Context, numbers: list[int]):
+        ctx.session.add_all(Effect(number=number) for number in numbers)
+        ctx.session.flush()
+        assert 13 not in numbers
+
+    ids = app.enqueue_many(store, ({"item": n} for n in range(64)))
+    (garbled,) = app.sql(
+        """INSERT INTO jobs (task, payload) VALUES ('store', '{"item": "x"}') RETURNING id"""
+    )
+    app.work()
+    assert app.effects() == [number for number in range(64) if number != 13]
+    assert app.sql("SELECT id FROM jobs WHERE status = 'dead' ORDER BY id") == [ids[13], garbled]
+
+
+def test_handler_may_answer_for_each_item(app):
+    calls = []
+
+    @app.jobs.batch_task(size=10, max_attempts=1)
+    async def store(ctx: AsyncContext, numbers: list[int]):
+        calls.append(ctx.job_ids)
+        ctx.session.add(Effect(number=0))
+        return [10, ValueError("no"), Snooze(3600), None]
+
+    ids = app.enqueue_many(store, ({"item": n} for n in range(4)))
+    app.work()
+    assert calls == [ids]
+    assert [(app.get(job).status, app.get(job).result) for job in ids] == [
+        ("done", 10),
+        ("dead", None),
+        ("pending", None),
+        ("done", None),
+    ]
+    assert app.effects() == [0]
+
+
+def test_items_may_be_rows_and_a_deleted_one_fails_alone(app):
+    @app.jobs.batch_task(size=10)
+    def send(orders: list[Order]):
+        for order in orders:
+            order.receipts += 1
+
+    with app.Session.begin() as session:
+        session.add_all(orders := [Order(), Order(), Order()])
+        for order in orders:
+            session.enqueue(send, order)
+    app.sql("DELETE FROM orders WHERE id = 2")
+    app.work()
+    assert app.sql("SELECT receipts FROM orders") == [1, 1]
+    assert app.counts() == {"done": 2, "dead": 1}
+
+
+def test_handler_must_take_one_list(app):
+    with pytest.raises(DefinitionError, match="one list of items"):
+        app.jobs.batch_task(name="x")(lambda a, b: None)

@@ -1,0 +1,111 @@
+"""Cron: each tick once, across workers, restarts, clock steps and daylight saving."""
+
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from sqla_queue import Context, DefinitionError, JobQueue
+from tests.support.app import Job
+from tests.support.waiting import wait_until
+
+BERLIN = ZoneInfo("Europe/Berlin")
+
+
+def utc(text):
+    return datetime.fromisoformat(text).replace(tzinfo=UTC)
+
+
+def ticks_after_visits(app, visits, **schedule):
+    """Let a fresh worker's chore look at each of these times."""
+    jobs = JobQueue(Job, app.engine)
+    jobs.task(name="tick", **schedule)(lambda: None)
+    (cron,) = jobs.definition.chores
+    with app.engine.begin() as connection:
+        for now in visits:
+            cron.advance_to(connection, now)
+    return app.sql("SELECT run_at FROM jobs ORDER BY id")
+
+
+def every_ten_minutes(start, hours):
+    return [utc(start) + timedelta(minutes=10 * n, seconds=1) for n in range(6 * hours + 1)]
+
+
+def test_each_tick_runs_once_across_workers(app):
+    ticks = []
+
+    @app.jobs.task(cron="* * * * * *")
+    def tick(ctx: Context):
+        ticks.append(ctx.run_at)
+
+    with app.jobs.worker(), app.jobs.worker(), app.jobs.worker():
+        wait_until(lambda: len(ticks) >= 3)
+    ticks.sort()
+    assert ticks == [ticks[0] + timedelta(seconds=n) for n in range(len(ticks))]
+
+
+def test_new_schedule_owes_nothing_and_a_restart_repeats_nothing(app):
+    daily = {"cron": "0 3 * * *"}
+    assert ticks_after_visits(app, [utc("2030-01-01 12:00")], **daily) == []
+    for _ in range(2):
+        ticks = ticks_after_visits(app, [utc("2030-01-02 03:00:05")], **daily)
+        assert ticks == [utc("2030-01-02 03:00")]
+
+
+def test_weeks_of_downtime_are_caught_up_with_one_run(app):
+    visits = [utc("2030-01-01 12:00"), utc("2030-02-01 12:30")]
+    assert ticks_after_visits(app, visits, cron="0 * * * *") == [utc("2030-02-01 12:00")]
+
+
+def test_clock_set_back_repeats_no_tick(app):
+    visits = [utc(f"2030-01-01 {time}") for time in ("11:59", "12:00:01", "11:58", "12:00:02")]
+    assert ticks_after_visits(app, visits, cron="0 * * * *") == [utc("2030-01-01 12:00")]
+
+
+def test_changed_expression_does_not_catch_up(app):
+    ticks_after_visits(app, [utc("2030-01-01 04:00")], cron="0 3 * * *")
+    assert ticks_after_visits(app, [utc("2030-01-01 12:00")], cron="0 9 * * *") == []
+
+
+@pytest.mark.parametrize(
+    ("night", "expected"),
+    [("2030-03-30 23:00", "2030-03-31 01:00"), ("2030-10-26 23:00", "2030-10-27 00:30")],
+    ids=["skipped hour", "repeated hour"],
+)
+def test_fixed_time_fires_once_when_the_clocks_change(app, night, expected):
+    ticks = ticks_after_visits(app, every_ten_minutes(night, 5), cron="30 2 * * *", timezone=BERLIN)
+    assert ticks == [utc(expected)]
+
+
+@pytest.mark.parametrize("night", ["2030-03-30 23:00", "2030-10-26 23:00"])
+def test_wildcard_keeps_its_cadence_when_the_clocks_change(app, night):
+    visits = every_ten_minutes(night, 5)
+    ticks = ticks_after_visits(app, visits, cron="*/30 * * * *", timezone="europe/berlin ")
+    assert ticks == [utc(night) + timedelta(minutes=30 * n) for n in range(1, 11)]
+
+
+@pytest.mark.parametrize("spelling", ["0 0 * * 0", " 0  0 * *\tSUN ", "0 0 * * sun", "@Weekly"])
+def test_spellings_mean_the_same(app, spelling):
+    visits = [utc("2030-01-01 00:00"), utc("2030-01-07 00:00")]
+    assert ticks_after_visits(app, visits, cron=spelling) == [utc("2030-01-06 00:00")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cron": "61 * * * *"}, "Bad minute"),
+        ({"cron": "* * *"}, "Wrong number of fields"),
+        ({"cron": "0 0 30 2 *"}, "Bad cron expression"),
+        ({"cron": "0 3 * * *", "timezone": "Berlin"}, "Unknown time zone"),
+        ({"timezone": "UTC"}, "goes with cron"),
+    ],
+)
+def test_bad_schedule_is_an_error_at_definition(app, options, message):
+    with pytest.raises(DefinitionError, match=message):
+        app.jobs.task(name="tick", **options)(lambda: None)
+    assert app.jobs.tasks == {}
+
+
+def test_cron_task_cannot_need_arguments(app):
+    with pytest.raises(DefinitionError, match="no arguments"):
+        app.jobs.task(name="tick", cron="@daily")(lambda day: None)

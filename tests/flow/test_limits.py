@@ -1,0 +1,146 @@
+"""Caps on running jobs and on rate, across workers."""
+
+import threading
+import time
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sqla_queue import ArgumentError, DefinitionError, JobQueue, Limit
+from sqla_queue.operations.quota import RateWindow
+from tests.support.app import Job, Order
+from tests.support.waiting import wait_until
+
+
+class Gauge:
+    def __init__(self):
+        self.now, self.peak, self._lock = Counter(), Counter(), threading.Lock()
+
+    def hold(self, key):
+        with self._lock:
+            self.now[key] += 1
+            self.peak[key] = max(self.peak[key], self.now[key])
+        time.sleep(0.01)
+        with self._lock:
+            self.now[key] -= 1
+
+
+def test_running_limit_holds_across_workers(app):
+    gauge = Gauge()
+
+    @app.jobs.task(limit=Limit(running=3))
+    def call():
+        gauge.hold(None)
+
+    for options in ({}, {"priority": 1}, {"queue": "other"}):
+        app.enqueue_many(call.using(**options), [{}] * 30)
+    with app.jobs.worker(), app.jobs.worker(), app.jobs.worker():
+        wait_until(lambda: app.counts() == {"done": 90})
+    assert gauge.peak == {None: 3}
+
+
+def test_limit_by_column_also_binds_jobs_from_plain_sql_and_delayed_ones(app):
+    gauge = Gauge()
+
+    @app.jobs.task(limit=Limit(running=2, by=Job.tenant_id))
+    def call(tenant: int | None):
+        gauge.hold(tenant)
+
+    for tenant in (1, 2, None):
+        own = call.using(columns={"tenant_id": tenant})
+        app.enqueue_many(own, [{"tenant": tenant}] * 8)
+        app.enqueue_many(own.using(delay=0.001), [{"tenant": tenant}] * 8)
+    app.sql(
+        "INSERT INTO jobs (task, tenant_id, payload) "
+        """SELECT 'call', 1, '{"tenant": 1}' FROM generate_series(1, 8)"""
+    )
+    app.work(concurrency=20)
+    assert gauge.peak == {1: 2, 2: 2, None: 2}
+    assert app.sql("SELECT count(DISTINCT tenant_id) FROM jobs_history") == [2]
+    assert app.counts() == {"done": 56}
+
+
+def test_jobs_over_their_limit_take_no_slots_from_others(app):
+    may_finish = threading.Event()
+
+    @app.jobs.task(limit=Limit(running=1), priority=5)
+    def narrow():
+        may_finish.wait()
+
+    @app.jobs.task
+    def free(): ...
+
+    app.enqueue_many(narrow, [{}] * 20)
+    app.enqueue_many(free, [{}] * 20)
+    with app.jobs.worker(concurrency=2, burst=True):
+        wait_until(lambda: app.counts() == {"processing": 1, "pending": 19, "done": 20})
+        may_finish.set()
+    assert app.counts() == {"done": 40}
+
+
+def test_rate_holds_in_every_window_across_workers(app):
+    @app.jobs.task(limit=Limit(rate=5, per=0.2, by=Job.tenant_id))
+    def call(): ...
+
+    for tenant in (1, 2):
+        app.enqueue_many(call.using(columns={"tenant_id": tenant}), [{}] * 22)
+    with app.jobs.worker(concurrency=3), app.jobs.worker(concurrency=3):
+        wait_until(lambda: app.counts() == {"done": 44})
+    for tenant in (1, 2):
+        starts = app.sql(
+            "SELECT started_at FROM jobs_history WHERE tenant_id = :t ORDER BY 1", t=tenant
+        )
+        gaps = [(b - a).total_seconds() for a, b in zip(starts, starts[5:], strict=False)]
+        assert min(gaps) >= 0.2
+
+
+def test_rate_outlives_the_worker(app):
+    @app.jobs.task(limit=Limit(rate=2, per=3600))
+    def call(): ...
+
+    @app.jobs.task(priority=-1)
+    def marker(): ...
+
+    app.enqueue_many(call, [{}] * 5)
+    for _ in range(2):
+        last = app.enqueue(marker)
+        with app.jobs.worker(concurrency=1):
+            wait_until(lambda last=last: app.get(last).status == "done")
+    assert app.counts() == {"done": 4, "pending": 3}
+
+
+def test_limit_added_after_the_jobs_were_enqueued(app):
+    gauge, newer = Gauge(), JobQueue(Job, app.engine)
+
+    def call():
+        gauge.hold(None)
+
+    app.enqueue_many(app.jobs.task(call), [{}] * 10)
+    newer.task(limit=Limit(running=1))(call)
+    newer.worker(burst=True).run()
+    assert (gauge.peak, app.counts()) == ({None: 1}, {"done": 10})
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.floats(0, 3), st.integers(1, 9)), max_size=200))
+def test_window_never_lets_more_than_the_rate_through(requests):
+    now, log, granted = 0.0, [], []
+    for wait, wanted in requests:
+        now += wait
+        window = RateWindow(7, 10.0, now, log)
+        if count := min(wanted, window.room):
+            window.record(count, now)
+        log = window.starts
+        granted += [now] * count
+        assert sum(start > now - 10 for start in granted) <= 7
+
+
+def test_bad_limits_are_refused_at_definition(app):
+    with pytest.raises(ArgumentError, match="running=, rate="):
+        Limit(per=1)
+    with pytest.raises(ArgumentError, match="running must be"):
+        Limit(running=0)
+    with pytest.raises(DefinitionError, match="column of the job model"):
+        app.jobs.task(name="x", limit=Limit(running=1, by=Order.id))(lambda: None)

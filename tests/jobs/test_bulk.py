@@ -1,0 +1,85 @@
+"""Enqueueing many jobs at once."""
+
+import tracemalloc
+
+import pytest
+
+from sqla_queue import ArgumentError
+from tests.support.app import Order
+
+
+@pytest.fixture
+def note(app):
+    @app.jobs.task
+    def note(number: int, text: str = ""): ...
+
+    return note
+
+
+def test_more_jobs_than_a_statement_has_parameters(app, note):
+    task = note.using(queue="bulk", priority=2, delay=60, columns={"tenant_id": 7})
+    ids = app.enqueue_many(task, ({"number": n} for n in range(70_000)))
+    assert ids == app.sql(
+        "SELECT id FROM jobs WHERE (queue, priority, tenant_id) = ('bulk', 2, 7) "
+        "AND run_at - enqueued_at = '60s' ORDER BY (payload ->> 'number')::int"
+    )
+    assert len(ids) == 70_000
+
+
+def test_memory_is_bounded_by_bytes(app, note):
+    tracemalloc.start()
+    app.enqueue_many(note, ({"number": n, "text": "x" * 100_000} for n in range(1000)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 60 * 2**20
+    assert app.counts() == {"pending": 1000}
+
+
+@pytest.mark.parametrize("bad", [0, 30, 12_000])
+def test_one_bad_item_enqueues_none_and_keeps_the_rest_of_the_transaction(app, note, bad):
+    with app.Session.begin() as session:
+        session.add(Order())
+        session.enqueue(note, -1)
+        calls = ({"number": "x" if n == bad else n} for n in range(12_001))
+        with pytest.raises(ArgumentError, match=f"Item {bad}: Argument 'number'"):
+            session.enqueue_many(note, calls)
+    assert app.sql("SELECT count(*) FROM orders UNION ALL SELECT count(*) FROM jobs") == [1, 1]
+
+
+def test_rollback_and_nothing(app, note):
+    with app.Session() as session:
+        assert len(session.enqueue_many(note, [])) == 0
+        assert len(session.enqueue_many(note, [{"number": 1}])) == 1
+    assert app.counts() == {}
+
+
+def test_generator_that_reuses_its_dict(app, note):
+    def calls():
+        call = {}
+        for call["number"] in range(3):
+            yield call
+
+    app.enqueue_many(note, calls())
+    assert app.sql("SELECT payload -> 'number' FROM jobs ORDER BY id") == [0, 1, 2]
+
+
+def test_items_must_be_dicts(app, note):
+    with pytest.raises(ArgumentError, match="dict of keyword arguments"):
+        app.enqueue_many(note, [1, 2])
+
+
+def test_unsaved_rows_as_arguments(app):
+    @app.jobs.task
+    def send(order: Order):
+        order.receipts += 1
+
+    with app.Session.begin() as session:
+
+        def calls():
+            for _ in range(40):
+                session.add(order := Order())
+                yield {"order": order}
+
+        session.enqueue_many(send, calls())
+    app.work()
+    assert app.sql("SELECT receipts FROM orders") == [1] * 40

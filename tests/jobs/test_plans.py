@@ -1,0 +1,72 @@
+"""The worker's statements read only what they need, whatever the statistics say."""
+
+import threading
+
+import pytest
+
+from sqla_queue import Limit
+from tests.support.waiting import wait_until
+
+MASS = 30_000
+
+
+def tuples_read(app):
+    """Once the worker's connections have closed and reported."""
+    workers = (
+        "SELECT count(*) FROM pg_stat_activity "
+        "WHERE datname = current_database() AND application_name LIKE 'sqla_queue%'"
+    )
+    wait_until(lambda: app.sql(workers) == [0])
+    archived = "SELECT sum(n_tup_ins) FROM pg_stat_user_tables WHERE relname LIKE 'jobs_history%'"
+    wait_until(lambda: app.sql(archived) == app.sql("SELECT count(*) FROM jobs_history"))
+    return app.sql(
+        "SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes "
+        "WHERE relname = 'jobs') FROM pg_stat_user_tables WHERE relname = 'jobs'"
+    )[0]
+
+
+@pytest.fixture
+def quick(app):
+    app.sql("ALTER TABLE jobs SET (autovacuum_enabled = off)")
+    return app.jobs.task(name="quick")(lambda: None)
+
+
+@pytest.mark.parametrize("has_been_used", [False, True])
+def test_burst_into_a_table_analysed_when_empty(app, quick, has_been_used):
+    if has_been_used:  # then it has pages, and the planner takes them all to be empty
+        app.enqueue_many(quick, [{}] * 2000)
+        app.sql("DELETE FROM jobs")
+    with app.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql("VACUUM ANALYZE jobs")
+    with app.jobs.worker(concurrency=20):
+        for _ in range(12):  # enough for the drivers to prepare, and for plans to be cached
+            job = app.enqueue(quick)
+            wait_until(lambda job=job: app.get(job).status == "done")
+        app.enqueue_many(quick.using(delay=3600), [{}] * MASS)
+        last = app.enqueue_many(quick, [{}] * 200)[-1]
+        wait_until(lambda: app.sql("SELECT 1 FROM jobs_history WHERE id = :id", id=last))
+    assert tuples_read(app) < MASS
+
+
+@pytest.mark.parametrize("kind", ["future", "paused", "other queue", "serial", "child", "limited"])
+def test_masses_of_jobs_that_cannot_run_are_not_walked(app, quick, kind):
+    may_finish = threading.Event()
+    limited = app.jobs.task(name="limited", limit=Limit(running=1))(lambda: may_finish.wait())
+    blocker = app.enqueue(quick.using(delay=3600, serial="key"))
+    held_back = {
+        "future": quick.using(delay=3600),
+        "paused": quick.using(queue="paused"),
+        "other queue": quick.using(queue="elsewhere"),
+        "serial": quick.using(serial="key"),
+        "child": quick.using(after=blocker),
+        "limited": limited,
+    }[kind]
+    with app.Session.begin() as session:
+        app.jobs.pause(session, "paused")
+        session.enqueue_many(held_back.using(priority=1), [{}] * MASS)
+        session.enqueue_many(quick, [{}] * 200)
+    with app.jobs.worker(queues=["default", "paused"]) as worker:
+        wait_until(lambda: app.sql("SELECT count(*) FROM jobs_history") == [200])
+        worker.stop()
+        may_finish.set()
+    assert tuples_read(app) < MASS

@@ -1,0 +1,78 @@
+"""What a type checker sees."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+PROGRAM = """
+from typing import assert_type
+
+from sqlalchemy import create_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+
+from sqla_queue import *
+
+class Base(DeclarativeBase): ...
+
+class Job(JobMixin, Base):
+    __tablename__ = "jobs"
+
+class Order(QueueMixin, Base):
+    __tablename__ = "orders"
+    id: Mapped[int] = mapped_column(primary_key=True)
+
+jobs = JobQueue(Job, create_engine(""))
+
+@jobs.task(queue="mail")
+def send(ctx: Context, order: Order, copies: int = 1) -> str: return ""
+
+@jobs.task
+def plain(number: int) -> int: return number
+
+@jobs.task
+async def fetch(ctx: AsyncContext, url: str) -> None: ...
+
+def produce(session: QueueSession, other: Session, ctx: Context, order: Order) -> None:
+    assert_type(session.enqueue(send, order=order), JobHandle)
+    session.enqueue(send.using(priority=1, delay=5), order, 2)
+    session.enqueue(fetch, "u")
+    session.enqueue(order, priority=1)
+    enqueue(other, plain, 1)
+    assert_type(send(ctx, order), str)
+    assert_type(session.claim(Order, limit=2), list[Order])
+    assert_type(session.enqueue_many(plain, [{"number": 1}]), JobBatch)
+    assert_type(jobs.get(other, 1), JobRecord | None)
+    session.complete(order)
+
+    session.enqueue(send, order=order.id)  # wrong
+    session.enqueue(send)  # wrong
+    session.enqueue(send, order, copy=2)  # wrong
+    session.enqueue(send.using(priority=1), order, "2")  # wrong
+    session.enqueue(fetch, 1)  # wrong
+    enqueue(other, plain, "1")  # wrong
+    ctx.session.enqueue(plain, None)  # wrong
+    send.using(priority="high")  # wrong
+    send(order)  # wrong
+
+async def produce_async(session: AsyncQueueSession, order: Order) -> None:
+    assert_type(session.enqueue(plain, 1), JobHandle)
+    assert_type(await session.claim(Job), list[Job])
+    assert_type(await jobs.get(session, 1), JobRecord | None)
+    await session.complete(order)
+
+    session.enqueue(plain, order)  # wrong
+    session.enqueue_many(plain, [])  # wrong
+"""
+
+
+def test_mypy_catches_exactly_the_wrong_calls(tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text(PROGRAM)
+    root = Path(__file__).parents[2]
+    checked = subprocess.run(
+        [sys.executable, "-m", "mypy", program], cwd=root, capture_output=True, text=True
+    )
+    flagged = {int(line) for line in re.findall(r"program.py:(\d+): error", checked.stdout)}
+    wrong = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
+    assert flagged == wrong, checked.stdout + checked.stderr
