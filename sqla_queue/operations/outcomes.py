@@ -60,6 +60,17 @@ def complete(
     return {tuple(row[:-1]): Status(row.outcome) for row in rows}
 
 
+def complete_counting(
+    connection: Connection, c: QueueColumns, claims: Sequence[Claim], results: Sequence[str | None]
+) -> int:
+    """`complete`, for callers that only need to know how many were accepted."""
+    parameters = completion_parameters(c, claims, results)
+    accepted: int = connection.execute(finish.count_completed(c), parameters).scalar_one()
+    if accepted < len(claims):
+        refuse_foreign_keys(connection, c)
+    return accepted
+
+
 def requeue(
     connection: Connection, c: QueueColumns, claims: Sequence[Claim], setbacks: Sequence[Setback]
 ) -> dict[Key, Status]:

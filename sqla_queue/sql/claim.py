@@ -9,7 +9,9 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Update,
+    and_,
     bindparam,
+    column,
     false,
     func,
     null,
@@ -28,9 +30,10 @@ from sqla_queue.sql.elements import (
     constant,
     from_now,
     keys_in,
-    same_row,
     update_queue,
 )
+
+_ADDRESS = ("ctid", "tableoid")  # each partition counts its own ctids
 
 
 def new_token() -> int:
@@ -47,6 +50,7 @@ def pick(
     """
     locked = (
         lane_sql.due_in_lane(c, lanes, where)
+        .add_columns(*(_system(c, name).label(f"at_{name}") for name in _ADDRESS))
         .limit(limit)
         .with_for_update(of=c.table, skip_locked=True)
         .lateral("locked")
@@ -119,4 +123,16 @@ def lease_values(
 
 
 def lease(c: QueueColumns, picked: CTE, values: Values, model: Any = None) -> Update:
-    return update_queue(c, values, model).where(same_row(c, picked))
+    return update_queue(c, values, model).where(is_picked(c, picked))
+
+
+def is_picked(c: QueueColumns, picked: CTE) -> Condition:
+    """Goes straight to the rows, whose address cannot change while they are locked.
+
+    A row that somebody changed since the statement began is passed over, and claimed next time.
+    """
+    return and_(*(_system(c, name) == picked.c[f"at_{name}"] for name in _ADDRESS))
+
+
+def _system(c: QueueColumns, name: str) -> ColumnElement[Any]:
+    return column(name, _selectable=c.table)

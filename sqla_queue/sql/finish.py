@@ -13,6 +13,7 @@ from sqlalchemy import (
     delete,
     exists,
     false,
+    func,
     insert,
     null,
     select,
@@ -102,6 +103,11 @@ def complete(c: QueueColumns) -> Finish:
     held = claims(c, result=Text())
     status = case((c.cancel_requested, constant("cancelled")), else_=constant("done"))
     return Finish(c, [fenced(c, held)], status, cast(held.c.result, JSONB))
+
+
+@per_model
+def count_completed(c: QueueColumns) -> AnySelect:
+    return complete(c).select(func.count())
 
 
 def cancel(c: QueueColumns, *where: Condition) -> Finish:

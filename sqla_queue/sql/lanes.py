@@ -8,7 +8,7 @@ whatever is future, paused, over its limit or in another queue is skipped a lane
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import CTE, ColumnElement, and_, func, select, true, tuple_
+from sqlalchemy import CTE, ColumnElement, and_, false, func, select, true, tuple_
 from sqlalchemy.sql.selectable import FromClause
 
 from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
@@ -27,7 +27,8 @@ def lane_of(c: QueueColumns, source: FromClause) -> list[ColumnElement[Any]]:
 
 def is_open(c: QueueColumns, lanes: FromClause) -> Condition:
     queue = lanes.c.queue if isinstance(c, JobColumns) else constant(DEFAULT_QUEUE)
-    return ~is_paused(c, queue)
+    # With NOT, the planner would make it a join, and might lock a lane's rows before looking.
+    return is_paused(c, queue).is_(false())
 
 
 def heads(c: QueueColumns) -> CTE:

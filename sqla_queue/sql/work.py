@@ -36,7 +36,6 @@ from sqla_queue.sql.elements import (
     keys_in,
     labelled_keys,
     one_of,
-    same_row,
     unnest,
     update_queue,
 )
@@ -109,7 +108,7 @@ class WorkStatements:
         assert self._labelling
         c, label = self._labelling.columns, self._labelling.expression()
         strays = claim.pick(c, self._lanes, [*self._ours, label != c.lane], constant(RELABEL_BATCH))
-        return update_queue(c, {c.lane: label}).where(same_row(c, strays))
+        return update_queue(c, {c.lane: label}).where(claim.is_picked(c, strays))
 
     @cached_property
     def running(self) -> AnySelect:

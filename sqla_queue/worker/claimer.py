@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.runner import Runner
 from sqla_queue.operations.outcomes import HANDED_BACK
+from sqla_queue.worker.completer import Completer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor
 from sqla_queue.worker.feed import Feed
@@ -18,6 +19,8 @@ from sqla_queue.worker.settings import WorkerSettings
 _LAST_WRITES = 3.0
 """Seconds past the grace period in which outcomes may still be written."""
 _ORPHAN_POLL = 0.1
+_GATHER = 0.00005
+"""Lets the jobs just started end too, if they are quick, so that batches stay whole."""
 
 
 class Claimer(Service):
@@ -26,7 +29,11 @@ class Claimer(Service):
     def __init__(self, definitions: Sequence[QueueDefinition], settings: WorkerSettings) -> None:
         super().__init__([definition.binds.engine for definition in definitions])
         self._settings = settings
-        self.feeds = [Feed(each, settings, self.links[each.binds.engine]) for each in definitions]
+        self.completer = Completer(self.links, self._batch_written)
+        self.feeds = [
+            Feed(each, settings, self.links[each.binds.engine], self.completer)
+            for each in definitions
+        ]
         self.runners: dict[Feed, dict[str, Runner]] = {}
         self.threads = ThreadExecutor(settings.concurrency, self.run_ended)
         self.tasks: LoopExecutor | None = None
@@ -37,10 +44,18 @@ class Claimer(Service):
         self._quarantine = Quarantine()
         self._idle_since: float | None = None
         self._hand_back_at = math.inf
+        self._has_just_dispatched = False
 
     @property
     def running(self) -> int:
         return len(self._running)
+
+    def prepare(self) -> None:
+        self.completer.start()
+        self.ended.add_done_callback(lambda _: self.completer.ask_to_stop())
+
+    def finish(self) -> None:
+        self.completer.stop()
 
     def run_ended(self, run: Run) -> None:
         self._ended.append(run)
@@ -71,6 +86,9 @@ class Claimer(Service):
         return 0 if self._is_winding_down else max(0, self._settings.concurrency - self.running)
 
     def step(self) -> float:
+        if self._has_just_dispatched and 0 < len(self._ended) < self.running:
+            time.sleep(_GATHER)
+        self._has_just_dispatched = False
         self._collect()
         if self._is_winding_down and self._has_wound_down():
             self.ask_to_stop()
@@ -89,6 +107,11 @@ class Claimer(Service):
             return min(pause, 0.05) if any(feed.held for feed in self.feeds) else 0.0
         return self._end_burst_if_drained(pause) if self._settings.burst else pause
 
+    def _batch_written(self) -> None:
+        for feed in self.feeds:
+            if feed.is_idle:
+                self.hint(feed)
+
     def _collect(self) -> None:
         ended = [self._ended.popleft() for _ in range(len(self._ended))]
         ended = [run for run in ended if run in self._running]  # not those handed back
@@ -102,7 +125,7 @@ class Claimer(Service):
                 feed.ended(jobs)
 
     def _dispatch(self, feed: Feed, jobs: list[ClaimedJob]) -> None:
-        self._idle_since = None
+        self._idle_since, self._has_just_dispatched = None, True
         runners = self.runners[feed]
         size = runners[jobs[0].task].handler.batch_size
         if size:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
@@ -17,6 +18,7 @@ from sqla_queue.sql import heartbeat
 from sqla_queue.sql.claim import new_token
 from sqla_queue.sql.typing import AnyRow
 from sqla_queue.sql.work import WorkStatements
+from sqla_queue.worker.completer import Completer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.lanes import Lane
 from sqla_queue.worker.limits import Limits
@@ -28,12 +30,19 @@ from sqla_queue.worker.writer import RETRY_LOCKED_AFTER, OutcomeWriter
 class Feed:
     """Used by the claimer's thread. Other threads only read `held` and call `hint()`."""
 
-    def __init__(self, definition: QueueDefinition, settings: WorkerSettings, link: Link) -> None:
+    def __init__(
+        self,
+        definition: QueueDefinition,
+        settings: WorkerSettings,
+        link: Link,
+        completer: Completer,
+    ) -> None:
         self.definition = definition
         self.columns = c = definition.columns
         self.held: set[ClaimedJob] = set()
         """Every job from its claim until its outcome is written."""
         self._link = link
+        self._offer = partial(completer.offer, definition.binds.engine)
         self._settings = settings
         caps = {name: handler.max_attempts for name, handler in definition.handlers.items()}
         self._statements = WorkStatements(c, caps, settings.queues, definition.labelling)
@@ -48,12 +57,17 @@ class Feed:
     def is_drained(self) -> bool:
         return not self.held and self._surveyor.found_nothing
 
+    @property
+    def is_idle(self) -> bool:
+        """Then the end of a job calls for a survey, as it may have released others."""
+        return not self._surveyor.lanes or self._surveyor.has_waiting_lanes
+
     def ended(self, jobs: list[ClaimedJob]) -> None:
         self._is_clear = False
         self._writer.add(jobs)
         self._limits.room_was_made()
-        if not self._surveyor.lanes or self._surveyor.has_waiting_lanes:
-            self.hint()  # their end may release others
+        if self.is_idle:
+            self.hint()
 
     def abandon(self, jobs: list[ClaimedJob]) -> None:
         """Hand back jobs that still run. Copies are written, as their handlers may yet return."""
@@ -117,6 +131,7 @@ class Feed:
                 jobs, taken = self._read(rows, lanes, token)
                 self._limits.record(connection, lanes, taken)
         else:
+            self._writer.delegate_done(self._offer)
             with self._link.statement() as connection:
                 rows = self._execute(connection, lanes, limit, token)
             jobs, taken = self._read(rows, lanes, token)

@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
@@ -16,10 +18,12 @@ from sqla_queue.operations.outcomes import Setback
 from sqla_queue.operations.sqlstate import is_about_data, is_about_locks
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.sql import heartbeat
+from sqla_queue.worker.completer import Errand
 
 logger = logging.getLogger("sqla_queue.worker")
 
 RETRY_LOCKED_AFTER = 0.1
+_WORTH_A_COMMIT = 50
 
 
 class OutcomeWriter:
@@ -35,6 +39,7 @@ class OutcomeWriter:
         """These can ride along with the next claim."""
         self._set_back: list[ClaimedJob] = []
         self._troubled: list[ClaimedJob] = []
+        self._returned: deque[ClaimedJob] = deque()
         self._retry_at = 0.0
 
     def __bool__(self) -> bool:
@@ -51,9 +56,10 @@ class OutcomeWriter:
                 self._set_back.append(job)
         self._forget(stored)
 
-    def write_setbacks(self) -> bool:
-        """Write all that cannot ride along with a claim. Was there anything?"""
-        has_work = bool(self._set_back or self._troubled)
+    def write_setbacks(self) -> None:
+        """Write all that cannot ride along with a claim."""
+        while self._returned:
+            self._troubled.append(self._returned.popleft())
         if self._set_back:
             try:
                 with self._link.transaction() as connection:
@@ -64,7 +70,6 @@ class OutcomeWriter:
             self._set_back = []
         if self._troubled and time.monotonic() >= self._retry_at:
             self._write_troubled()
-        return has_work
 
     def write_done(self) -> None:
         if self.done:
@@ -74,6 +79,21 @@ class OutcomeWriter:
             except DBAPIError as error:
                 self.done_failed(error)
             self.done_written()
+
+    def delegate_done(self, offer: Callable[[Errand], bool]) -> None:
+        """Have a large batch written beside the claim. A small one isn't worth a commit."""
+        if len(self.done) >= _WORTH_A_COMMIT and offer(partial(self._write_beside, self.done)):
+            self.done = []
+
+    def _write_beside(self, jobs: list[ClaimedJob], link: Link) -> None:
+        """Runs in the completer's thread. All trouble goes back to the claimer's."""
+        try:
+            with link.statement() as connection:
+                self._write(connection, jobs)
+        except Exception:
+            self._returned.extend(jobs)
+        else:
+            self._forget(jobs)
 
     def done_written(self) -> None:
         self._forget(self.done)
@@ -97,7 +117,9 @@ class OutcomeWriter:
     def _write(self, connection: Connection, jobs: list[ClaimedJob]) -> None:
         c, accepted = self._columns, 0
         if done := [job for job in jobs if job.setback is None]:
-            accepted += len(outcomes.complete(connection, c, done, [job.result for job in done]))
+            accepted += outcomes.complete_counting(
+                connection, c, done, [job.result for job in done]
+            )
         if failed := [job for job in jobs if job.setback]:
             setbacks = [job.setback for job in failed if job.setback]
             accepted += len(outcomes.requeue(connection, c, failed, setbacks))
