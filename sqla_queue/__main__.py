@@ -1,0 +1,4 @@
+from sqla_queue.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="sqla-queue")

@@ -1,0 +1,82 @@
+"""The APP argument: which queues a command is about."""
+
+import os
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.cli.importing import import_queues, search_in
+
+VARIABLE = "SQLA_QUEUE_APP"
+
+
+def load_queues(names: Sequence[str] = ()) -> list[BaseQueue]:
+    """Import the named queues, or without names the configured ones."""
+    search_in(Path.cwd())
+    names = names or configured_names()
+    if not names:
+        raise click.UsageError(
+            f"Name the application, as in shop:jobs, or set {VARIABLE}, "
+            "or `app` under [tool.sqla-queue] in pyproject.toml"
+        )
+    return list(dict.fromkeys(queue for name in names for queue in import_queues(name)))
+
+
+def load_queue(name: str | None = None) -> BaseQueue:
+    """Like `load_queues`, for commands that act on one table."""
+    queue, *others = queues = load_queues([name] if name else [])
+    if others:
+        tables = ", ".join(each.columns.table.name for each in queues)
+        raise click.UsageError(
+            f"The application has several queues ({tables}): name one, as in module:attribute"
+        )
+    return queue
+
+
+def configured_names() -> list[str]:
+    """From the environment, or else from the nearest pyproject.toml that names any."""
+    if names := _split(os.environ.get(VARIABLE, "")):
+        return names
+    for folder in [Path.cwd(), *Path.cwd().parents]:
+        if names := _names_in(folder / "pyproject.toml"):
+            search_in(folder)
+            return names
+    return []
+
+
+def _names_in(file: Path) -> list[str]:
+    if not file.is_file():
+        return []
+    try:
+        tools = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {})
+    except tomllib.TOMLDecodeError as error:
+        raise click.UsageError(f"{file} is not valid TOML: {error}") from None
+    match tools.get("sqla-queue", tools.get("sqla_queue")):
+        case None:
+            return []
+        case {"app": str(names)}:
+            return _split(names)
+        case {"app": list(names)} if all(isinstance(name, str) for name in names):
+            return names
+    raise click.UsageError(f'[tool.sqla-queue] in {file} needs app = "shop:jobs", or a list')
+
+
+def _split(names: str) -> list[str]:
+    return names.replace(",", " ").split()
+
+
+queues_argument = click.argument(
+    "queues", nargs=-1, metavar="[APP]...", callback=lambda _, __, names: load_queues(names)
+)
+"""Gives the command `queues`, a list of one or more."""
+
+queue_argument = click.argument(
+    "queue", required=False, metavar="[APP]", callback=lambda _, __, name: load_queue(name)
+)
+"""Gives the command `queue`, exactly one."""
+
+names_argument = click.argument("names", nargs=-1, metavar="[APP]...")
+"""Gives the command `names`, not yet imported, for `load_queues()` here or in another process."""

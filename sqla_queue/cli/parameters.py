@@ -1,0 +1,34 @@
+"""Options and types of parameter that several commands share."""
+
+from typing import Any
+
+import click
+
+from sqla_queue.errors import ArgumentError
+from sqla_queue.monitoring.spelling import parse_duration
+
+
+class DurationType(click.ParamType):  # type: ignore[type-arg]  # generic only in later Clicks
+    """Seconds as a float, from `30`, `30s`, `5m`, `1.5h` or `7 days`."""
+
+    name = "duration"
+
+    def __init__(self, *, positive: bool) -> None:
+        self._positive = positive
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            seconds = parse_duration(str(value))
+        except ArgumentError as error:
+            self.fail(str(error), param, ctx)
+        if self._positive and not seconds:
+            self.fail("it must be more than zero", param, ctx)
+        return seconds
+
+
+DURATION = DurationType(positive=False)
+POSITIVE_DURATION = DurationType(positive=True)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")

@@ -1,0 +1,76 @@
+"""Finds the commands, and turns whatever they raise into one line and an exit code."""
+
+import importlib
+import pkgutil
+import traceback
+from typing import Any
+
+import click
+
+from sqla_queue.cli import commands
+from sqla_queue.cli.terminal import printable
+from sqla_queue.errors import ArgumentError
+from sqla_queue.monitoring.messages import describe, without_passwords
+
+FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+
+
+class Commands(click.Group):
+    """Imports a command's module only when it is needed."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        module = importlib.import_module(f"{commands.__name__}.{cmd_name}")
+        command: click.Command = module.command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)
+        except Exception as error:
+            if ctx.params["show_traceback"]:
+                trace = without_passwords(traceback.format_exc())
+                click.echo(printable(trace, multiline=True), err=True)
+            if isinstance(error, click.ClickException):
+                message, code = without_passwords(error.format_message()), error.exit_code
+            else:
+                message = describe(error)
+                code = MISUSED if isinstance(error, ArgumentError) else FAILED
+            click.echo(f"Error: {printable(' '.join(message.split()))}", err=True)
+            ctx.exit(code)
+
+
+@click.group(
+    "sqla-queue",
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="sqla-queue")
+@click.option(
+    "--traceback",
+    "show_traceback",
+    is_flag=True,
+    envvar="SQLA_QUEUE_TRACEBACK",
+    help="On an error, print its traceback too.",
+)
+def main(show_traceback: bool) -> None:
+    """Work, watch and mend the job queues in your application's PostgreSQL.
+
+    Commands take the application as APP, such as shop:jobs for the queue called `jobs` in shop.py.
+    To leave it out, set SQLA_QUEUE_APP, or `app` under [tool.sqla-queue] in pyproject.toml.
+
+    \b
+    Examples:
+      sqla-queue demo
+      sqla-queue worker shop:jobs
+      sqla-queue status shop:jobs --watch
+      sqla-queue retry shop:jobs --task send_receipt
+    """

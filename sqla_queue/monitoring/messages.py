@@ -1,0 +1,42 @@
+"""Errors put into words that are fit for a terminal, a page or a log."""
+
+import re
+
+from sqlalchemy.exc import DBAPIError, OperationalError, StatementError
+
+from sqla_queue.errors import QueueError
+from sqla_queue.operations.sqlstate import sqlstate
+
+_MISSING_TABLE_OR_COLUMN = ("42P01", "42703")
+_SECRETS = [
+    re.compile(r"(://[^\s:/]*:)\S*(?=@)"),
+    re.compile(r"""(password['"]?\s*[=:]\s*)('[^']*'|"[^"]*"|[^\s&]+)""", re.IGNORECASE),
+    # What follows an unescaped @ in a URL's password is taken for part of the host's name.
+    re.compile(r"""(host(?: name)? ['"])[^\s'"]*(?=@)"""),
+]
+
+
+def without_passwords(text: str) -> str:
+    for secret in _SECRETS:
+        text = secret.sub(r"\1***", text)
+    return text
+
+
+def describe(error: BaseException) -> str:
+    """One line, with neither passwords nor a statement's parameters."""
+    return without_passwords(" ".join(_words(error).split()))
+
+
+def _words(error: BaseException) -> str:
+    if isinstance(error, DBAPIError):
+        reason = str(error.orig).strip().partition("\n")[0]
+        if sqlstate(error) in _MISSING_TABLE_OR_COLUMN:
+            return f"{reason}. Run the application's migrations, or create_all(), on this database"
+        if isinstance(error, OperationalError) and error.statement is None:
+            return f"Cannot connect to the database: {reason}"
+        return f"The database answered: {reason}"
+    if isinstance(error, StatementError) and error.orig:
+        return _words(error.orig)
+    if isinstance(error, QueueError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,54 @@
+"""A synchronous session on any queue's database, for tools that watch or manage the queue."""
+
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+from sqlalchemy import Engine, func, select
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.connections import engines
+from sqla_queue.connections.link import run_blocking
+from sqla_queue.session import QueueSession
+
+_engines: weakref.WeakKeyDictionary[BaseQueue, Engine] = weakref.WeakKeyDictionary()
+_making = threading.Lock()
+
+
+def open_session(queue: BaseQueue) -> QueueSession:
+    """A new session, whether the application's engine is sync or async. Close it after use."""
+    return QueueSession(engine_for(queue), expire_on_commit=False)
+
+
+def engine_for(queue: BaseQueue) -> Engine:
+    """A sync engine with a pool of its own, so that watching never starves the application."""
+    with _making:
+        if queue not in _engines:
+            engine = _own_engine(queue.definition.binds.engine)
+            weakref.finalize(queue, engine.dispose)
+            _engines[queue] = engine.execution_options(isolation_level="READ COMMITTED")
+        return _engines[queue]
+
+
+def _own_engine(engine: Engine) -> Engine:
+    if engine.dialect.is_async:
+        engine = engines.twin(engine, _search_path(engine))
+    return engines.with_own_pool(engine, keep_listeners=False)
+
+
+def _search_path(async_engine: Engine) -> str:
+    """Connect once the application's way, which also shows its twin how to connect."""
+    found: list[str] = []
+
+    def ask() -> None:
+        engine = engines.with_own_pool(async_engine, keep_listeners=False)
+        try:
+            with engine.connect() as connection:
+                setting = select(func.current_setting("search_path"))
+                found.append(connection.execute(setting).scalar_one())
+        finally:
+            engine.dispose()
+
+    with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop running
+        thread.submit(run_blocking, ask, with_async_driver=True).result()
+    return found[0]
