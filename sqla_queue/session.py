@@ -1,12 +1,11 @@
 """What a session can do with queues: as plain functions, and as methods of a mixin."""
 
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping
 from datetime import datetime
 from typing import Any, ParamSpec, Protocol, TypedDict, Unpack, overload
 
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
-from sqlalchemy.sql.base import ExecutableOption
 
 from sqla_queue import options as check
 from sqla_queue.durations import Duration
@@ -15,6 +14,7 @@ from sqla_queue.hooks import headers_for, row_enqueue_hooks
 from sqla_queue.operations import buffer, claims, settle
 from sqla_queue.operations.claims import ClaimOptions, M
 from sqla_queue.operations.handles import JobBatch, JobHandle
+from sqla_queue.operations.publish import ChannelOptions, E, Publishable, TopicOptions, publish_in
 from sqla_queue.operations.rows import NewRow
 from sqla_queue.operations.sessions import (
     AnySession,
@@ -29,7 +29,6 @@ from sqla_queue.schema.columns import DEFAULT_QUEUE
 from sqla_queue.task import Enqueueable
 
 P = ParamSpec("P")
-Loaders = Sequence[ExecutableOption]
 
 
 class RowOptions(TypedDict, total=False):
@@ -66,18 +65,27 @@ def enqueue_many(
 
 
 @overload
-def claim(
-    session: SyncSessions, model: type[M], /, *, options: Loaders = (), **kw: Unpack[ClaimOptions]
-) -> list[M]: ...
+def claim(session: SyncSessions, model: type[M], /, **options: Unpack[ClaimOptions]) -> list[M]: ...
 @overload
 def claim(
-    session: AsyncSessions, model: type[M], /, *, options: Loaders = (), **kw: Unpack[ClaimOptions]
+    session: AsyncSessions, model: type[M], /, **options: Unpack[ClaimOptions]
 ) -> Coroutine[Any, Any, list[M]]: ...
-def claim(
-    session: AnySession, model: type[M], /, *, options: Loaders = (), **kw: Unpack[ClaimOptions]
-) -> Any:
+def claim(session: AnySession, model: type[M], /, **options: Unpack[ClaimOptions]) -> Any:
     """Lease due rows by priority, due time and key. Commit to let go of their row locks."""
-    return run_on(session, lambda current: claims.claim(current, model, options, **kw))
+    return run_on(session, lambda current: claims.claim(current, model, options))
+
+
+@overload
+def publish(
+    session: AnySession, topic: Publishable[E], event: E, /, **options: Unpack[TopicOptions]
+) -> None: ...
+@overload
+def publish(
+    session: AnySession, channel: str, /, payload: object = None, **options: Unpack[ChannelOptions]
+) -> None: ...
+def publish(session: AnySession, target: Any, /, payload: Any = None, **options: Any) -> None:
+    """Send an event to a channel or a topic when the session commits. Like `add()`, no I/O."""
+    publish_in(sync_session(session), target, payload, options)
 
 
 heartbeat = SessionFunction(settle.heartbeat)
@@ -106,16 +114,26 @@ class QueueSessionMixin:
         return enqueue(self, target, *args, **kwargs)  # type: ignore[no-any-return]
 
     @overload
-    def claim(
-        self: _Syncs, model: type[M], /, *, options: Loaders = (), **kw: Unpack[ClaimOptions]
-    ) -> list[M]: ...
+    def claim(self: _Syncs, model: type[M], /, **options: Unpack[ClaimOptions]) -> list[M]: ...
     @overload
     def claim(
-        self: _Awaits, model: type[M], /, *, options: Loaders = (), **kw: Unpack[ClaimOptions]
+        self: _Awaits, model: type[M], /, **options: Unpack[ClaimOptions]
     ) -> Coroutine[Any, Any, list[M]]: ...
-    def claim(self: Any, model: type[M], /, **kw: Any) -> Any:
+    def claim(self: Any, model: type[M], /, **options: Any) -> Any:
         """Lease due rows by priority, due time and key. Commit to let go of their row locks."""
-        return claim(self, model, **kw)
+        return claim(self, model, **options)
+
+    @overload
+    def publish(
+        self, topic: Publishable[E], event: E, /, **options: Unpack[TopicOptions]
+    ) -> None: ...
+    @overload
+    def publish(
+        self, channel: str, /, payload: object = None, **options: Unpack[ChannelOptions]
+    ) -> None: ...
+    def publish(self: Any, target: Any, /, payload: Any = None, **options: Any) -> None:
+        """Send an event to a channel or a topic on commit. Like `add()`, no I/O."""
+        publish(self, target, payload, **options)
 
     enqueue_many = enqueue_many
     heartbeat = heartbeat

@@ -1,52 +1,63 @@
 """The claim API's first half: leasing rows from a session, with or without a worker."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, TypedDict, TypeVar, Unpack
 
 from sqlalchemy import (
+    Boolean,
     Connection,
     Double,
     Integer,
     Text,
     Update,
     bindparam,
-    event,
     exists,
     false,
+    or_,
     select,
 )
-from sqlalchemy.orm import InstanceState, QueryContext, Session
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Mapper, Session, aliased
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.sql.base import ExecutableOption
+from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from sqla_queue import options as check
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
 from sqla_queue.identity import process_name
-from sqla_queue.operations import outcomes
+from sqla_queue.operations import held, outcomes
 from sqla_queue.operations.admission import admit
-from sqla_queue.operations.planner import index_plans
-from sqla_queue.operations.sessions import connection_for
+from sqla_queue.operations.held import Lease as Lease
+from sqla_queue.operations.sessions import connection_for, routed_as_write
+from sqla_queue.operations.sqlstate import is_conflict
+from sqla_queue.operations.steering import RESTORED, steered
 from sqla_queue.schema import JobColumns, JobMixin, QueueColumns, QueueMixin, columns_of
-from sqla_queue.schema.columns import Key, per_model
+from sqla_queue.schema.columns import per_model
 from sqla_queue.sql import claim as claim_sql
+from sqla_queue.sql import filters
 from sqla_queue.sql.elements import (
     NOW,
     Condition,
+    constant,
     has_status,
     key_parameters,
     key_types,
     same_row,
     unnest,
 )
-from sqla_queue.sql.typing import AnySelect
+from sqla_queue.sql.ordered import pick_in_order
+from sqla_queue.sql.typing import AnyRow, AnySelect
 
 M = TypeVar("M", bound=JobMixin | QueueMixin)
+Loaders = Sequence[ExecutableOption]
 
 DEFAULT_LEASE = 60
-LEASE = "sqla_queue.lease"
-"""Key in an instance's `InstanceState.info`, and in a claim statement's execution options."""
+_REFRESHING = {"populate_existing": True, "autoflush": False}
+_AFTER_CONFLICTS = Retrying(
+    retry=retry_if_exception(is_conflict), stop=stop_after_attempt(50), reraise=True
+)
 
 
 class ClaimOptions(TypedDict, total=False):
@@ -54,89 +65,98 @@ class ClaimOptions(TypedDict, total=False):
     """The most rows to claim. One by default."""
     lease: Duration
     where: Condition | None
+    options: Loaders
+    """Loader options, such as `selectinload(Email.user)`."""
     claimed_by: str
     max_attempts: int
     """For rows that were enqueued without a cap of their own."""
 
 
-@dataclass(slots=True)
-class Lease:
-    """A claim, remembered beside its instance. Read back from the row, it might be another's."""
-
-    key: Key
-    token: int
-    attempt: int
-    seconds: float
-    has_ended: bool = False
-
-
-def claim_statement(model: type[M], **options: Unpack[ClaimOptions]) -> Update:
-    """The statement that claims due rows of `model` and returns them.
+def claim_statement(model: type[M], /, **options: Unpack[ClaimOptions]) -> Update:
+    """The statement that claims due rows of `model` and returns them, in no particular order.
 
     Unlike `claim()`, it doesn't first take back expired leases or release waiting jobs.
     """
-    c, parameters = columns_of(model), _parameters(options)
-    owner = next(m for m in reversed([*c.mapper.iterate_to_root()]) if m.local_table is c.table)
-    return (
-        _lease(c, options, parameters, owner)
+    c, parameters, where = columns_of(model), _parameters(options), options.get("where")
+    conditions = [] if where is None else [filters.as_condition(where)]
+    owner = _owner(c)
+    statement = (
+        _lease(c, _limit(options), conditions, parameters, owner)
         .returning(owner)
+        .options(*_loaders(options))
         .execution_options(synchronize_session=False, populate_existing=True)
-        .execution_options(**{LEASE: parameters["lease_seconds"]})
+        .execution_options(**{held.LEASE: parameters["lease_seconds"]})
     )
+    statement.stringify_dialect = "postgresql"  # or else print() would leave out SKIP LOCKED
+    return statement
 
 
-def claim(
-    session: Session,
-    model: type[M],
-    options: Sequence[ExecutableOption] = (),
-    **claim_options: Unpack[ClaimOptions],
-) -> list[M]:
-    c, parameters = columns_of(model), _parameters(claim_options)
-    if claim_options.get("where") is None:
-        statement = _unfiltered(c, check.count(claim_options.get("limit", 1), "limit"))
+def claim(session: Session, model: type[M], options: ClaimOptions) -> list[M]:
+    attempt = partial(_claim, session, columns_of(model), options)
+    if session.in_transaction():
+        return attempt()
+
+    def attempt_alone() -> list[M]:
+        try:
+            return attempt()
+        except DBAPIError:
+            session.rollback()
+            raise
+
+    # Above READ COMMITTED, claimers conflict. A transaction that holds nothing else can restart.
+    try:
+        return attempt_alone()
+    except DBAPIError as error:
+        if not is_conflict(error):
+            raise
+    return _AFTER_CONFLICTS.copy()(attempt_alone)
+
+
+def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any]:
+    parameters, loaders = _parameters(options), _loaders(options)
+    where, limit = filters.split(options.get("where")), _limit(options)
+    session.flush()
+    connection, holders = connection_for(session, c), held.holders(session, c)
+    loads = not (loaders or holders) and _loads_from_returning(c)
+    statement = _statement(c, limit, where, loads)
+
+    def execute(**more: bool) -> Sequence[AnyRow]:
+        given = parameters | where.parameters | steering.parameters | more
+        with routed_as_write(session, c):
+            return session.execute(statement, given, bind_arguments={"mapper": c.mapper}).all()
+
+    with steered(connection, generic=not where.conditions) as steering:
+        claimed = execute(caught_up=False)
+        if not claimed and _catch_up(connection, c):
+            claimed = execute(caught_up=True)
+        steering.is_restored = bool(claimed)
+
+    fate, seconds = held.fate_of(session), parameters["lease_seconds"]
+    if loads or not claimed:
+        rows = [row[-1] for row in claimed]
     else:
-        statement = _lease(c, claim_options, parameters).returning(*_leased(c))
-    if session.autoflush:
-        session.flush()
-    connection = connection_for(session, c)
-    with index_plans(connection):
-        _catch_up(connection, c)
-        claimed = connection.execute(statement, parameters).all()
-    if not claimed:
-        return []
-    leases = {
-        tuple(key): Lease(tuple(key), token, attempt, parameters["lease_seconds"])
-        for token, attempt, *key in claimed
-    }
-    # Loaded apart from the claim, so that joins, inheritance and every loader option work.
-    rows: list[M] = reload(session, c, list(leases), options)
-    for state in map(instance_state, rows):
-        state.info[LEASE] = leases[state.identity or ()]
+        keys = [tuple(row[3:]) for row in claimed]
+        # The earlier claim keeps its own instance, or else it could finish under this one's token.
+        for stale in filter(None, map(holders.get, keys)):
+            held.keep_readable(stale)
+            session.expunge(stale.object)
+        rows = _load(session, c, keys, loaders)
+    for instance, row in zip(rows, claimed, strict=True):
+        held.remember(instance_state(instance), row[1], row[2], seconds, fate)
     return rows
 
 
-def reload(
-    session: Session, c: QueueColumns, keys: Sequence[Key], options: Sequence[ExecutableOption] = ()
-) -> list[Any]:
-    loaded = session.scalars(
-        _load(c).options(*options) if options else _load(c),
-        key_parameters("rows", c, keys),
-        execution_options={"populate_existing": True},
-        # Not wherever the session would send a SELECT, which may be a replica.
-        bind_arguments={"bind": session.get_bind(c.mapper)},
-    )
-    return list(loaded.unique(id))
-
-
-def lease_of(row: object) -> Lease:
-    columns_of(type(row))
-    lease = instance_state(row).info.get(LEASE)
-    if not isinstance(lease, Lease):
+def _load(session: Session, c: QueueColumns, keys: Sequence[Any], loaders: Loaders) -> list[Any]:
+    """Apart from the claim, so that joins, inheritance and every loader option work."""
+    statement = _by_keys(c).options(*loaders) if loaders else _by_keys(c)
+    with routed_as_write(session, c):
+        rows = list(session.scalars(statement, key_parameters("rows", c, keys)).unique(id))
+    if len(rows) < len(keys):
         raise ArgumentError(
-            f"This {type(row).__name__} did not come from claim(). Pass the instance that claim() "
-            "returned, which any session accepts. A worker finishes its handlers' rows by itself"
+            f"The loader options hid {len(keys) - len(rows)} of the claimed rows, as an inner join "
+            "or a criterion does. Roll back, and put that condition in where="
         )
-    return lease
+    return rows
 
 
 def _parameters(options: ClaimOptions) -> dict[str, Any]:
@@ -149,11 +169,39 @@ def _parameters(options: ClaimOptions) -> dict[str, Any]:
     }
 
 
+def _limit(options: ClaimOptions) -> int:
+    return check.count(options.get("limit", 1), "limit")
+
+
+def _loaders(options: ClaimOptions) -> Loaders:
+    given = options.get("options") or ()
+    loaders = [given] if isinstance(given, ExecutableOption) else list(given)
+    if not all(isinstance(each, ExecutableOption) for each in loaders):
+        raise ArgumentError("options= takes loader options, such as [selectinload(Email.user)]")
+    return loaders
+
+
+def _owner(c: QueueColumns) -> Mapper[Any]:
+    """The topmost class on the queue's table."""
+    lineage: list[Mapper[Any]] = [m for m in c.mapper.iterate_to_root() if m.local_table is c.table]
+    return lineage[-1]
+
+
+def _loads_from_returning(c: QueueColumns) -> bool:
+    mapper = c.mapper
+    is_alone = mapper.inherits is None and mapper.polymorphic_on is None
+    # A subquery load would run the claim a second time, and a join could drop or repeat rows.
+    joins = (each.lazy in ("subquery", "joined", False) for each in mapper.relationships)
+    return is_alone and mapper.persist_selectable is c.table and not any(joins)
+
+
 def _lease(
-    c: QueueColumns, options: ClaimOptions, parameters: dict[str, Any], model: Any = None
+    c: QueueColumns,
+    limit: int,
+    where: Sequence[Condition],
+    parameters: dict[str, Any],
+    model: Any = None,
 ) -> Update:
-    where = options.get("where")
-    limit = check.count(options.get("limit", 1), "limit")
     values = claim_sql.lease_values(
         c,
         seconds=bindparam("lease_seconds", parameters.get("lease_seconds"), Double),
@@ -161,51 +209,54 @@ def _lease(
         max_attempts=bindparam("attempt_cap", parameters.get("attempt_cap"), Integer),
         isolated=True,
     )
-    picked = claim_sql.pick_in_order(c, [] if where is None else [where], limit)
-    return claim_sql.lease(c, picked, values, model)
+    return claim_sql.lease(c, pick_in_order(c, where, limit), values, model)
 
 
-def _leased(c: QueueColumns) -> tuple[Any, ...]:
-    return (c.claim_token, c.attempts, *c.keys)
+@lru_cache(maxsize=256)
+def _statement(c: QueueColumns, limit: int, where: filters.Filter, loads: bool) -> AnySelect:
+    """Rows of `RESTORED`, the token, the attempt, and the instance if it `loads` or else its key.
+
+    It claims nothing while there is catching up to do, which spares the usual claim a look.
+    """
+    is_ready = or_(bindparam("caught_up", type_=Boolean), ~or_(*_arrears(c)))
+    lease = _lease(c, limit, where.conditions, {}).where(select(is_ready).scalar_subquery())
+    order = (c.priority, c.run_at, *c.keys)
+    returned = c.table.columns if loads else (c.claim_token, c.attempts, *order)
+    claimed = lease.returning(*returned).cte("claimed")
+    token, attempt, priority, run_at, *keys = (
+        claimed.c[column.key] for column in (c.claim_token, c.attempts, *order)
+    )
+    return (
+        select(RESTORED, token, attempt, *([aliased(c.mapper, claimed)] if loads else keys))
+        .order_by(priority.desc(), run_at, *keys)
+        .execution_options(**_REFRESHING)
+    )
 
 
 @per_model
-def _unfiltered(c: QueueColumns, limit: int) -> Update:
-    return _lease(c, {"limit": limit}, {}).returning(*_leased(c))
+def _by_keys(c: QueueColumns) -> AnySelect:
+    rows = unnest("rows", key_types(c))
+    wanted = select(c.mapper).where(same_row(c, rows)).order_by(rows.c.position)
+    return wanted.execution_options(**_REFRESHING)
 
 
-@per_model
-def _load(c: QueueColumns) -> AnySelect:
-    claimed = select(c.mapper).where(same_row(c, unnest("rows", key_types(c))))
-    return claimed.order_by(c.priority.desc(), c.run_at, *c.keys)
+def _arrears(c: QueueColumns) -> tuple[Condition, Condition]:
+    """Has a lease run out, and does a signal wait?"""
+    expired = select(constant(1)).where(has_status(c, "processing"), c.lease_expires_at < NOW)
+    signals = exists(select(c.signals.c.id)) if isinstance(c, JobColumns) else false()
+    return expired.correlate(None).exists(), signals
 
 
 @per_model
 def _is_behind(c: QueueColumns) -> AnySelect:
-    expired = exists().where(has_status(c, "processing"), c.lease_expires_at < NOW)
-    return select(expired, exists(select(c.signals)) if isinstance(c, JobColumns) else false())
+    return select(*_arrears(c))
 
 
-def _catch_up(connection: Connection, c: QueueColumns) -> None:
-    """Do what a worker would have done by now."""
+def _catch_up(connection: Connection, c: QueueColumns) -> bool:
+    """Do what a worker would have done by now. Was there anything?"""
     has_expired, has_signals = connection.execute(_is_behind(c)).one()
     if has_expired:
         outcomes.reclaim(connection, c)
-    if has_signals and isinstance(c, JobColumns):
+    if isinstance(c, JobColumns) and (has_signals or has_expired):
         admit(connection, c)
-
-
-def _remember_lease(state: InstanceState[Any], context: QueryContext | None, *_: object) -> None:
-    """Notes the claims of a `claim_statement()` that the application executes itself."""
-    seconds = getattr(context, "execution_options", {}).get(LEASE)
-    # Rows that eager loaders bring along are not claimed.
-    if seconds is not None and context is not None and context.query.is_dml:
-        c, values = columns_of(state.class_), state.dict
-        token, attempt = values.get(c.claim_token.name), values.get(c.attempts.name)
-        if token is not None and attempt is not None:
-            state.info[LEASE] = Lease(state.identity or (), token, attempt, seconds)
-
-
-for _mixin in (JobMixin, QueueMixin):
-    for _event in ("load", "refresh"):
-        event.listen(_mixin, _event, _remember_lease, propagate=True, raw=True)
+    return bool(has_expired or has_signals)

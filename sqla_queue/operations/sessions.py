@@ -1,15 +1,16 @@
 """One synchronous operation, offered on every kind of session."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from functools import update_wrapper
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Engine, Update, update
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session
 
-from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.schema.columns import QueueColumns, per_model
 from sqla_queue.schema.install import require_postgresql
 
 SyncSessions = Session | scoped_session[Any]
@@ -42,9 +43,33 @@ def run_on(session: AnySession, operation: Callable[[Session], Any]) -> Any:
 
 
 def connection_for(session: Session, c: QueueColumns) -> Connection:
-    connection = session.connection(bind_arguments={"mapper": c.mapper})
+    """The session's connection for the queue's table: the primary's, if it also uses replicas."""
+    connection = session.connection(bind_arguments={"mapper": c.mapper, "clause": _a_write(c)})
     require_postgresql(connection.dialect)
     return connection
+
+
+def engine_for(session: Session, c: QueueColumns) -> Engine:
+    return session.get_bind(mapper=c.mapper, clause=_a_write(c)).engine
+
+
+@contextmanager
+def routed_as_write(session: Session, c: QueueColumns) -> Iterator[None]:
+    """Keep ORM queries off replicas. A session's own `get_bind()` need not heed a `bind`."""
+    attributes, get_bind = vars(session), session.get_bind
+    had_own = "get_bind" in attributes
+    attributes["get_bind"] = lambda **given: get_bind(**given | {"clause": _a_write(c)})
+    try:
+        yield
+    finally:
+        del attributes["get_bind"]
+        if had_own:
+            attributes["get_bind"] = get_bind
+
+
+@per_model
+def _a_write(c: QueueColumns) -> Update:
+    return update(c.table)
 
 
 class SessionFunction(Generic[P, R]):

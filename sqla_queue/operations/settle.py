@@ -1,11 +1,12 @@
 """The claim API's second half: keeping and ending the leases of claimed instances."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 from sqlalchemy.orm import Session
-from sqlalchemy.orm.attributes import instance_state, set_committed_value
+from sqlalchemy.orm.attributes import instance_dict, instance_state, set_committed_value
 
 from sqla_queue import options as check
 from sqla_queue.backoff import Backoff, delay_after, wait_strategy
@@ -15,19 +16,26 @@ from sqla_queue.durations import Duration
 from sqla_queue.errors import Abort, ArgumentError, LeaseLost
 from sqla_queue.operations import outcomes
 from sqla_queue.operations.announce import announce
-from sqla_queue.operations.claims import Lease, lease_of, reload
+from sqla_queue.operations.held import Lease, fate_of, keep_readable, lease_of
 from sqla_queue.operations.outcomes import Setback
-from sqla_queue.operations.planner import index_plans
 from sqla_queue.operations.sessions import connection_for
+from sqla_queue.operations.steering import RESTORED, Steering, steered
+from sqla_queue.operations.verify import refuse_foreign_keys
 from sqla_queue.schema import JobColumns, JobMixin, QueueColumns, QueueMixin, columns_of
-from sqla_queue.schema.columns import Key
+from sqla_queue.schema.columns import Key, per_model
 from sqla_queue.schema.install import QUEUE
+from sqla_queue.sql import finish
+from sqla_queue.sql.elements import NOW, key_parameters, key_types, keys_in, same_row, unnest
+from sqla_queue.sql.typing import AnySelect
 from sqla_queue.status import Status
 
 Claimed = JobMixin | QueueMixin
 Rows = Claimed | Iterable[Claimed]
 
-_Write = Callable[[Connection, QueueColumns, list[Lease]], dict[Key, Status]]
+_Batch = dict[Lease, Claimed]
+_Changes = dict[Key, Mapping[str, Any]]
+"""For each row whose claim held, the new values of its queue columns."""
+_Write = Callable[[Connection, Steering, QueueColumns, list[Lease]], _Changes]
 
 
 def heartbeat(session: Session, rows: Rows, *, lease: Duration | None = None) -> None:
@@ -35,17 +43,21 @@ def heartbeat(session: Session, rows: Rows, *, lease: Duration | None = None) ->
 
     Rows that were settled since are skipped. Raises `LeaseLost` for claims that are gone.
     """
+    asked = None if lease is None else check.seconds(lease, "lease", positive=True)
     lost = []
-    for c, instances in _by_table(rows).items():
-        leases = [lease_of(row) for row in instances]
-        seconds = max(held.seconds for held in leases)
-        if lease is not None:
-            seconds = check.seconds(lease, "lease", positive=True)
+    for c, batch in _batches(rows):
+        by_length = defaultdict(list)
+        for held in batch:
+            by_length[asked or held.seconds].append(held)
         connection = connection_for(session, c)
-        with index_plans(connection):
-            holding = outcomes.renew(connection, c, leases, seconds)
-        gone = (index for index in range(len(leases)) if index not in holding)
-        lost += [instances[index] for index in gone if not leases[index].has_ended]
+        for seconds, leases in by_length.items():
+            with steered(connection):
+                cancelled = outcomes.renew(connection, c, leases, seconds)
+            for index, held in enumerate(leases):
+                if index in cancelled:
+                    set_committed_value(batch[held], c.cancel_requested.name, cancelled[index])
+                elif not held.has_ended:
+                    lost.append(batch[held])
     _raise_if_lost(lost)
 
 
@@ -56,10 +68,24 @@ def complete(session: Session, rows: Rows, *, result: object = None) -> None:
     except jsonb.Unstorable as error:
         raise ArgumentError(f"The result {error}") from None
 
-    def write(connection: Connection, c: QueueColumns, leases: list[Lease]) -> dict[Key, Status]:
-        return outcomes.complete(connection, c, leases, [encoded] * len(leases))
+    def write(
+        connection: Connection, steering: Steering, c: QueueColumns, leases: list[Lease]
+    ) -> _Changes:
+        parameters = outcomes.completion_parameters(c, leases, [encoded] * len(leases))
+        finished = connection.execute(_complete(c), parameters | steering.parameters).all()
+        if len(finished) < len(leases):
+            refuse_foreign_keys(connection, c)
+        if not finished:
+            return {}
+        steering.is_restored = True
+        shared = {c.result.name: result, c.finished_at.name: finished[0][1]}
+        shared |= {c.claim_token.name: None, c.lease_expires_at.name: None}
+        values = {status: shared | {c.status.name: status} for status in ("done", "cancelled")}
+        changes: _Changes = {row[3:]: values[row[2]] for row in finished if row[2] in values}
+        # The others were enqueued again while they ran.
+        return changes | _read(connection, c, [row[3:] for row in finished if row[2] not in values])
 
-    _settle(session, rows, write, result)
+    _settle(session, rows, write)
 
 
 def fail(
@@ -69,6 +95,8 @@ def fail(
 
     An `Abort` makes it dead at once. Raises `LeaseLost` for claims that are gone.
     """
+    if not isinstance(error, BaseException | str):
+        raise ArgumentError(f"fail() takes an exception or a message, not {error!r:.80}")
     strategy, failure = wait_strategy(backoff), Failure.of(error)
     raised = error if isinstance(error, BaseException) else Exception(error)
 
@@ -86,58 +114,93 @@ def release(session: Session, rows: Rows, *, delay: Duration | None = None) -> N
 
 
 def _requeue_with(setback: Callable[[Lease], Setback]) -> _Write:
-    return lambda connection, c, leases: outcomes.requeue(
-        connection, c, leases, [setback(held) for held in leases]
-    )
+    def write(connection: Connection, _: Steering, c: QueueColumns, held: list[Lease]) -> _Changes:
+        statuses = outcomes.requeue(connection, c, held, [setback(each) for each in held])
+        changes: _Changes = {key: {c.status.name: status.value} for key, status in statuses.items()}
+        return changes | _read(connection, c, list(statuses))
+
+    return write
 
 
-def _settle(session: Session, rows: Rows, write: _Write, result: object = None) -> None:
-    tables = _by_table(rows)
-    session.flush()
+def _settle(session: Session, rows: Rows, write: _Write) -> None:
+    batches = _batches(rows)
+    _save_changes(session, [row for _, batch in batches for row in batch.values()])
     lost = []
-    for c, instances in tables.items():
-        leases = [lease_of(row) for row in instances]
+    for c, batch in batches:
         connection = connection_for(session, c)
-        with index_plans(connection):
-            statuses = write(connection, c, leases)
-        requeued = []
-        for row, held in zip(instances, leases, strict=True):
-            status = statuses.get(held.key)
-            if status is None:
-                lost.append(row)
-                continue
-            held.has_ended = True
-            if status in (Status.DONE, Status.CANCELLED):
-                _show_finished(c, row, {c.status.name: status.value, c.result.name: result})
+        with steered(connection) as steering:
+            changes = write(connection, steering, c, list(batch))
+        fate = fate_of(session)
+        for held, row in batch.items():
+            if held.key in changes:
+                held.ended_in = fate
+                instance_dict(row).update(changes[held.key])
             else:
-                requeued.append(held.key)
-        if requeued:
-            reload(session, c, requeued)
+                lost.append(row)
+        statuses = {key: values[c.status.name] for key, values in changes.items()}
+        if isinstance(c, JobColumns):
+            gone = ("done", "cancelled")
+            _retire(session, [r for held, r in batch.items() if statuses.get(held.key) in gone])
+        if Status.PENDING in statuses.values():
             announce(session, c)
     _raise_if_lost(lost)
 
 
-def _show_finished(c: QueueColumns, row: Claimed, values: dict[str, Any]) -> None:
-    state = instance_state(row)
-    values |= {c.claim_token.name: None, c.lease_expires_at.name: None}
-    if isinstance(c, JobColumns):
-        values[c.id.name] = lease_of(row).key[0]
-        if state.session:  # its row has left the table
-            state.session.expunge(row)
-    elif state.session:
-        state.session.expire(row, [c.finished_at.name])
-    for name, value in values.items():
-        set_committed_value(row, name, value)
+def _save_changes(session: Session, rows: Sequence[Claimed]) -> None:
+    """What the application changed on the rows belongs to the same transaction as their end."""
+    present: Any = session.identity_map
+    for row in rows:
+        state = instance_state(row)
+        # Unless the session has claimed that row anew, and so this claim is gone.
+        if state.modified and state.detached and state.key not in present:
+            session.add(row)
+    deleted = session.deleted
+    if not (deleted and any(row in deleted for row in rows)):  # or no row would be left to check
+        session.flush()
 
 
-def _by_table(rows: Rows) -> dict[QueueColumns, list[Claimed]]:
+def _retire(session: Session, jobs: Sequence[Claimed]) -> None:
+    """Treat jobs that left the live table as deleted instances, which a rollback brings back."""
+    states = [instance_state(job) for job in jobs]
+    for state in states:
+        keep_readable(state)
+    for state in states:
+        if state.session_id not in (None, session.hash_key) and state.session:
+            state.session.expunge(state.object)
+    session._remove_newly_deleted([s for s in states if s.session_id == session.hash_key])
+
+
+def _batches(rows: Rows) -> list[tuple[QueueColumns, _Batch]]:
+    """By table. Should two claims on one row be given, they go in different batches."""
     is_many = isinstance(rows, Iterable) and not isinstance(rows, JobMixin | QueueMixin)
     many: Iterable[Any] = rows if is_many else [rows]  # type: ignore[assignment]
-    tables: dict[QueueColumns, list[Claimed]] = {}
+    batches: dict[tuple[type, int], _Batch] = defaultdict(dict)
+    tokens: dict[Key, int] = {}
     for row in many:
-        lease_of(row)
-        tables.setdefault(columns_of(type(row)).table.info[QUEUE], []).append(row)
-    return tables
+        held = lease_of(row)
+        is_first = tokens.setdefault(held.key, held.token) == held.token
+        batches[type(row), 0 if is_first else held.token][held] = row
+    return [(columns_of(model).table.info[QUEUE], batch) for (model, _), batch in batches.items()]
+
+
+def _read(connection: Connection, c: QueueColumns, keys: Sequence[Key]) -> _Changes:
+    if not keys:
+        return {}
+    rows = connection.execute(_queue_columns(c), key_parameters("rows", c, keys))
+    names = [column.name for column in c.changing]
+    return {keys[row[-1] - 1]: dict(zip(names, row, strict=False)) for row in rows}
+
+
+@per_model
+def _queue_columns(c: QueueColumns) -> AnySelect:
+    rows = unnest("rows", key_types(c))
+    return select(*c.changing, rows.c.position).where(same_row(c, rows))
+
+
+@per_model
+def _complete(c: QueueColumns) -> AnySelect:
+    done = finish.complete(c)
+    return done.select(RESTORED, NOW, done.rows.c.outcome, *keys_in(c, done.rows))
 
 
 def _raise_if_lost(rows: Sequence[Claimed]) -> None:

@@ -67,6 +67,14 @@ class QueueColumns:
         """The queue's table, then its companions."""
         return (self.table, self.registry)
 
+    @property
+    def changing(self) -> tuple[Column[Any], ...]:
+        """The columns that the end of an attempt may change."""
+        return (
+            *(self.status, self.attempts, self.run_at, self.finished_at, self.result),
+            *(self.claim_token, self.lease_expires_at, self.last_error, self.errors),
+        )
+
     def _column(self, name: str) -> Column[Any]:
         return self.mapper.columns[self.prefix + name]
 

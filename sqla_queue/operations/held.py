@@ -1,0 +1,128 @@
+"""What a claimed instance remembers of its claim.
+
+The token is kept beside the instance. Read back from the row, it might be somebody else's.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import Update, event
+from sqlalchemy.orm import InstanceState, QueryContext, Session, SessionTransaction
+from sqlalchemy.orm.attributes import instance_state, set_committed_value
+
+from sqla_queue.errors import ArgumentError
+from sqla_queue.schema import JobMixin, QueueColumns, QueueMixin, columns_of
+from sqla_queue.schema.columns import Key
+
+LEASE = "sqla_queue.lease"
+"""Key in an instance's `InstanceState.info`, and in a claim statement's execution options."""
+
+_FATE = "sqla_queue.fate"
+
+
+@dataclass(slots=True)
+class Fate:
+    """What became of a transaction."""
+
+    has_committed: bool = False
+    is_undone: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    key: Key
+    token: int
+    attempt: int
+    seconds: float
+    values: dict[str, Any] = field(default_factory=dict)
+    """The instance's attributes as they were claimed."""
+    claimed_in: Fate = field(default_factory=Fate)
+    ended_in: Fate | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ended_in is not None and not self.ended_in.is_undone
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.has_ended or self.claimed_in.is_undone)
+
+
+def fate_of(session: Session) -> Fate:
+    fate: Fate = session.info.get(_FATE) or session.info.setdefault(_FATE, Fate())
+    return fate
+
+
+def remember(
+    state: InstanceState[Any], token: int, attempt: int, seconds: float, claimed_in: Fate
+) -> None:
+    key = state.identity or ()
+    state.info[LEASE] = Lease(key, token, attempt, seconds, state.dict.copy(), claimed_in)
+
+
+def lease_of(row: object) -> Lease:
+    lease = instance_state(row).info.get(LEASE) if isinstance(row, JobMixin | QueueMixin) else None
+    if not isinstance(lease, Lease):
+        raise ArgumentError(
+            f"This {type(row).__name__} did not come from claim(). Pass the instance that claim() "
+            "returned, which any session accepts. A worker finishes its handlers' rows by itself"
+        )
+    return lease
+
+
+def holders(session: Session, c: QueueColumns) -> dict[Key, InstanceState[Any]]:
+    """The session's instances that were claimed and are not settled yet."""
+    return {
+        lease.key: state
+        for state in session.identity_map.all_states()
+        if state.mapper.base_mapper is c.mapper.base_mapper
+        and (lease := state.info.get(LEASE))
+        and lease.is_open
+    }
+
+
+def keep_readable(state: InstanceState[Any]) -> None:
+    """Give an instance that leaves its session the columns that a commit has expired."""
+    if state.expired_attributes:
+        claimed, values = state.info[LEASE].values, state.dict
+        for name in state.expired_attributes.intersection(claimed, state.mapper.columns.keys()):
+            values.setdefault(name, claimed[name])
+
+
+def _remember_loaded(state: InstanceState[Any], context: QueryContext | None, *_: object) -> None:
+    """Notes the claims of a `claim_statement()` that the application executes itself."""
+    statement = getattr(context, "user_passed_query", None)
+    if not (context and isinstance(statement, Update)):
+        return
+    if seconds := statement.get_execution_options().get(LEASE):
+        c, values = columns_of(state.class_), state.dict
+        token, attempt = values.get(c.claim_token.name), values.get(c.attempts.name)
+        if token is not None and attempt is not None:
+            remember(state, token, attempt, seconds, fate_of(context.session))
+
+
+def _ignore_merged_claim(_: object, __: object, state: InstanceState[Any]) -> None:
+    """`merge()` of an old copy would write its claim back over whichever holds the row now."""
+    c = columns_of(state.class_)
+    if state.attrs[c.claim_token.name].history.deleted:
+        for column in (*c.changing, c.started_at, c.claimed_by, c.cancel_requested):
+            for current in state.attrs[column.name].history.deleted:
+                set_committed_value(state.object, column.name, current)
+
+
+for _mixin in (JobMixin, QueueMixin):
+    event.listen(_mixin, "before_update", _ignore_merged_claim, propagate=True, raw=True)
+    for _event in ("load", "refresh"):
+        event.listen(_mixin, _event, _remember_loaded, propagate=True, raw=True)
+
+
+@event.listens_for(Session, "after_commit")
+def _committed(session: Session) -> None:
+    if _FATE in session.info and not session.in_nested_transaction():
+        session.info[_FATE].has_committed = True
+
+
+@event.listens_for(Session, "after_transaction_end")
+def _ended(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None and (fate := session.info.pop(_FATE, None)):
+        fate.is_undone = not fate.has_committed
