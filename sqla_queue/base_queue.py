@@ -4,6 +4,7 @@ import asyncio
 import time
 from typing import Any, TypeVar, Unpack
 
+from sqlalchemy import Connection, and_
 from sqlalchemy.orm import Session
 from sqlalchemy.util import await_only
 
@@ -12,15 +13,33 @@ from sqla_queue.durations import Duration
 from sqla_queue.errors import JobFailed, JobNotFound
 from sqla_queue.handling.runner import AroundHook
 from sqla_queue.hooks import EnqueueHook
-from sqla_queue.operations import counts, manage, presence, records
+from sqla_queue.operations import manage, presence, records
 from sqla_queue.operations.presence import WorkerRecord
+from sqla_queue.operations.reading import (
+    activity,
+    counts,
+    dead_letters,
+    depths,
+    filters,
+    finding,
+    relatives,
+)
+from sqla_queue.operations.reading.activity import Activity
+from sqla_queue.operations.reading.counts import Counts, Overview
+from sqla_queue.operations.reading.dead_letters import DeadGroup
+from sqla_queue.operations.reading.depths import QueueDepth
+from sqla_queue.operations.reading.filters import JobFilter
+from sqla_queue.operations.reading.finding import JobPage
+from sqla_queue.operations.reading.relatives import Dependencies
 from sqla_queue.operations.records import JobRecord
 from sqla_queue.operations.selection import key_of, selection
 from sqla_queue.operations.sessions import SessionMethod, connection_for
 from sqla_queue.sql.elements import Condition
 from sqla_queue.status import Status
+from sqla_queue.worker import timetable
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.settings import WorkerOptions
+from sqla_queue.worker.timetable import ScheduleRecord
 from sqla_queue.worker.worker import Worker
 
 Around = TypeVar("Around", bound=AroundHook)
@@ -121,14 +140,83 @@ class BaseQueue:
         """The names of the paused queues. "*" stands for all."""
         return manage.paused(session, self.columns)
 
+    def matching(self, **wanted: Unpack[JobFilter]) -> Condition:
+        """The live jobs that `find()` would give, as `where=` for cancel, retry and discard."""
+        return and_(*filters.conditions(self.columns, self.columns.table, wanted))
+
     @SessionMethod
-    def counts(self, session: Session, queue: str | None = None) -> dict[Status, int]:
-        """How many jobs there are in each status, history included."""
-        if session.autoflush:
-            session.flush()
-        return counts.counts(connection_for(session, self.columns), self.columns, queue)
+    def find(
+        self,
+        session: Session,
+        *,
+        limit: int = 50,
+        after: str | None = None,
+        **wanted: Unpack[JobFilter],
+    ) -> JobPage:
+        """A page of jobs, live or in history, highest id first. Go on with `after=page.next`."""
+        return finding.find(self._reader(session), self.columns, wanted, limit, after)
+
+    @SessionMethod
+    def counts(self, session: Session, queue: str | None = None, *, exact: bool = False) -> Counts:
+        """How many jobs are in each status. Beyond 250,000 it estimates, unless `exact`."""
+        connection = self._reader(session)
+        live = depths.depths(connection, self.columns, exact=exact)
+        return counts.counts(connection, self.columns, live, queue, exact=exact)
+
+    @SessionMethod
+    def depths(self, session: Session, *, exact: bool = False) -> list[QueueDepth]:
+        """The live jobs of each named queue, and how long its oldest has been due."""
+        return depths.depths(self._reader(session), self.columns, exact=exact)
+
+    @SessionMethod
+    def overview(self, session: Session, *, exact: bool = False) -> Overview:
+        """`counts()`, `depths()`, `paused()` and `workers()`, for the cost of the first."""
+        connection = self._reader(session)
+        live = depths.depths(connection, self.columns, exact=exact)
+        totals = counts.counts(connection, self.columns, live, exact=exact)
+        return Overview(totals, live, self.paused(session), self.workers(session))
+
+    @SessionMethod
+    def dead_letters(self, session: Session, *, limit: int = 50) -> list[DeadGroup]:
+        """Dead jobs grouped by task and error, the largest groups first."""
+        return dead_letters.dead_letters(self._reader(session), self.columns, limit)
+
+    @SessionMethod
+    def dependencies(self, session: Session, job: Any, *, limit: int = 100) -> Dependencies:
+        """The jobs that this one waits for, and those that wait for it."""
+        key, limit = key_of(session, self.columns, job), check.count(limit, "limit")
+        return relatives.dependencies(self._reader(session), self.columns, key, limit)
+
+    @SessionMethod
+    def activity(
+        self,
+        session: Session,
+        period: Duration = 3600,
+        *,
+        buckets: int = 60,
+        queue: str | None = None,
+        task: str | None = None,
+    ) -> Activity:
+        """Throughput, waiting times and failures over the `period` up to now."""
+        return activity.activity(
+            self._reader(session),
+            self.columns,
+            check.seconds(period, "period", positive=True),
+            check.count(buckets, "buckets"),
+            {"queue": queue, "task": task},
+        )
+
+    @SessionMethod
+    def schedules(self, session: Session) -> list[ScheduleRecord]:
+        """The cron tasks, with their last and next ticks."""
+        return timetable.schedules(self._reader(session), self.definition)
 
     @SessionMethod
     def workers(self, session: Session) -> list[WorkerRecord]:
         """The live workers, and those that went silent within the last hour."""
         return presence.workers(connection_for(session, self.columns), self.columns)
+
+    def _reader(self, session: Session) -> Connection:
+        if session.autoflush:
+            session.flush()
+        return connection_for(session, self.columns)

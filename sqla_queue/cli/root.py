@@ -8,9 +8,8 @@ from typing import Any
 import click
 
 from sqla_queue.cli import commands
-from sqla_queue.cli.terminal import printable
 from sqla_queue.errors import ArgumentError
-from sqla_queue.monitoring.messages import describe, without_passwords
+from sqla_queue.monitoring.messages import describe, printable, without_passwords
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 

@@ -1,7 +1,6 @@
 """Printing. Text from jobs stays text: it cannot move the cursor or pass for Rich's markup."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,8 +11,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-# Control characters, line separators, marks that reverse the text, and lone surrogates.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from sqla_queue.monitoring.messages import printable
+
 _PIPE_WIDTH = 10_000
 
 
@@ -23,12 +22,6 @@ def console(*, stderr: bool = False) -> Console:
     if not made.is_terminal:
         made.width = _PIPE_WIDTH
     return made
-
-
-def printable(value: object, *, multiline: bool = False) -> str:
-    """`value` as text, with control characters spelled out."""
-    lines = str(value).expandtabs(4).split("\n") if multiline else [str(value)]
-    return "\n".join(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
 
 
 def text(value: object, style: str = "", *, multiline: bool = False) -> Text:

@@ -1,4 +1,4 @@
-"""Errors put into words that are fit for a terminal, a page or a log."""
+"""Errors and jobs' text, in words that are fit for a terminal, a page or a log."""
 
 import re
 
@@ -7,6 +7,8 @@ from sqlalchemy.exc import DBAPIError, OperationalError, StatementError
 from sqla_queue.errors import QueueError
 from sqla_queue.operations.sqlstate import sqlstate
 
+# Control characters, line separators, marks that reverse the text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MISSING_TABLE_OR_COLUMN = ("42P01", "42703")
 _SECRETS = [
     re.compile(r"(://[^\s:/]*:)\S*(?=@)"),
@@ -14,6 +16,12 @@ _SECRETS = [
     # What follows an unescaped @ in a URL's password is taken for part of the host's name.
     re.compile(r"""(host(?: name)? ['"])[^\s'"]*(?=@)"""),
 ]
+
+
+def printable(value: object, *, multiline: bool = False) -> str:
+    """`value` as text, with control characters spelled out."""
+    lines = str(value).expandtabs(4).split("\n") if multiline else [str(value)]
+    return "\n".join(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
 
 
 def without_passwords(text: str) -> str:

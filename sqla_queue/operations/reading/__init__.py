@@ -1,0 +1,1 @@
+"""Looking at a queue, at a cost that does not grow with its tables."""

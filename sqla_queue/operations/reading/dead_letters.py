@@ -1,0 +1,72 @@
+"""Dead jobs, grouped by their task and what went wrong."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Connection, func, select
+
+from sqla_queue import options as check
+from sqla_queue.operations.planner import index_plans
+from sqla_queue.operations.reading import depths, filters
+from sqla_queue.operations.reading.filters import JobFilter
+from sqla_queue.operations.records import JobRecord
+from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.sql.elements import constant, has_status
+
+
+@dataclass(frozen=True)
+class DeadGroup:
+    task: str
+    pattern: str
+    """The error's first line, with # for its numbers, ids and mail addresses."""
+    count: int
+    first_at: datetime | None
+    last_at: datetime | None
+    example_id: Any
+    """The job that died last."""
+    example_error: str | None
+    is_estimate: bool
+    """Only the latest dead jobs were grouped, so there are at least `count`."""
+
+    @property
+    def filter(self) -> JobFilter:
+        """The group's jobs: `find(session, **group.filter)`, `matching(**group.filter)`."""
+        return {"status": "dead", "task": self.task, "error_pattern": self.pattern}
+
+
+def dead_letters(connection: Connection, c: QueueColumns, limit: int) -> list[DeadGroup]:
+    """The largest groups first."""
+    task, line = filters.task_in(c, c.table), filters.headline(c.last_error)
+    dead = select(task.label("task"), line.label("line"), c.finished_at.label("at"))
+    dead = dead.where(has_status(c, "dead"), *filters.own_rows(c, c.table))
+    latest = dead.order_by(c.finished_at.desc()).limit(constant(depths.EXACT_UP_TO + 1)).subquery()
+    # Equal messages go together first, since finding the pattern is the slow part.
+    alike = (
+        select(latest.c.task, latest.c.line, func.count().label("jobs"))
+        .add_columns(func.min(latest.c.at).label("first"), func.max(latest.c.at).label("last"))
+        .group_by(latest.c.task, latest.c.line)
+        .subquery("alike")
+    )
+    pattern, jobs = filters.pattern_of(alike.c.line), func.sum(alike.c.jobs)
+    groups = (
+        select(alike.c.task, pattern, jobs, func.min(alike.c.first), func.max(alike.c.last))
+        .add_columns(func.sum(jobs).over())
+        .group_by(alike.c.task, pattern)
+        .order_by(jobs.desc(), func.max(alike.c.last).desc())
+        .limit(check.count(limit, "limit"))
+    )
+    found = []
+    with index_plans(connection):
+        for name, words, count, first_at, last_at, total in connection.execute(groups).all():
+            wanted: JobFilter = {"status": "dead", "task": name, "error_pattern": words}
+            last = select(c.table).where(*filters.conditions(c, c.table, wanted))
+            row = (
+                connection.execute(last.where(c.finished_at == last_at).limit(1)).mappings().first()
+            )
+            if row is not None:  # or else somebody has just retried it
+                job = JobRecord.from_row(c, row)
+                is_estimate = total > depths.EXACT_UP_TO
+                times, example = (first_at, last_at), (job.id, job.last_error)
+                found.append(DeadGroup(name, words, int(count), *times, *example, is_estimate))
+    return found

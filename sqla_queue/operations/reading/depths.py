@@ -1,0 +1,165 @@
+"""How many unfinished and dead jobs each named queue has.
+
+Each status is counted through its index, up to `EXACT_UP_TO` jobs. Beyond that, a sample of the
+table gives the large numbers, and the small ones are still counted: ten due jobs never vanish
+among a million that are scheduled.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+from sqlalchemy import Connection, case, func, select, true, union_all
+from sqlalchemy.sql.selectable import FromClause
+
+from sqla_queue.operations.planner import index_plans
+from sqla_queue.operations.reading.filters import DUE, SCHEDULED, own_rows, queue_in
+from sqla_queue.operations.reading.sampling import sample_of
+from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.sql import lanes, registry
+from sqla_queue.sql.elements import NOW, Condition, constant, has_status, looks_up, still_has_status
+from sqla_queue.sql.typing import AnySelect
+from sqla_queue.status import Status
+
+EXACT_UP_TO = 250_000
+MOST_LANES = 2_000
+
+STATES = (DUE, SCHEDULED, "waiting", "processing", "dead")
+_Tally = dict[tuple[str, str], int]
+"""Jobs by queue and state."""
+
+
+@dataclass(frozen=True)
+class QueueDepth:
+    queue: str
+    due: int = 0
+    scheduled: int = 0
+    """Pending, but for later: delayed, or backing off after an error."""
+    waiting: int = 0
+    processing: int = 0
+    dead: int = 0
+    oldest_due_seconds: float | None = None
+    """How long the oldest due job has been due."""
+    is_paused: bool = False
+    estimated: frozenset[str] = field(default_factory=frozenset)
+    """The names of the counts that are estimates."""
+
+
+def depths(connection: Connection, c: QueueColumns, *, exact: bool = False) -> list[QueueDepth]:
+    """One for each queue that has live jobs or is paused, by name."""
+    census = _Census(connection, c, None if exact else EXACT_UP_TO)
+    with index_plans(connection):
+        for status in (Status.WAITING, Status.PENDING, Status.PROCESSING, Status.DEAD):
+            census.count(status)
+    paused = {entry.name for entry in connection.execute(registry.entries(c, registry.Kind.PAUSE))}
+    now = connection.execute(select(NOW)).scalar_one()
+    ages = {queue: max(0.0, (now - due).total_seconds()) for queue, due in census.oldest.items()}
+    return [
+        QueueDepth(
+            queue,
+            **{state: census.jobs.get((queue, state), 0) for state in STATES},
+            oldest_due_seconds=ages.get(queue),
+            is_paused=bool(paused & {queue, registry.ALL_QUEUES}),
+            estimated=frozenset(census.estimated[queue]),
+        )
+        for queue in sorted({queue for queue, _ in census.jobs} | paused - {registry.ALL_QUEUES})
+    ]
+
+
+class _Census:
+    def __init__(self, connection: Connection, c: QueueColumns, most: int | None) -> None:
+        self._connection, self._columns, self._most = connection, c, most
+        self.jobs: _Tally = {}
+        self.oldest: dict[str, datetime] = {}
+        self.estimated: defaultdict[str, set[str]] = defaultdict(set)
+
+    def count(self, status: Status) -> None:
+        rows = _rows_with(self._columns, status)
+        if rows is None:
+            return
+        counted, is_complete = self._count(rows)
+        self.jobs |= counted
+        if is_complete:
+            return
+        states = (DUE, SCHEDULED) if status == Status.PENDING else (status,)
+        sampled = {group: jobs for group, jobs in self._sampled.items() if group[1] in states}
+        guessed = {group: max(counted.get(group, 0), sampled.get(group, 0)) for group in sampled}
+        self.jobs |= guessed
+        for queue, _ in guessed | counted:
+            self.estimated[queue].update(map(str, states))
+        if status == Status.PENDING:
+            self._count_short_lines(counted | guessed)
+
+    def _count(self, rows: Any) -> tuple[_Tally, bool]:
+        limited = rows if self._most is None else rows.limit(constant(self._most + 1))
+        tally = self._note(self._connection.execute(_grouped(limited.subquery("counted"))).all())
+        return tally, self._most is None or sum(tally.values()) <= self._most
+
+    @cached_property
+    def _sampled(self) -> _Tally:
+        c = self._columns
+        sample = sample_of(self._connection, c.table)
+        rows = _described(c, c.status.is_not(None))
+        tally = self._note(sample.read(self._connection, rows, _grouped))
+        return {group: jobs * sample.weight for group, jobs in tally.items()}
+
+    def _count_short_lines(self, guessed: _Tally) -> None:
+        """Count, lane by lane, all pending jobs but those of the largest groups."""
+        c = self._columns
+        heads = select(lanes.heads(c)).limit(constant(MOST_LANES + 1)).subquery("lanes")
+        queue = heads.c.queue if isinstance(c, JobColumns) else queue_in(c, c.table)
+        survey = select(queue, func.count(), func.min(heads.c.run_at), NOW).group_by(queue)
+        surveyed = self._connection.execute(survey).all()
+        for name, _, first, now in surveyed:
+            if first <= now and not c.mapper.inherits:
+                self.oldest[name] = min(first, self.oldest.get(name, first))
+        if sum(row[1] for row in surveyed) > MOST_LANES:
+            return
+        ascending = sorted(guessed, key=guessed.__getitem__)
+        totals = accumulate(guessed[group] for group in ascending)
+        budget = EXACT_UP_TO // 2
+        large = {group for group, total in zip(ascending, totals, strict=True) if total > budget}
+        for state, is_so in ((DUE, c.run_at <= NOW), (SCHEDULED, c.run_at > NOW)):
+            short = [row[0] for row in surveyed if (row[0], state) not in large]
+            in_lane = _described(c, has_status(c, "pending"), lanes.same_lane(c, heads), is_so)
+            each = in_lane.offset(constant(0)).correlate(heads).lateral("in_lane")
+            rows = select(each).select_from(heads.join(each, true())).where(queue.in_(short))
+            counted, is_complete = self._count(rows)
+            for name in short if is_complete else ():
+                self.jobs[name, state] = counted.get((name, state), 0)
+                self.estimated[name].discard(state)
+
+    def _note(self, groups: Any) -> _Tally:
+        for queue, state, _, first in groups:
+            if state == DUE:
+                self.oldest[queue] = min(first, self.oldest.get(queue, first))
+        return {(queue, state): jobs for queue, state, jobs, _ in groups}
+
+
+def _described(c: QueueColumns, *where: Condition, status: Status | None = None) -> AnySelect:
+    timing = case((c.run_at <= NOW, constant(DUE)), else_=constant(SCHEDULED))
+    state: Any = case((has_status(c, "pending"), timing), else_=c.status)
+    if status == Status.PENDING:  # naming the status column would rule out an index-only scan
+        state = timing
+    described = (queue_in(c, c.table).label("queue"), state.label("state"))
+    return select(*described, c.run_at.label("run_at")).where(*where, *own_rows(c, c.table))
+
+
+def _rows_with(c: QueueColumns, status: Status) -> Any:
+    if status != Status.WAITING:
+        return _described(c, has_status(c, status), status=status)
+    if not isinstance(c, JobColumns):
+        return None
+    # No index has them all. A job waits for its serial key, or else for its parents.
+    in_line = (c.serial_key.is_not(None), c.status != constant("dead"), has_status(c, status))
+    children = select(c.dependencies.c.child_id).distinct().subquery("children")
+    child = (looks_up(c.id, children.c.child_id), c.serial_key.is_not_distinct_from(None))
+    return union_all(_described(c, *in_line), _described(c, *child, still_has_status(c, status)))
+
+
+def _grouped(rows: FromClause) -> AnySelect:
+    group = (rows.c.queue, rows.c.state)
+    return select(*group, func.count(), func.min(rows.c.run_at)).group_by(*group)

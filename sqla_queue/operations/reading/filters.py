@@ -1,0 +1,130 @@
+"""Which jobs somebody means, as conditions on the live table or on history."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from sqlalchemy import Column, ColumnElement, Table, Text, cast, func, literal, select, tuple_
+from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.types import JSON
+
+from sqla_queue import options as check
+from sqla_queue.errors import ArgumentError
+from sqla_queue.operations.reading.typed import checked_text, value_of
+from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
+from sqla_queue.schema.mixins import JobMixin, QueueMixin
+from sqla_queue.sql.elements import NOW, Condition, constant
+from sqla_queue.status import Status
+
+DUE, SCHEDULED = "due", "scheduled"
+STATES = (*map(str, Status), DUE, SCHEDULED)
+"""What a filter's `status` may be. The last two divide the pending jobs."""
+
+_SYNONYMS = {"running": "processing", "canceled": "cancelled", "completed": "done"}
+# Ids, numbers and addresses differ from job to job, though the error is the same.
+_PARTICULARS = r"\m([0-9a-f]{8}[0-9a-f-]*\M|[0-9]\w*|[\w.+-]+@[\w.-]+)"
+_PATTERN_LENGTH = 200
+
+
+class JobFilter(TypedDict, total=False):
+    """Jobs must match every entry that is not `None`."""
+
+    status: str | None
+    task: str | None
+    queue: str | None
+    error: str | None
+    """Text within the last error, in any letter case."""
+    error_pattern: str | None
+    """The `pattern` of a group of dead letters."""
+    columns: Mapping[str, Any] | None
+    """Values by column name. Text is read as the column's type, and `None` means NULL."""
+
+
+def state_of(typed: str) -> str:
+    state = typed.strip().lower()
+    state = _SYNONYMS.get(state, state)
+    if state not in STATES:
+        raise ArgumentError(f"A status is one of {', '.join(STATES)}, not {typed!r:.80}")
+    return state
+
+
+def status_of(wanted: JobFilter) -> Status | None:
+    if (typed := wanted.get("status")) is None:
+        return None
+    return Status.PENDING if state_of(typed) in (DUE, SCHEDULED) else Status(state_of(typed))
+
+
+def conditions(c: QueueColumns, table: Table, wanted: JobFilter) -> list[Condition]:
+    check.known(wanted, JobFilter, "filter")
+    found = own_rows(c, table)
+    if status := status_of(wanted):
+        found.append(table.c[c.status.key] == constant(status))
+        run_at, state = table.c[c.run_at.key], state_of(wanted["status"] or "")
+        found += {DUE: [run_at <= NOW], SCHEDULED: [run_at > NOW]}.get(state, [])
+    else:
+        found.append(table.c[c.status.key].is_not(None))
+    last_error = table.c[c.last_error.key]
+    for name, column in (("task", task_in(c, table)), ("queue", queue_in(c, table))):
+        if (value := wanted.get(name)) is not None:
+            found.append(column == checked_text(str(value), name))
+    if (error := wanted.get("error")) is not None:
+        found.append(last_error.icontains(checked_text(error, "error"), autoescape=True))
+    if (pattern := wanted.get("error_pattern")) is not None:
+        found.append(pattern_of(headline(last_error)) == checked_text(pattern, "error_pattern"))
+    for name, value in (wanted.get("columns") or {}).items():
+        found.append(_equals(table, column_named(c, name), value))
+    return found
+
+
+def own_rows(c: QueueColumns, table: Table) -> list[Condition]:
+    """A subclass's queue has only the subclass's rows."""
+    if not c.mapper.inherits or table is not c.table:
+        return []
+    return [tuple_(*c.keys).in_(select(*c.keys).select_from(c.mapper).correlate(None))]
+
+
+def queue_in(c: QueueColumns, table: Table) -> ColumnElement[str]:
+    return table.c.queue if isinstance(c, JobColumns) else cast(constant(DEFAULT_QUEUE), Text)
+
+
+def task_in(c: QueueColumns, table: Table) -> ColumnElement[str]:
+    is_job = isinstance(c, JobColumns)
+    return table.c.task if is_job else cast(constant(c.mapper.class_.__name__), Text)
+
+
+def headline(error: ColumnElement[str]) -> ColumnElement[str]:
+    start = func.left(func.coalesce(error, constant("")), constant(_PATTERN_LENGTH))
+    return func.split_part(start, constant("\n"), constant(1), type_=Text)
+
+
+def pattern_of(line: ColumnElement[str]) -> ColumnElement[str]:
+    replacement = (constant(_PARTICULARS), constant("#"), constant("g"))
+    return func.regexp_replace(line, *replacement, type_=Text)
+
+
+def own_columns(c: QueueColumns) -> dict[str, Column[Any]]:
+    """The columns that the application added to the mixin's, by name."""
+    ours = vars(JobMixin if isinstance(c, JobColumns) else QueueMixin)
+    return {column.name: column for column in c.table.columns if column.key not in ours}
+
+
+def column_named(c: QueueColumns, name: str) -> Column[Any]:
+    """By its name in the table or in the model."""
+    by_name = {column.name: column for column in c.table.columns}
+    by_name |= {key: each for key, each in c.mapper.columns.items() if each.table is c.table}
+    folded = {key.casefold(): column for key, column in by_name.items()}
+    column = by_name.get(name, folded.get(name.strip().casefold()))
+    if column is None:
+        own = ", ".join(own_columns(c)) or "none"
+        raise ArgumentError(f"{c.table.name} has no column {name!r:.80}. Its own are: {own}")
+    return column
+
+
+def _equals(table: Table, column: Column[Any], given: Any) -> Condition:
+    if column.key not in table.c:  # history leaves out what only a live job has
+        return literal(given is None)
+    if given is None:
+        return table.c[column.key].is_(None)
+    value = value_of(column, given) if isinstance(given, str) else given
+    if isinstance(column.type, JSON):
+        return cast(table.c[column.key], JSONB) == literal(value, JSONB)
+    return table.c[column.key] == literal(value, column.type)

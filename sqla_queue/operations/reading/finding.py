@@ -1,0 +1,106 @@
+"""Pages of jobs, highest key first, from the live table and history together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, Table, Tuple, literal, select, tuple_
+
+from sqla_queue import options as check
+from sqla_queue.operations.planner import index_plans
+from sqla_queue.operations.reading import filters
+from sqla_queue.operations.reading.filters import JobFilter
+from sqla_queue.operations.reading.typed import key_as_text, key_from_text
+from sqla_queue.operations.records import JobRecord
+from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
+from sqla_queue.sql.elements import Condition, constant, has_status
+from sqla_queue.status import Status
+
+SEARCHED = 100_000
+"""The most rows of each table that one call looks through."""
+
+_IN_HISTORY = (Status.DONE, Status.CANCELLED)
+_INDEXED = (Status.PENDING, Status.PROCESSING, Status.DEAD)
+
+
+@dataclass(frozen=True)
+class JobPage:
+    jobs: list[JobRecord]
+    next: str | None
+    """Pass it as `after=` to go on. `None` once every job has been looked at."""
+    is_cut_short: bool
+    """The search stopped before the page was full, so older jobs may match too."""
+
+    def __iter__(self) -> Iterator[JobRecord]:
+        return iter(self.jobs)
+
+
+def find(
+    connection: Connection, c: QueueColumns, wanted: JobFilter, limit: int, after: str | None
+) -> JobPage:
+    limit, status = check.count(limit, "limit"), filters.status_of(wanted)
+    ceiling = None if after is None else key_from_text(c, after)
+    searches = [
+        _Search(c, table, status, ceiling, filters.conditions(c, table, wanted))
+        for table in _tables(c, status)
+    ]
+    with index_plans(connection):
+        floors = [floor for search in searches if (floor := search.floor(connection))]
+        floor = max(floors, default=None)
+        # History comes last, so a job that finishes in between is found, in its later state.
+        found = {
+            job.id: job for search in searches for job in search.run(connection, floor, limit + 1)
+        }
+    jobs = list(found.values())
+    if len(searches) > 1:
+        jobs.sort(key=lambda job: job.id, reverse=True)
+    if len(jobs) > limit:
+        return JobPage(jobs[:limit], key_as_text(jobs[limit - 1].id), is_cut_short=False)
+    if floor is None:
+        return JobPage(jobs, None, is_cut_short=False)
+    return JobPage(jobs, key_as_text(floor if len(floor) > 1 else floor[0]), len(jobs) < limit)
+
+
+def _tables(c: QueueColumns, status: Status | None) -> list[Table]:
+    if not isinstance(c, JobColumns):
+        return [c.table]
+    if status is None:
+        return [c.table, c.history]
+    return [c.history if status in _IN_HISTORY else c.table]
+
+
+class _Search:
+    def __init__(
+        self,
+        c: QueueColumns,
+        table: Table,
+        status: Status | None,
+        ceiling: Key | None,
+        where: Sequence[Condition],
+    ) -> None:
+        self._columns, self._table, self._where = c, table, where
+        self._keys = [table.c[key.key] for key in c.keys]
+        self._order = [key.desc() for key in self._keys]
+        self._below = [] if ceiling is None else [tuple_(*self._keys) < self._bound(ceiling)]
+        self._indexed = [has_status(c, status)] if status and status in _INDEXED else []
+
+    def floor(self, connection: Connection) -> Key | None:
+        """The lowest key that this call may look at, if there are rows beyond it."""
+        keys = select(*self._keys).where(*self._below, *self._indexed).order_by(*self._order)
+        last = connection.execute(keys.offset(constant(SEARCHED - 1)).limit(constant(2))).all()
+        return tuple(last[0]) if len(last) == 2 else None
+
+    def run(self, connection: Connection, floor: Key | None, limit: int) -> list[JobRecord]:
+        rows = select(self._table).where(*self._below, *self._where)
+        if floor is not None:
+            rows = rows.where(tuple_(*self._keys) >= self._bound(floor))
+        elif self._indexed:
+            # Few have this status. Sort them, rather than walk the primary key in search of them.
+            few = rows.with_only_columns(*self._keys).offset(constant(0)).subquery("few")
+            top = select(few).order_by(*(key.desc() for key in few.c)).limit(limit)
+            rows = select(self._table).where(tuple_(*self._keys).in_(top))
+        found = connection.execute(rows.order_by(*self._order).limit(limit)).mappings()
+        return [JobRecord.from_row(self._columns, row) for row in found]
+
+    def _bound(self, key: Key) -> Tuple:
+        parts = (literal(part, column.type) for part, column in zip(key, self._keys, strict=True))
+        return tuple_(*parts)

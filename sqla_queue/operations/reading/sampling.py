@@ -1,0 +1,112 @@
+"""Reading every nth block of a table that is too large to read whole.
+
+Unlike TABLESAMPLE's, the blocks are evenly spaced and can be kept to a part of the table. Rows
+stand roughly in order of arrival, so even spacing gives much closer estimates.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Connection,
+    Table,
+    cast,
+    func,
+    literal_column,
+    select,
+    text,
+    true,
+)
+from sqlalchemy.sql.selectable import FromClause
+from sqlalchemy.types import UserDefinedType
+
+from sqla_queue.operations.planner import INDEX_PLANS, configure
+from sqla_queue.sql.elements import TableOid, constant, unnest
+from sqla_queue.sql.typing import AnySelect
+
+SAMPLED_BLOCKS = 1_000
+
+_SIZES = text("""
+SELECT coalesce(pg_relation_size(relid), 0) / current_setting('block_size')::int
+FROM (SELECT CAST(:table AS oid) UNION SELECT relid::oid FROM pg_partition_tree(CAST(:table AS oid))
+) AS parts (relid)""")
+_BLOCK_PLANS = {**INDEX_PLANS, "enable_indexscan": "off", "enable_tidscan": "on"}
+_WHOLE_PLANS = {"enable_seqscan": "on", "jit": "off"}
+
+Summary = Callable[[FromClause], AnySelect]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some blocks of a table, in each of its partitions. Without `blocks`, all of it."""
+
+    blocks: Sequence[int] | None = None
+    weight: int = 1
+    """How many rows each row read stands for."""
+
+    @property
+    def is_partial(self) -> bool:
+        return self.blocks is not None
+
+    def read(self, connection: Connection, rows: AnySelect, summary: Summary) -> Sequence[Any]:
+        """Run `summary` over those of `rows`, a plain SELECT on one table, that are sampled."""
+        source: FromClause = rows.subquery("sampled")
+        if self.blocks is not None:
+            blocks = unnest("blocks", {"number": BigInteger()}, {"blocks_number": self.blocks})
+            in_block = rows.where(
+                literal_column("ctid") >= _address(blocks.c.number),
+                literal_column("ctid") < _address(blocks.c.number + constant(1)),
+            )
+            each = in_block.offset(constant(0)).correlate(blocks).lateral("in_block")
+            joined = select(each, blocks.c.number.label("block_number"))
+            source = joined.select_from(blocks.join(each, true())).subquery("sampled")
+        with _planned(connection, _BLOCK_PLANS if self.is_partial else _WHOLE_PLANS):
+            return connection.execute(summary(source)).all()
+
+
+WHOLE = Sample()
+
+
+def sizes(connection: Connection, table: Table) -> Sequence[int]:
+    """The length in blocks of the table, or of each of its partitions."""
+    oid = connection.scalar(select(TableOid(table)))
+    return connection.scalars(_SIZES, {"table": oid}).all()
+
+
+def spread_over(lengths: Sequence[int], blocks: int) -> Sample:
+    """About so many blocks in all, from partitions of these lengths."""
+    step = math.ceil(sum(lengths) / blocks)
+    return Sample(range(step // 2, max(lengths), step), step) if step > 1 else WHOLE
+
+
+def sample_of(connection: Connection, table: Table, *, whole_up_to: int = 0) -> Sample:
+    """The whole table if it has up to about so many rows, or else a sample of it."""
+    sample = spread_over(sizes(connection, table), SAMPLED_BLOCKS)
+    if sample.is_partial and whole_up_to:
+        rows = select(constant(1).label("one")).select_from(table)
+        [(count,)] = sample.read(connection, rows, lambda seen: select(func.count(seen.c.one)))
+        if count * sample.weight <= whole_up_to:
+            return WHOLE
+    return sample
+
+
+class _Tid(UserDefinedType[str]):
+    cache_ok = True
+
+    def get_col_spec(self, **_: Any) -> str:
+        return "tid"
+
+
+def _address(block: Any) -> Any:
+    return cast(func.concat(constant("("), block, constant(",0)")), _Tid())
+
+
+@contextmanager
+def _planned(connection: Connection, settings: dict[str, str]) -> Iterator[None]:
+    before = configure(connection, settings, local=True)
+    yield
+    configure(connection, before, local=True)
