@@ -1,7 +1,6 @@
 """One queue as a worker sees it: what to claim next, what it holds, and what it has to write."""
 
 import time
-from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -16,12 +15,12 @@ from sqla_queue.operations.sqlstate import is_about_data, is_about_locks
 from sqla_queue.operations.verify import refuse_foreign_keys
 from sqla_queue.sql import heartbeat
 from sqla_queue.sql.claim import new_token
-from sqla_queue.sql.typing import AnyRow
 from sqla_queue.sql.work import WorkStatements
 from sqla_queue.worker.completer import Completer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.lanes import Lane
 from sqla_queue.worker.limits import Limits
+from sqla_queue.worker.precompiled import Rows, fetch
 from sqla_queue.worker.settings import WorkerSettings
 from sqla_queue.worker.surveyor import Surveyor, lane_parameters
 from sqla_queue.worker.writer import RETRY_LOCKED_AFTER, OutcomeWriter
@@ -140,9 +139,7 @@ class Feed:
         self._surveyor.claimed(lanes, taken, limit)
         return jobs
 
-    def _execute(
-        self, connection: Connection, lanes: list[Lane], limit: int, token: int
-    ) -> Sequence[AnyRow]:
+    def _execute(self, connection: Connection, lanes: list[Lane], limit: int, token: int) -> Rows:
         c, done = self.columns, self._writer.done
         parameters = lane_parameters(c, lanes) | {
             "claim_limit": limit,
@@ -151,9 +148,9 @@ class Feed:
             "worker_name": self._settings.name,
         }
         if not done:
-            return connection.execute(self._statements.claim, parameters).all()
+            return fetch(connection, c, self._statements.claim, parameters)
         parameters |= outcomes.completion_parameters(c, done, [job.result for job in done])
-        rows = connection.execute(self._statements.complete_and_claim, parameters).all()
+        rows = fetch(connection, c, self._statements.complete_and_claim, parameters)
         if lost := len(done) - rows[0][0]:
             refuse_foreign_keys(connection, c)
             self._writer.report_lost(lost)
@@ -161,7 +158,7 @@ class Feed:
         return rows if rows[0][1] is not None else ()
 
     def _read(
-        self, rows: Sequence[AnyRow], lanes: list[Lane], token: int
+        self, rows: Rows, lanes: list[Lane], token: int
     ) -> tuple[list[ClaimedJob], list[int]]:
         jobs: list[ClaimedJob] = []
         taken, last = [0] * len(lanes), {}
