@@ -27,6 +27,9 @@ class Run(msgspec.Struct, eq=False, gc=False):
 
 OnEnd = Callable[[Run], None]
 
+_STARTS_PER_TURN = 200
+"""So that the loop stays responsive, and the claimer refills slots while the rest start."""
+
 
 class ThreadExecutor:
     """Grows to keep one idle thread in hand, so that quick jobs share a few."""
@@ -94,8 +97,10 @@ class LoopExecutor:
 
     def _start(self, runs: list[Run]) -> None:
         create_task, tasks = self._loop.create_task, self._tasks
-        for run in runs:
+        for run in runs[:_STARTS_PER_TURN]:
             tasks[run] = create_task(self._work(run))
+        if rest := runs[_STARTS_PER_TURN:]:
+            self._loop.call_soon(self._start, rest)
 
     def _interrupt(self) -> None:
         for run, task in self._tasks.items():
