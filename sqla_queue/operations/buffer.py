@@ -9,7 +9,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, Protocol
 
-from sqlalchemy import Column, Connection, Integer, Table, event, inspect
+from sqlalchemy import Column, Connection, Integer, Table, event, inspect, update
 from sqlalchemy.orm import Mapper, Session, SessionTransaction, make_transient_to_detached, registry
 from sqlalchemy.orm.attributes import flag_dirty
 
@@ -86,7 +86,9 @@ def _dismiss_reminder(session: Session) -> None:
 
 def _write(session: Session, connect: Connect | None = None) -> None:
     def connect_session(mapper: Mapper[Any] | None) -> Connection:
-        return session.connection(bind_arguments={"mapper": mapper})
+        # The clause keeps a session that routes reads to replicas on the primary.
+        write = None if mapper is None else update(mapper.local_table)  # type: ignore[arg-type]
+        return session.connection(bind_arguments={"mapper": mapper, "clause": write})
 
     # After a failure the rest stays, so that a later commit fails too rather than lose it.
     entries: list[Entry] = session.info.get(_ENTRIES, [])

@@ -17,11 +17,10 @@ from sqlalchemy import (
     null,
     select,
     true,
-    union_all,
 )
 from sqlalchemy.sql.selectable import FromClause
 
-from sqla_queue.schema.columns import JobColumns, QueueColumns, RowColumns
+from sqla_queue.schema.columns import QueueColumns, RowColumns
 from sqla_queue.sql import lanes as lane_sql
 from sqla_queue.sql.elements import (
     NOW,
@@ -29,7 +28,6 @@ from sqla_queue.sql.elements import (
     Values,
     constant,
     from_now,
-    keys_in,
     update_queue,
 )
 
@@ -66,41 +64,6 @@ def pick(
         .cte("picked")
         .prefix_with("MATERIALIZED")
     )
-
-
-def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CTE:
-    """Lock the first `limit` due rows by priority, due time and key, across all lanes."""
-    heads = lane_sql.heads(c)
-    count = constant(limit)
-    by_priority = select(heads, count.label("take")).order_by(
-        heads.c[c.priority.name].desc(), heads.c.run_at
-    )
-    if not isinstance(c, JobColumns):  # one lane per priority: nothing to interleave
-        return pick(c, by_priority.subquery("lanes"), where, count)
-
-    shares = _shares(c, heads, where, count)
-    # A second round makes up for the rows that other claimers hold.
-    top_up = by_priority.add_columns(shares.c.take.label("skip")).outerjoin_from(
-        heads, shares, lane_sql.same_lane(c, heads, shares)
-    )
-    lanes = union_all(select(shares, constant(0).label("skip")), top_up).subquery("lanes")
-    return pick(c, lanes, where, count)
-
-
-def _shares(
-    c: QueueColumns, heads: FromClause, where: Sequence[Condition], count: ColumnElement[int]
-) -> CTE:
-    """How many of the first `count` rows stand in each lane. Locks nothing."""
-    peek = lane_sql.due_in_lane(c, heads, where).add_columns(c.run_at).limit(count).lateral("peek")
-    first = (
-        select(heads)
-        .join(peek, true())
-        .where(lane_sql.is_open(c, heads))
-        .order_by(heads.c.priority.desc(), peek.c.run_at, *keys_in(c, peek))
-        .limit(count)
-        .subquery("first_rows")
-    )
-    return select(first, func.count().label("take")).group_by(*first.c).cte("shares")
 
 
 def lease_values(

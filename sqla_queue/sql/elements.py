@@ -22,6 +22,7 @@ from sqlalchemy import (
     any_,
     bindparam,
     cast,
+    false,
     func,
     literal_column,
     update,
@@ -62,7 +63,8 @@ def constant(value: str | int) -> ColumnElement[Any]:
 
 
 def one_of(column: ColumnElement[str], values: Iterable[str]) -> Condition:
-    return column.in_([constant(value) for value in values])
+    constants = [constant(value) for value in values]
+    return column.in_(constants) if constants else false()
 
 
 def has_status(c: QueueColumns, status: str) -> Condition:

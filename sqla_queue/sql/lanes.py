@@ -58,12 +58,10 @@ def in_lane(c: QueueColumns, lanes: FromClause, where: Sequence[Condition]) -> A
 
     Starting there passes over the index entries of finished rows that vacuum has yet to remove.
     """
-    # A subclass needs the ORM for its join or its discriminator.
-    source: Any = c.mapper if c.mapper.inherits else c.table
     start = lanes.c.run_at if "run_at" in lanes.c else func.to_timestamp(lanes.c.due)
     return (
         select(*labelled_keys(c))
-        .select_from(source)
+        .select_from(c.mapper)  # for a subclass's join, and for a session's own criteria
         .where(has_status(c, "pending"), same_lane(c, lanes), *where)
         .where(tuple_(c.run_at, *c.keys) >= tuple_(start, *keys_in(c, lanes)))
         .order_by(c.run_at, *c.keys)

@@ -10,7 +10,7 @@ from sqlalchemy.exc import DBAPIError
 from sqla_queue.connections.link import Link
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.operations import outcomes
-from sqla_queue.operations.claims import Lease
+from sqla_queue.operations.held import Lease
 from sqla_queue.operations.sqlstate import is_about_data, is_about_locks
 from sqla_queue.operations.verify import refuse_foreign_keys
 from sqla_queue.sql import heartbeat
