@@ -9,7 +9,6 @@ from sqlalchemy import Connection
 from sqla_queue.operations.locks import try_lock
 from sqla_queue.schema.columns import JobColumns
 from sqla_queue.sql import admission
-from sqla_queue.sql import enqueue as enqueue_sql
 
 
 def admit(connection: Connection, c: JobColumns) -> bool:
@@ -17,26 +16,13 @@ def admit(connection: Connection, c: JobColumns) -> bool:
     if not try_lock(connection, c, "admission"):
         return False
     signals = connection.execute(admission.take_signals(c)).all()
-    if not signals:
-        return False
-    is_stuck = False
-    if signals[0].any_dependencies:
-        ended = {signal.job_id for signal in signals} - {None}
-        is_stuck = not _settle_dependencies(connection, c, ended) and len(signals) == 1
-    if keys := {signal.serial_key for signal in signals} - {None}:
+    ids = {signal.job_id for signal in signals} - {None}
+    keys = {signal.serial_key for signal in signals} - {None}
+    if ids and signals[0].any_dependencies:
+        parameters = {"signalled_id": sorted(ids)}
+        connection.execute(admission.watch(c), parameters)
+        # Parents that were locked come back as signals.
+        ids -= set(connection.scalars(admission.settle(c), parameters))
+    if keys:
         connection.execute(admission.release_serial(c), {"keys_key": list(keys)})
-    return not is_stuck
-
-
-def _settle_dependencies(connection: Connection, c: JobColumns, ended: set[int]) -> bool:
-    new = connection.scalars(admission.new_parents(c)).all()
-    if new:
-        connection.execute(admission.watch(c), {"parents_id": new})
-    connection.execute(admission.settle(c), {"parents_id": sorted(ended.union(new))})
-    if ended:
-        connection.execute(admission.forget_parents(c), {"ended_id": list(ended)})
-    # More than one batch, or parents that were locked.
-    left = connection.scalars(admission.new_parents(c)).all() if new else []
-    if left:
-        connection.execute(enqueue_sql.signal(c), {"signals_key": [None]})
-    return bool(ended) or not left or left != new
+    return bool(ids or keys)

@@ -66,7 +66,7 @@ def insert(connection: Connection, c: JobColumns, jobs: Iterable[NewJob]) -> Non
 
 
 def waiting_for(parents: Sequence[int]) -> dict[str, Any]:
-    return {"status": "waiting", "watched": True, "parents_left": len(parents)} if parents else {}
+    return {"status": "waiting", "parents_left": len(parents)} if parents else {}
 
 
 def hold_back(
@@ -77,13 +77,12 @@ def hold_back(
     serial_keys: Iterable[str],
 ) -> None:
     """Record what new waiting jobs wait for, and signal workers to look at them."""
-    signals: list[str | None] = list(serial_keys)
+    keys = list(serial_keys)
     if ids and parents:
         edges = {"children_id": ids, "parents_id": parents}
         connection.execute(enqueue_sql.insert_dependencies(c), edges)
-        signals.append(None)
-    if signals:
-        connection.execute(enqueue_sql.signal(c), {"signals_key": signals})
+    if keys or (ids and parents):
+        connection.execute(enqueue_sql.signal(c), {"signals_id": parents, "signals_key": keys})
 
 
 def _insert_alike(connection: Connection, c: JobColumns, rows: list[_Insert]) -> None:

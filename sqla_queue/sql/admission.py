@@ -2,9 +2,7 @@
 
 from sqlalchemy import (
     BigInteger,
-    Delete,
     Executable,
-    Insert,
     Text,
     Update,
     and_,
@@ -18,14 +16,14 @@ from sqlalchemy import (
     or_,
     select,
     true,
+    union_all,
     update,
 )
-from sqlalchemy.sql.selectable import CTE
+from sqlalchemy.sql.selectable import CTE, TableValuedAlias
 
 from sqla_queue.schema.columns import JobColumns, per_model
 from sqla_queue.sql.elements import NOW, constant, looks_up, still_has_status, unnest, update_queue
 from sqla_queue.sql.requeue import failure_values
-from sqla_queue.sql.typing import AnySelect
 
 BATCH = 2_000
 
@@ -64,19 +62,11 @@ def release_serial(c: JobColumns) -> Update:
 
 
 @per_model
-def new_parents(c: JobColumns) -> AnySelect:
-    edge = c.dependencies.c
-    fresh = select(edge.parent_id).where(edge.state == constant("new")).distinct()
-    return fresh.order_by(edge.parent_id).limit(constant(BATCH))
-
-
-@per_model
 def watch(c: JobColumns) -> Update:
-    """Have the given jobs leave a signal when they end. Locked ones are left for next time."""
-    parents = unnest("parents", {"id": BigInteger()})
+    """Have the signalled jobs leave another signal when they end. Locked ones are passed over."""
     unwatched = (
         select(c.id)
-        .where(looks_up(c.id, parents.c.id), ~c.watched)
+        .where(looks_up(c.id, _signalled().c.id), ~c.watched)
         .with_for_update(of=c.table, key_share=True, skip_locked=True)
         .cte("unwatched")
     )
@@ -84,16 +74,74 @@ def watch(c: JobColumns) -> Update:
 
 
 @per_model
-def settle(c: JobColumns) -> Insert:
-    """Pass the fate of the given parents on to their children."""
-    edges = _settled_edges(c)
+def settle(c: JobColumns) -> Executable:
+    """Pass the fate of the signalled jobs on to their children. Returns the new signals' jobs."""
+    fates = _fates(c)
+    children = _updated_children(c, fates)
+    # A death passes down in turn, and a job with a serial key now waits for that alone.
+    follow_up = select(children.c.id, children.c.serial_key).where(
+        or_(
+            children.c.status == constant("dead"),
+            and_(children.c.serial_key.is_not(None), children.c.parents_left == constant(0)),
+        )
+    )
+    unwatched = select(fates.c.id, null()).where(~fates.c.watched)
+    return (
+        insert(c.signals)
+        .from_select(["job_id", "serial_key"], union_all(follow_up, unwatched))
+        .returning(c.signals.c.job_id)
+    )
+
+
+def _signalled() -> TableValuedAlias:
+    return unnest("signalled", {"id": BigInteger()})
+
+
+def _fates(c: JobColumns) -> CTE:
+    """What became of each signalled job. History is asked only about those that have children."""
+    signalled, live = _signalled(), c.table.alias("live")
+    has_children = exists().where(looks_up(c.dependencies.c.parent_id, signalled.c.id))
+    past = (
+        select(c.history.c.status, c.history.c.result)
+        .where(c.history.c.id == signalled.c.id, live.c.id.is_(None))
+        .where(has_children.correlate(signalled))
+        .limit(constant(1))
+        .lateral("past")
+    )
+    return (
+        select(
+            signalled.c.id,
+            live.c.id.is_not(None).label("is_live"),
+            live.c.watched,
+            func.coalesce(live.c.status, past.c.status, constant("gone")).label("status"),
+            past.c.result,
+        )
+        .outerjoin_from(signalled, live, looks_up(live.c.id, signalled.c.id))
+        .outerjoin(past, true())
+        .cte("fates")
+    )
+
+
+def _updated_children(c: JobColumns, fates: CTE) -> CTE:
+    edge = c.dependencies.c
+    edges = (
+        update(c.dependencies)
+        .values(state=fates.c.status, result=fates.c.result)
+        .where(looks_up(edge.parent_id, fates.c.id), edge.state != constant("done"))
+        .where(or_(~fates.c.is_live, fates.c.status == constant("dead")))
+        .returning(edge.child_id, edge.parent_id, edge.state)
+        .cte("settled")
+    )
+    is_done = edges.c.state == constant("done")
+    reason = func.concat(
+        constant("Its parent, job "), edges.c.parent_id, constant(", is "), edges.c.state
+    )
     tally = (
         select(
             edges.c.child_id,
-            func.count().filter(edges.c.state == constant("done")).label("done"),
-            func.min(edges.c.reason).filter(edges.c.state == constant("failed")).label("reason"),
+            func.count().filter(is_done).label("done"),
+            func.min(reason).filter(~is_done).label("reason"),
         )
-        .where(edges.c.state != constant("watching"))
         .group_by(edges.c.child_id)
         .subquery("tally")
     )
@@ -107,61 +155,9 @@ def settle(c: JobColumns) -> Insert:
         c.finished_at: case((dies, NOW), else_=c.finished_at),
         c.unique_key: case((dies, null()), else_=c.unique_key),
     }
-    children = (
+    return (
         update_queue(c, values)
         .where(looks_up(c.id, tally.c.child_id))
         .returning(c.id, c.serial_key, c.status, c.parents_left)
         .cte("children")
     )
-    # A death passes down in turn, and a job with a serial key now waits for that alone.
-    follow_up = select(children.c.id, children.c.serial_key).where(
-        or_(
-            children.c.status == constant("dead"),
-            and_(children.c.serial_key.is_not(None), children.c.parents_left == constant(0)),
-        )
-    )
-    return insert(c.signals).from_select(["job_id", "serial_key"], follow_up)
-
-
-def _settled_edges(c: JobColumns) -> CTE:
-    parents, edge = unnest("parents", {"id": BigInteger()}), c.dependencies.c
-    live = c.table.alias("live")
-    past = (
-        select(c.history.c.status, c.history.c.result)
-        .where(c.history.c.id == parents.c.id, live.c.id.is_(None))
-        .limit(constant(1))
-        .lateral("past")
-    )
-    status = func.coalesce(live.c.status, past.c.status, constant("gone"))
-    state = case(
-        (status == constant("done"), constant("done")),
-        (or_(live.c.id.is_(None), status == constant("dead")), constant("failed")),
-        (live.c.watched, constant("watching")),
-        else_=constant("new"),
-    )
-    reason = func.concat(constant("Its parent, job "), parents.c.id, constant(", is "), status)
-    fates = (
-        select(parents.c.id, state.label("state"), reason.label("reason"), past.c.result)
-        .select_from(
-            parents.outerjoin(live, looks_up(live.c.id, parents.c.id)).outerjoin(past, true())
-        )
-        .subquery("fates")
-    )
-    return (
-        update(c.dependencies)
-        .values(state=fates.c.state, result=fates.c.result)
-        .where(
-            looks_up(edge.parent_id, fates.c.id),
-            edge.state.not_in([constant("done"), fates.c.state]),
-        )
-        .returning(edge.child_id, edge.state, fates.c.reason)
-        .cte("settled")
-    )
-
-
-@per_model
-def forget_parents(c: JobColumns) -> Delete:
-    """Drop the dependencies of the given jobs, if those have left the live table."""
-    ended, edge = unnest("ended", {"id": BigInteger()}), c.dependencies.c
-    gone = select(ended.c.id).where(~exists().where(looks_up(c.id, ended.c.id))).subquery("gone")
-    return delete(c.dependencies).where(looks_up(edge.child_id, gone.c.id))

@@ -97,9 +97,11 @@ def insert_dependencies(c: JobColumns) -> Insert:
 
 @per_model
 def signal(c: JobColumns) -> Insert:
-    """Ask for a look at each serial key. A NULL asks for a look at new dependencies."""
-    keys = unnest("signals", {"key": Text()})
-    return insert(c.signals).from_select(["serial_key"], select(keys.c.key))
+    """Ask for a look at each of some parents and serial keys."""
+    wanted = unnest("signals", {"id": BigInteger(), "key": Text()})
+    return insert(c.signals).from_select(
+        ["job_id", "serial_key"], select(wanted.c.id, wanted.c.key)
+    )
 
 
 @per_model

@@ -31,6 +31,7 @@ from sqla_queue.sql.elements import (
     constant,
     fenced,
     labelled_keys,
+    looks_up,
     update_queue,
 )
 from sqla_queue.sql.typing import AnySelect
@@ -73,7 +74,7 @@ class Finish:
         rows = (
             delete(c.table)
             .where(*where, ~exists(referencing_tables(c)))
-            .returning(*labelled_keys(c), status.label("outcome"), c.watched, c.serial_key)
+            .returning(*labelled_keys(c), status.label("outcome"), *flow_columns(c))
             .returning(*labelled if c.keeps_history else ())
             .cte("finished")
         )
@@ -81,7 +82,7 @@ class Finish:
             kept_rows = select(*(rows.c[value.name] for value in labelled))
             archive = insert(c.history).from_select(c.history.columns.values(), kept_rows)
             self.writes.append(archive.cte("archived"))
-        self.writes.append(signal_ended(c, rows, rows.c.watched))
+        self.writes += after_leaving(c, rows)
         return rows
 
     def _mark(
@@ -134,8 +135,21 @@ def starting_over_if_asked(c: RowColumns, values: Values) -> Values:
     return values | chosen | {c.again: false()}
 
 
+def flow_columns(c: JobColumns) -> list[ColumnElement[Any]]:
+    """What the two functions below need `rows` to return, beside the key."""
+    return [c.watched, c.serial_key, c.parents_left]
+
+
+def after_leaving(c: JobColumns, rows: CTE) -> list[CTE]:
+    """Tell those who wait for jobs that have left the table, and drop what those waited for."""
+    forgotten = delete(c.dependencies).where(
+        rows.c.parents_left.is_not(None), looks_up(c.dependencies.c.child_id, rows.c.key0)
+    )
+    return [signal_ended(c, rows), forgotten.cte("forgotten")]
+
+
 def signal_ended(c: JobColumns, rows: CTE, *where: Condition) -> CTE:
-    ended = select(rows.c.key0, rows.c.serial_key).where(*where)
+    ended = select(rows.c.key0, rows.c.serial_key).where(rows.c.watched, *where)
     return insert(c.signals).from_select(["job_id", "serial_key"], ended).cte("signalled")
 
 

@@ -12,7 +12,7 @@ from sqlalchemy import (
     or_,
     select,
     true,
-    update,
+    union,
 )
 
 from sqla_queue.schema.columns import JobColumns, QueueColumns, RowColumns
@@ -27,7 +27,7 @@ from sqla_queue.sql.elements import (
     one_of,
     update_queue,
 )
-from sqla_queue.sql.finish import signal_ended
+from sqla_queue.sql.finish import after_leaving, flow_columns
 from sqla_queue.sql.typing import AnySelect
 
 
@@ -63,12 +63,12 @@ def retry(c: QueueColumns, *where: Condition) -> AnySelect:
         .cte("retried")
     )
     edge = c.dependencies.c
-    reopened = update(c.dependencies).values(state=constant("new"))
-    reopened = reopened.where(looks_up(edge.child_id, jobs.c.id), edge.state == constant("failed"))
-    waiting = select(jobs.c.serial_key).where(jobs.c.status == constant("waiting")).distinct()
-    signalled = insert(c.signals).from_select(["serial_key"], waiting)
-    count = select(func.count()).select_from(jobs)
-    return count.add_cte(reopened.cte("reopened"), signalled.cte("signalled"))
+    parents = select(edge.parent_id, null()).where(
+        looks_up(edge.child_id, jobs.c.id), edge.state != constant("done")
+    )
+    keys = select(null(), jobs.c.serial_key).where(jobs.c.serial_key.is_not(None))
+    signalled = insert(c.signals).from_select(["job_id", "serial_key"], union(parents, keys))
+    return select(func.count()).select_from(jobs).add_cte(signalled.cte("signalled"))
 
 
 def discard(c: QueueColumns, *where: Condition) -> AnySelect:
@@ -79,7 +79,7 @@ def discard(c: QueueColumns, *where: Condition) -> AnySelect:
     jobs = (
         delete(c.table)
         .where(has_status(c, "dead"), *where)
-        .returning(*labelled_keys(c), c.serial_key, c.watched)
+        .returning(*labelled_keys(c), *flow_columns(c))
         .cte("discarded")
     )
-    return select(func.count()).select_from(jobs).add_cte(signal_ended(c, jobs, jobs.c.watched))
+    return select(func.count()).select_from(jobs).add_cte(*after_leaving(c, jobs))

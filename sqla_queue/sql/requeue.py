@@ -35,7 +35,7 @@ from sqla_queue.sql.elements import (
     labelled_keys,
     update_queue,
 )
-from sqla_queue.sql.finish import signal_ended, starting_over_if_asked, unclaimed
+from sqla_queue.sql.finish import flow_columns, signal_ended, starting_over_if_asked, unclaimed
 from sqla_queue.sql.typing import AnySelect
 
 ERRORS_KEPT = 20
@@ -112,7 +112,7 @@ def _requeue(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:
         # Future jobs share one lane, so that they cost nothing however many tenants have some.
         values[c.lane] = case((held.c.delay > constant(0), constant("")), else_=c.lane)
         values[c.unique_key] = case((dies, null()), else_=c.unique_key)
-        signalling = [c.watched, c.serial_key]
+        signalling = flow_columns(c)
     elif isinstance(c, RowColumns):
         values = starting_over_if_asked(c, values)
     rows = (
@@ -125,5 +125,5 @@ def _requeue(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:
     statement = select(*keys_in(c, rows), rows.c.outcome, rows.c.cancel_requested)
     if isinstance(c, JobColumns):
         died = rows.c.outcome == constant("dead")
-        statement = statement.add_cte(signal_ended(c, rows, rows.c.watched, died))
+        statement = statement.add_cte(signal_ended(c, rows, died))
     return statement

@@ -121,6 +121,14 @@ def test_cancelled_or_unknown_parent_makes_the_child_dead(app, add):
     assert leftovers(app) == [0]
 
 
+def test_cancelling_a_whole_chain_leaves_nothing_behind(app, add):
+    app.enqueue(add.using(after=app.enqueue(add)))
+    with app.Session.begin() as session:
+        app.jobs.cancel(session, where=true())
+    app.work()
+    assert (app.counts(), leftovers(app)) == ({"cancelled": 2}, [0])
+
+
 def test_serial_job_with_a_parent_holds_its_place(app, add):
     parent = app.enqueue(add.using(queue="slow"))
     first = app.enqueue(add.using(after=parent, serial="k"))

@@ -43,9 +43,10 @@ def test_burst_into_a_table_analysed_when_empty(app, quick, has_been_used):
             job = app.enqueue(quick)
             wait_until(lambda job=job: app.get(job).status == "done")
         app.enqueue_many(quick.using(delay=3600), [{}] * MASS)
-        last = app.enqueue_many(quick, [{}] * 200)[-1]
+        last = app.enqueue_many(quick, [{}] * 1000)[-1]
         wait_until(lambda: app.sql("SELECT 1 FROM jobs_history WHERE id = :id", id=last))
-    assert tuples_read(app) < MASS
+    # A survey or two may pass over the mass before it commits. A bad plan reads it 100 times.
+    assert tuples_read(app) < 10 * MASS
 
 
 @pytest.mark.parametrize("kind", ["future", "paused", "other queue", "serial", "child", "limited"])
