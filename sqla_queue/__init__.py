@@ -12,6 +12,11 @@ from sqla_queue.errors import (
     Snooze,
     TransactionError,
 )
+from sqla_queue.events.broker import Broker, BrokerError, Message
+from sqla_queue.events.groups import GroupRecord
+from sqla_queue.events.kafka import Kafka
+from sqla_queue.events.rabbitmq import RabbitMQ
+from sqla_queue.events.topic import Topic
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
 from sqla_queue.handling.limit import Limit
 from sqla_queue.operations.claims import claim_statement
@@ -31,6 +36,7 @@ from sqla_queue.session import (
     enqueue_many,
     fail,
     heartbeat,
+    publish,
     release,
 )
 from sqla_queue.status import Status
@@ -43,8 +49,11 @@ __all__ = [
     "AsyncContext",
     "AsyncQueueSession",
     "AttemptError",
+    "Broker",
+    "BrokerError",
     "Context",
     "DefinitionError",
+    "GroupRecord",
     "JobBatch",
     "JobContext",
     "JobFailed",
@@ -53,17 +62,21 @@ __all__ = [
     "JobNotFound",
     "JobQueue",
     "JobRecord",
+    "Kafka",
     "LeaseLost",
     "Limit",
+    "Message",
     "QueueError",
     "QueueMixin",
     "QueueSession",
     "QueueSessionMixin",
+    "RabbitMQ",
     "RowQueue",
     "SchemaError",
     "Snooze",
     "Status",
     "Task",
+    "Topic",
     "TransactionError",
     "Worker",
     "WorkerRecord",
@@ -74,5 +87,6 @@ __all__ = [
     "enqueue_many",
     "fail",
     "heartbeat",
+    "publish",
     "release",
 ]

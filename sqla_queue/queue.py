@@ -6,6 +6,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, Unpa
 from zoneinfo import ZoneInfo
 
 from sqlalchemy import Column
+from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
 from sqla_queue.base_queue import BaseQueue
@@ -13,10 +14,16 @@ from sqla_queue.binds import Bind, Binds
 from sqla_queue.codec import jsonb
 from sqla_queue.durations import Duration
 from sqla_queue.errors import DefinitionError
+from sqla_queue.events.broker import Broker
+from sqla_queue.events.bus import Bus
+from sqla_queue.events.groups import GroupRecord, group_records, remove_group
+from sqla_queue.events.relay import DEFAULT_SIZE
+from sqla_queue.events.topic import Topic, TopicHost
 from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.handler import BatchHandler, Handler, HandlerOptions
 from sqla_queue.handling.limit import Limit
 from sqla_queue.handling.schedule import Schedule
+from sqla_queue.operations.sessions import SessionMethod
 from sqla_queue.schema import JobColumns, JobMixin, columns_of
 from sqla_queue.sql.labels import Labelling
 from sqla_queue.task import Task
@@ -81,6 +88,9 @@ class JobQueue(BaseQueue):
         if aging is not None:
             definition.aging = check.seconds(aging, "aging", positive=True)
         super().__init__(definition, [])
+        hooks, size = self._enqueue_hooks, self.max_payload_size
+        self._bus = Bus(TopicHost(definition, self._labelling, hooks, size, self._add))
+        self.topics = self._bus.topics
 
     @overload
     def task(
@@ -112,6 +122,36 @@ class JobQueue(BaseQueue):
 
         return register
 
+    @overload
+    def topic(
+        self, name: str, event_type: type[R], *, key: Callable[[R], check.FlowKey] | None = None
+    ) -> Topic[R]: ...
+    @overload
+    def topic(
+        self,
+        name: str,
+        event_type: Any = None,
+        *,
+        key: Callable[[Any], check.FlowKey] | None = None,
+    ) -> Topic[Any]: ...
+    def topic(self, name: str, event_type: Any = None, *, key: Any = None) -> Topic[Any]:
+        """A durable topic. `key` gives each event a key, within which order is kept."""
+        return self._bus.topic(name, event_type, key)
+
+    def relay(self, queue: str, broker: Broker, *, size: int = DEFAULT_SIZE) -> None:
+        """Forward the jobs of the tasks declared on `queue` to a broker, to be run there."""
+        self._bus.relay(queue, broker, size)
+
+    @SessionMethod
+    def groups(self, session: Session) -> list[GroupRecord]:
+        """The consumer groups of all topics, with their lag."""
+        return group_records(session, self.columns, self._bus.groups)
+
+    @SessionMethod
+    def remove_group(self, session: Session, topic: str, group: str) -> int:
+        """Stop delivering to a group, drop the jobs that it has left, and return how many."""
+        return remove_group(session, self.columns, self._bus.groups, topic, group)
+
     def _add(self, handler: Handler, options: TaskOptions) -> Task[..., ..., Any]:
         check.known(options, TaskOptions, "task")
         if taken := self.tasks.get(handler.name):
@@ -132,6 +172,7 @@ class JobQueue(BaseQueue):
         update_wrapper(task, handler.function, updated=())
         self.tasks[handler.name] = task
         self.definition.handlers[handler.name] = handler
+        self._bus.task_added(task)
         if schedule:
             task.check_columns()
             self.definition.chores.append(Cron(self.columns, task, schedule))

@@ -19,6 +19,7 @@ class Kind(StrEnum):
     RATE = "rate"
     GROUP = "group"
     """A consumer group of a topic."""
+    REMOVED_GROUP = "removed_group"
     SAMPLE = "sample"
     """Earlier readings, from which monitoring works out trends."""
 

@@ -1,0 +1,1 @@
+"""Live events on channels, durable topics with consumer groups, and relays to brokers."""

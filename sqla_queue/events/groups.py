@@ -1,0 +1,118 @@
+"""Consumer groups in the database: registering, listing and removing them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import msgspec
+from sqlalchemy import Connection
+from sqlalchemy.orm import Session
+
+from sqla_queue.connections.link import Link
+from sqla_queue.durations import LONGEST
+from sqla_queue.errors import ArgumentError
+from sqla_queue.events import statements
+from sqla_queue.operations import manage
+from sqla_queue.operations.sessions import connection_for
+from sqla_queue.schema.columns import JobColumns
+from sqla_queue.sql import registry
+from sqla_queue.sql.registry import Kind
+
+logger = logging.getLogger("sqla_queue.events")
+
+
+class Group(msgspec.Struct, frozen=True):
+    """What a publisher needs to know to make a group's jobs, without its code."""
+
+    topic: str
+    group: str
+    task: str
+    queue: str
+    priority: int
+    lane: str
+    ordered: bool
+
+
+@dataclass(frozen=True)
+class GroupRecord:
+    """A consumer group, and how far behind it is."""
+
+    topic: str
+    group: str
+    task: str
+    """The task of its jobs, by which they can be found and retried."""
+    queue: str
+    registered: bool
+    """False until a worker with its subscriber starts. Only this code's publishers reach it."""
+    backlog: int
+    """The events that it has yet to finish."""
+    dead: int
+    lag: timedelta
+    """The age of the oldest event in its backlog."""
+
+
+def task_name(topic: str, group: str) -> str:
+    return f"{topic}:{group}"
+
+
+def register(c: JobColumns, group: Group, link: Link) -> float:
+    """A chore for a worker's start alone: repeated, it would undo a removal."""
+    entry = {"name": group.task, "data": msgspec.to_builtins(group)}
+    with link.transaction() as connection:
+        if _forget(connection, c, Kind.REMOVED_GROUP, group.task):
+            logger.warning(
+                "Group %r of topic %r was removed, but this worker has its subscriber, "
+                "so it gets events again from now on",
+                group.group,
+                group.topic,
+            )
+        connection.execute(registry.put(c, Kind.GROUP), entry)
+    return LONGEST
+
+
+def group_records(session: Session, c: JobColumns, declared: Sequence[Group]) -> list[GroupRecord]:
+    if session.autoflush:
+        session.flush()
+    connection = connection_for(session, c)
+    registered = _entries(connection, c, Kind.GROUP)
+    removed = _entries(connection, c, Kind.REMOVED_GROUP)
+    groups = {each.task: each for each in declared if each.task not in removed} | registered
+    found = connection.execute(statements.backlogs(c, list(groups)))
+    backlogs = {task: rest for task, *rest in found}
+    listed = []
+    for task, each in groups.items():
+        backlog, dead, age = backlogs.get(task, (0, 0, None))
+        lag = timedelta(seconds=max(0, age or 0))
+        names = (each.topic, each.group, task, each.queue)
+        listed.append(GroupRecord(*names, task in registered, backlog, dead, lag))
+    return sorted(listed, key=lambda each: (each.topic, each.group))
+
+
+def remove_group(
+    session: Session, c: JobColumns, declared: Sequence[Group], topic: str, group: str
+) -> int:
+    session.flush()
+    connection, task = connection_for(session, c), task_name(topic, group)
+    known = {each.task: each for each in declared} | _entries(connection, c, Kind.GROUP)
+    found = known.get(task) or _entries(connection, c, Kind.REMOVED_GROUP).get(task)
+    if found is None:
+        others = sorted(each.group for each in known.values() if each.topic == topic)
+        raise ArgumentError(
+            f"Topic {topic!r} has no group {group!r}. It has {', '.join(others) or 'none'}"
+        )
+    # The marker keeps publishers that still declare the subscriber from delivering to it.
+    marker = {"name": task, "data": msgspec.to_builtins(found)}
+    connection.execute(registry.put(c, Kind.REMOVED_GROUP), marker)
+    _forget(connection, c, Kind.GROUP, task)
+    ours = [c.task == task]
+    return manage.cancel(session, c, ours) + manage.discard(session, c, ours)
+
+
+def _entries(connection: Connection, c: JobColumns, kind: Kind) -> dict[str, Group]:
+    entries = connection.execute(registry.entries(c, kind))
+    return {entry.name: msgspec.convert(entry.data, Group) for entry in entries}
+
+
+def _forget(connection: Connection, c: JobColumns, kind: Kind, task: str) -> bool:
+    return bool(connection.execute(registry.remove(c, kind, c.registry.c.name == task)).rowcount)

@@ -1,0 +1,150 @@
+"""Batch handlers that forward their jobs to a broker. A job is done once the broker has it."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import BigInteger, select
+from sqlalchemy.orm import Session
+
+from sqla_queue import options as check
+from sqla_queue.codec.failures import Failure
+from sqla_queue.errors import DefinitionError
+from sqla_queue.events.broker import Broker, Message
+from sqla_queue.handling.handler import ITEM, BatchHandler, Handler
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.operations.outcomes import Setback
+from sqla_queue.operations.sessions import connection_for
+from sqla_queue.schema.columns import JobColumns, per_model
+from sqla_queue.sql.elements import looks_up, unnest
+from sqla_queue.sql.typing import AnySelect
+
+logger = logging.getLogger("sqla_queue.events")
+
+DEFAULT_SIZE = 500
+KEY_HEADER = "event_key"
+
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 15.0
+_AFTER_REFUSAL = 5.0
+
+_headers = msgspec.json.Decoder(dict[str, str]).decode
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+Parcel = tuple[ClaimedJob, Message]
+
+
+class Relay:
+    """Sends batches, and has their jobs wait out whatever the broker does.
+
+    No failure of the broker costs an attempt, for a dead job would let the next of its key by.
+    """
+
+    def __init__(self, c: JobColumns, broker: Broker, size: int) -> None:
+        if not isinstance(broker, Broker):
+            raise DefinitionError(
+                f"A relay needs a broker, such as RabbitMQ(url), not {type(broker).__name__}"
+            )
+        self.columns = c
+        self.size = check.count(size, "size")
+        self._broker = broker
+        self._lock = threading.Lock()
+        self._pause = 0.0
+        self._resume_at = 0.0
+        self._outage: Failure | None = None
+
+    def forward(self, parcels: list[Parcel]) -> None:
+        if time.monotonic() >= self._resume_at:
+            try:
+                refusals = self._broker.send([message for _, message in parcels])
+            except Exception as error:
+                self._note_outage(error)
+            else:
+                self._pause = 0.0
+                self._note_refusals(parcels, refusals)
+                return
+        # Slots are not held meanwhile, so the worker's other tasks carry on.
+        wait = max(0.0, self._resume_at - time.monotonic()) + random.uniform(0, _FIRST_PAUSE)
+        for job, _ in parcels:
+            job.setback = Setback(wait, self._outage, free=True)
+
+    def _note_outage(self, error: Exception) -> None:
+        with self._lock:
+            if (now := time.monotonic()) >= self._resume_at:
+                self._outage = _failure(error)
+                self._pause = min(_LONGEST_PAUSE, self._pause * 2 or _FIRST_PAUSE)
+                self._resume_at = now + self._pause
+                logger.warning("Relaying pauses for %g s: %s", self._pause, self._outage.message)
+
+    def _note_refusals(self, parcels: list[Parcel], refusals: Sequence[Exception | None]) -> None:
+        failures = []
+        for (job, _), refusal in zip(parcels, refusals, strict=True):
+            if refusal is not None:
+                failures.append(_failure(refusal))
+                job.setback = Setback(_AFTER_REFUSAL, failures[-1], free=True)
+        if failures:
+            logger.warning("%d messages will be sent again: %s", len(failures), failures[0].message)
+
+
+class _Relaying(BatchHandler):
+    """Passes payloads on as the text that they are, without rebuilding the objects in them."""
+
+    def __init__(self, relay: Relay, name: str) -> None:
+        super().__init__(relay.forward, name, {"max_attempts": check.MAX_COUNT})
+        self.batch_size = relay.size
+        self._columns = relay.columns
+        self._id_prefix = f"{relay.columns.table.fullname}:"
+
+
+class TopicRelay(_Relaying):
+    loads_instances = False
+
+    def __init__(self, relay: Relay, name: str, topic: str) -> None:
+        super().__init__(relay, name)
+        self._topic = topic
+
+    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
+        parcels = []
+        for job in jobs:
+            headers = _headers(job.headers) if job.headers else {}
+            key, body = headers.pop(KEY_HEADER, None), bytes(_fields(job.payload)[ITEM])
+            message = Message(f"{self._id_prefix}{job.key[0]}", self._topic, key, body, headers)
+            parcels.append((job, message))
+        return {"parcels": parcels}
+
+
+class TaskRelay(_Relaying):
+    """Works a task's jobs in the place of its function."""
+
+    loads_instances = True  # for a session to read serial keys with
+
+    def __init__(self, relay: Relay, replaced: Handler) -> None:
+        super().__init__(relay, replaced.name)
+        self.limit = replaced.limit
+
+    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
+        assert session is not None
+        c, ids = self._columns, [job.key[0] for job in jobs]
+        found = connection_for(session, c).execute(_serial_keys(c), {"jobs_id": ids})
+        keys = {row.id: row.serial_key for row in found}
+        session.rollback()  # no transaction stays open while the broker takes its time
+        parcels = []
+        for job_id, job in zip(ids, jobs, strict=True):
+            headers = _headers(job.headers) if job.headers else {}
+            name, body = f"{self._id_prefix}{job_id}", job.payload.encode()
+            parcels.append((job, Message(name, self.name, keys.get(job_id), body, headers)))
+        return {"parcels": parcels}
+
+
+@per_model
+def _serial_keys(c: JobColumns) -> AnySelect:
+    jobs = unnest("jobs", {"id": BigInteger()})
+    return select(c.id, c.serial_key).where(looks_up(c.id, jobs.c.id))
+
+
+def _failure(error: Exception) -> Failure:
+    return Failure.of(f"{type(error).__name__}: {error}")
