@@ -8,6 +8,7 @@ from sqlalchemy import (
     and_,
     any_,
     case,
+    column,
     delete,
     exists,
     func,
@@ -31,11 +32,12 @@ BATCH = 2_000
 @per_model
 def take_signals(c: JobColumns) -> Executable:
     signal = c.signals.c
-    oldest = select(signal.id).order_by(signal.id).limit(constant(BATCH))
+    address = column("ctid", _selectable=c.signals)
+    oldest = select(address).order_by(signal.id).limit(constant(BATCH))
     any_dependencies = exists(select(c.dependencies.c.child_id))
     return (
         delete(c.signals)
-        .where(signal.id == any_(func.array(oldest.correlate(None).scalar_subquery())))
+        .where(address == any_(func.array(oldest.correlate(None).scalar_subquery())))
         .returning(signal.job_id, signal.serial_key, any_dependencies.label("any_dependencies"))
     )
 

@@ -6,13 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Column, ColumnElement, Text, case, cast, func, null
+from sqlalchemy import Boolean, Column, ColumnElement, Text, case, cast, func, null
 
 from sqla_queue.schema.columns import JobColumns
-from sqla_queue.sql.elements import constant, one_of
+from sqla_queue.sql.elements import Condition, constant, one_of
 
 _LENGTH = 16
+_ONE_TASK = "t"
 _SEPARATOR = "\x1f"
+
+
+def holds_one_task(c: JobColumns) -> Condition:
+    return func.starts_with(c.lane, constant(_ONE_TASK), type_=Boolean)
 
 
 @dataclass
@@ -40,7 +45,8 @@ class Labelling:
                 return ""
             parts.append("" if value is None else str(value))
         text = _SEPARATOR.join(parts).encode()
-        return hashlib.sha256(text).hexdigest()[:_LENGTH]
+        digest = hashlib.sha256(text).hexdigest()[:_LENGTH]
+        return _ONE_TASK + digest if task in self.own_lanes else digest
 
     def expression(self) -> ColumnElement[str]:
         task, separator = self.columns.task, constant(_SEPARATOR)
@@ -49,7 +55,8 @@ class Labelling:
         text = func.concat(case((has_own_lane, task)), separator, self.divider(), separator, fair)
         digest = func.encode(func.sha256(func.convert_to(text, constant("UTF8"))), constant("hex"))
         label = func.left(digest, constant(_LENGTH), type_=Text)
-        return case((has_own_lane, label), else_=constant("")) if self.fair_by is None else label
+        shared = constant("") if self.fair_by is None else label
+        return case((has_own_lane, constant(_ONE_TASK) + label), else_=shared)
 
     def divider(self) -> ColumnElement[Any]:
         """The value that the job's limit is counted by, as text."""

@@ -31,10 +31,10 @@ def is_open(c: QueueColumns, lanes: FromClause) -> Condition:
     return is_paused(c, queue).is_(false())
 
 
-def heads(c: QueueColumns) -> CTE:
+def heads(c: QueueColumns, *more: ColumnElement[Any]) -> CTE:
     """The first row of every lane, found with one index descent each."""
     first = (
-        select(*c.lane_columns, c.run_at.label("run_at"), *labelled_keys(c))
+        select(*c.lane_columns, c.run_at.label("run_at"), *labelled_keys(c), *more)
         .where(has_status(c, "pending"))
         .order_by(*c.lane_columns, c.run_at, *c.keys)
         .limit(constant(1))

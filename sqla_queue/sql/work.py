@@ -17,6 +17,7 @@ from sqlalchemy import (
     false,
     func,
     null,
+    or_,
     select,
     true,
 )
@@ -39,7 +40,7 @@ from sqla_queue.sql.elements import (
     unnest,
     update_queue,
 )
-from sqla_queue.sql.labels import Labelling
+from sqla_queue.sql.labels import Labelling, holds_one_task
 from sqla_queue.sql.typing import AnySelect
 
 RELABEL_BATCH = 5_000
@@ -66,8 +67,11 @@ class WorkStatements:
     def survey(self) -> AnySelect:
         """The database's time, whether signals wait, and the first job of each open lane."""
         c, labelling = self._c, self._labelling
-        heads = lane_sql.heads(c)
-        ours = select(heads).where(lane_sql.is_open(c, heads), *self._in_our_queues(heads))
+        # A lane that belongs to somebody else's task is not searched for jobs of ours.
+        may_be_ours = or_(~holds_one_task(c), *self._ours) if isinstance(c, JobColumns) else true()
+        heads = lane_sql.heads(c, may_be_ours.label("may_be_ours"))
+        ours = select(heads).where(heads.c.may_be_ours, *self._in_our_queues(heads))
+        ours = ours.where(lane_sql.is_open(c, heads))
         lanes = ours.subquery("lanes")
         is_stray = labelling.expression() != labelling.columns.lane if labelling else false()
         first = (

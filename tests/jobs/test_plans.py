@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from sqla_queue import Limit
+from sqla_queue import JobQueue, Limit
+from tests.support.app import Job
 from tests.support.waiting import wait_until
 
 MASS = 30_000
@@ -49,7 +50,9 @@ def test_burst_into_a_table_analysed_when_empty(app, quick, has_been_used):
     assert tuples_read(app) < 10 * MASS
 
 
-@pytest.mark.parametrize("kind", ["future", "paused", "other queue", "serial", "child", "limited"])
+@pytest.mark.parametrize(
+    "kind", ["future", "paused", "other queue", "serial", "child", "limited", "foreign"]
+)
 def test_masses_of_jobs_that_cannot_run_are_not_walked(app, quick, kind):
     may_finish = threading.Event()
     limited = app.jobs.task(name="limited", limit=Limit(running=1))(lambda: may_finish.wait())
@@ -61,6 +64,7 @@ def test_masses_of_jobs_that_cannot_run_are_not_walked(app, quick, kind):
         "serial": quick.using(serial="key"),
         "child": quick.using(after=blocker),
         "limited": limited,
+        "foreign": JobQueue(Job, app.engine).task(name="x", limit=Limit(rate=1))(lambda: None),
     }[kind]
     with app.Session.begin() as session:
         app.jobs.pause(session, "paused")
