@@ -1,7 +1,7 @@
 """LISTEN on a connection, with each driver's own way of waiting."""
 
 import asyncio
-import select
+import selectors
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
@@ -19,19 +19,38 @@ class Notifications:
     """The notifications that arrive on an autocommit connection."""
 
     def __init__(self, connection: Connection, channels: Iterable[str]) -> None:
+        self._connection = connection
         self._driver = cast(Any, connection.connection.driver_connection)
         self._dialect = connection.dialect
         self._arrived: list[Notification] = []
         self._has_arrived = asyncio.Event()
         for channel in channels:
-            if self._dialect.driver == "asyncpg":
-                await_only(self._driver.add_listener(channel, self._collect))
-            else:
-                quoted = self._dialect.identifier_preparer.quote_identifier(channel)
-                connection.exec_driver_sql(f"LISTEN {quoted}")
+            self.listen(channel)
+
+    def listen(self, channel: str) -> None:
+        if self._dialect.driver == "asyncpg":
+            await_only(self._driver.add_listener(channel, self._collect))
+        else:
+            self._execute("LISTEN", channel)
+
+    def unlisten(self, channel: str) -> None:
+        if self._dialect.driver == "asyncpg":
+            await_only(self._driver.remove_listener(channel, self._collect))
+        else:
+            self._execute("UNLISTEN", channel)
 
     def wait(self, timeout: float) -> list[Notification]:
         """Return what has arrived, waiting up to `timeout` seconds if nothing has."""
+        try:
+            return self._wait(timeout)
+        except self._dialect.loaded_dbapi.Error as error:
+            raise ConnectionError(f"The listening connection was lost: {error}") from None
+
+    def _execute(self, command: str, channel: str) -> None:
+        quoted = self._dialect.identifier_preparer.quote_identifier(channel)
+        self._connection.exec_driver_sql(f"{command} {quoted}")
+
+    def _wait(self, timeout: float) -> list[Notification]:
         if self._dialect.driver == "asyncpg":
             return await_only(self._wait_asyncpg(timeout))
         if self._dialect.is_async:
@@ -39,7 +58,9 @@ class Notifications:
         if self._dialect.driver == "psycopg":
             return _plain(self._driver.notifies(timeout=timeout, stop_after=1))
         if not self._driver.notifies:
-            select.select([self._driver], [], [], timeout)
+            with selectors.DefaultSelector() as selector:
+                selector.register(self._driver, selectors.EVENT_READ)
+                selector.select(timeout)
         self._driver.poll()
         arrived, self._driver.notifies = self._driver.notifies, []
         return _plain(arrived)

@@ -1,20 +1,26 @@
 """A handler's transaction, which commits only together with its job's completion."""
 
+import traceback
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
 
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection, Engine, event, exc
 from sqlalchemy.orm import Session, SessionTransaction
 
+from sqla_queue.connections.tracking import expire_pool
 from sqla_queue.errors import LeaseLost, TransactionError
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.operations import outcomes
 from sqla_queue.operations.announce import has_announced
 from sqla_queue.operations.sessions import connection_for
-from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.operations.sqlstate import READ_ONLY_TRANSACTION, is_conflict, sqlstate
+from sqla_queue.schema.columns import Key, QueueColumns
 from sqla_queue.sql import heartbeat
 from sqla_queue.status import Status
 
 _TRANSACTION = "sqla_queue.job_transaction"
+MOST_EXCUSES = 5
 
 
 class JobTransaction:
@@ -22,6 +28,7 @@ class JobTransaction:
         self._session = session
         self._columns = c
         self._jobs = jobs
+        self._engine: Engine | None = None
         self.has_connected = False
         self.is_completing = False
         self.has_enqueued = False
@@ -52,8 +59,26 @@ class JobTransaction:
         del self._session.info[_TRANSACTION]
         self._session.close()
 
+    def excuses(self, error: BaseException) -> bool:
+        """Was the error the database's doing, so that the attempt shouldn't count?
+
+        A job may itself be what breaks its connection, so each is excused only a few times.
+        """
+        if isinstance(error, exc.TimeoutError):  # the pool was full
+            return not self.has_connected
+        if self.is_completing and is_conflict(error):
+            return True
+        is_read_only = sqlstate(error) == READ_ONLY_TRANSACTION
+        if is_read_only and self._engine:  # its pool still leads to the former primary
+            expire_pool(self._engine)
+        is_lost = isinstance(error, exc.DBAPIError) and error.connection_invalidated
+        is_unreachable = not self.has_connected and _came_while_connecting(error)
+        if not (is_lost or is_unreachable or is_read_only or is_conflict(error)):
+            return False
+        return next(_excuses(self._columns, self._jobs[0].key, self._session.bind)) < MOST_EXCUSES
+
     def began(self, connection: Connection) -> None:
-        self.has_connected = True
+        self.has_connected, self._engine = True, connection.engine
         if getattr(connection.connection.dbapi_connection, "autocommit", False) is True:
             raise TransactionError(
                 "ctx.session is in autocommit mode, so its writes cannot commit with the job. "
@@ -67,6 +92,17 @@ class JobTransaction:
             # A heartbeat after the snapshot would fail the completion. The lock keeps the claim.
             lock = heartbeat.lock(c, skip_locked=False)
             connection.execute(lock, outcomes.claim_parameters(c, self._jobs))
+
+
+@lru_cache(maxsize=10_000)
+def _excuses(c: QueueColumns, key: Key, bind: object) -> "count[int]":
+    return count()
+
+
+def _came_while_connecting(error: BaseException) -> bool:
+    """Told by where it was raised, since each driver has its own errors for this."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is Engine.raw_connection.__code__ for frame, _ in frames)
 
 
 @event.listens_for(Session, "after_begin")

@@ -3,19 +3,20 @@
 import os
 import socket
 from dataclasses import asdict, dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import msgspec
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Double, exists, func, update
 
-from sqla_queue.operations import quota
+from sqla_queue.operations import backends, quota
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.sql import registry
-from sqla_queue.sql.elements import NOW, from_now
+from sqla_queue.sql.elements import NOW, constant, from_now, has_status
 
 REPORT_EVERY = 3.0
 SILENT_AFTER = 15.0
 FORGOTTEN_AFTER = 3600.0
+_LEAST_SILENCE = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,10 @@ class Report:
     jobs_ended: int
     stalled_for: float
     """Seconds since its claimer last got through a step."""
+    problems: list[str] = field(default_factory=list)
+    """Why it is not healthy, if it isn't."""
+    handlers_name: str = ""
+    """The `application_name` of its handlers' connections."""
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
 
@@ -47,6 +52,13 @@ def report(connection: Connection, c: QueueColumns, name: str, report: Report) -
     connection.execute(registry.put(c, registry.Kind.WORKER), entry)
 
 
+def vouch_for(connection: Connection, c: QueueColumns, name: str) -> None:
+    """Show a worker as alive that is too busy to say so itself."""
+    entry = c.registry.c
+    is_its_entry = (entry.kind == constant(registry.Kind.WORKER)) & (entry.name == name)
+    connection.execute(update(c.registry).where(is_its_entry).values(updated_at=NOW))
+
+
 def leave(connection: Connection, c: QueueColumns, name: str) -> None:
     connection.execute(registry.remove(c, registry.Kind.WORKER, c.registry.c.name == name))
 
@@ -56,6 +68,28 @@ def tidy(connection: Connection, c: QueueColumns) -> None:
     is_old = c.registry.c.updated_at < from_now(-FORGOTTEN_AFTER)
     connection.execute(registry.remove(c, registry.Kind.WORKER, is_old))
     quota.forget_expired(connection, c)
+
+
+def end_abandoned_transactions(connection: Connection, c: QueueColumns) -> int:
+    """End those of handlers whose worker has been silent for a lease, and return how many.
+
+    They can no longer commit, but their locks would hold up the next attempt.
+    """
+    entry = c.registry.c
+    silence = func.greatest(entry.data["lease"].astext.cast(Double), _LEAST_SILENCE)
+    holds_a_lease = exists().where(
+        has_status(c, "processing"), c.claimed_by == entry.name, c.lease_expires_at > NOW
+    )
+    silent = registry.entries(c, registry.Kind.WORKER).where(
+        entry.updated_at < from_now(-silence), ~holds_a_lease
+    )
+    ended = 0
+    for each in connection.execute(silent).all():
+        if name := each.data.get("handlers_name"):
+            lease = each.data["lease"]
+            begun_before = each.updated_at + timedelta(seconds=lease + REPORT_EVERY)
+            ended += backends.end_abandoned_transactions(connection, name, lease, begun_before)
+    return ended
 
 
 def workers(connection: Connection, c: QueueColumns) -> list[WorkerRecord]:

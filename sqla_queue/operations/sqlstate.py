@@ -6,6 +6,7 @@ SERIALIZATION_FAILURE = "40001"
 DEADLOCK_DETECTED = "40P01"
 LOCK_NOT_AVAILABLE = "55P03"
 READ_ONLY_TRANSACTION = "25006"
+QUERY_CANCELED = "57014"
 
 
 def sqlstate(error: BaseException) -> str | None:
@@ -20,6 +21,11 @@ def is_conflict(error: BaseException) -> bool:
 
 def is_about_locks(error: BaseException) -> bool:
     return is_conflict(error) or sqlstate(error) == LOCK_NOT_AVAILABLE
+
+
+def is_about_availability(error: BaseException) -> bool:
+    """Is the server away, full, slow or read-only, or has it ended the session?"""
+    return (sqlstate(error) or "").startswith(("08", "53", "57", "25P03", READ_ONLY_TRANSACTION))
 
 
 def is_about_data(error: BaseException) -> bool:

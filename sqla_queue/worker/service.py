@@ -3,15 +3,16 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from types import MappingProxyType
 
 from sqlalchemy import Engine
-from tenacity import Retrying, retry_if_not_exception_type, wait_random_exponential
 
-from sqla_queue.connections.link import Link, run_blocking
+from sqla_queue.connections.link import PATIENCE, Link, run_blocking
+from sqla_queue.connections.retrying import brief, reconnecting
 from sqla_queue.errors import QueueError
 
 logger = logging.getLogger("sqla_queue.worker")
@@ -24,11 +25,19 @@ class Service:
     """
 
     name = "service"
+    patience = PATIENCE
+    """Seconds that each of its statements gets."""
+    link_settings: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, engines: Collection[Engine]) -> None:
-        self.links = {engine: Link(engine, self.name) for engine in set(engines)}
+        self.links = {
+            engine: Link(engine, self.name, patience=self.patience, settings=self.link_settings)
+            for engine in set(engines)
+        }
         self.ended: Future[None] = Future()
         self.stepped_at = time.monotonic()
+        self.trouble: str | None = None
+        """The error that it is trying to get past."""
         self._is_stopping = False
         self._wakeups: SimpleQueue[None] = SimpleQueue()
 
@@ -91,15 +100,25 @@ class Service:
                 link.close()
 
     def _recover(self, error: Exception) -> float:
-        logger.warning("The %s failed and will try again: %s", self.name, error)
-        retrying = Retrying(
-            retry=retry_if_not_exception_type(QueueError),
-            wait=wait_random_exponential(multiplier=0.05, max=2),
-            stop=lambda _: self._is_stopping,
-            retry_error_callback=lambda _: 0.0,
-            reraise=True,
-        )
-        return retrying(self.step)
+        """The retry policy is set up only now, so that steps that succeed pay nothing for it."""
+        first_errors, failed_at = [error], time.monotonic()
+
+        def step_again() -> float:
+            try:
+                if first_errors:
+                    raise first_errors.pop()
+                return 0.0 if self._is_stopping else self.step()
+            except Exception as latest:
+                self.trouble = brief(latest)
+                if self._is_stopping and not isinstance(latest, QueueError):
+                    return 0.0
+                raise
+
+        pause = reconnecting(self.name, lambda: False)(step_again)
+        self.trouble = None
+        if (outage := time.monotonic() - failed_at) > 1 and not self._is_stopping:
+            logger.info("The %s is working again after %.1f s", self.name, outage)
+        return pause
 
     def _sleep(self, seconds: float) -> None:
         if seconds > 0 and not self._is_stopping:

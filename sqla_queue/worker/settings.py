@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self, TypedDict
 
+from sqlalchemy import URL, exc, make_url
+
 from sqla_queue import options as check
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
@@ -29,6 +31,8 @@ class WorkerOptions(TypedDict, total=False):
     """Stop once nothing is due or running."""
     name: str
     """What `claimed_by` shows. It must differ from every other live worker's."""
+    listen_url: str | URL
+    """Where to LISTEN for new jobs, if the engine leads to a pooler: PostgreSQL itself."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class WorkerSettings:
     grace: float
     burst: bool
     name: str
+    listen_url: URL | None = None
 
     @classmethod
     def of(cls, options: WorkerOptions) -> Self:
@@ -56,4 +61,17 @@ class WorkerSettings:
             grace=check.seconds(options.get("grace", DEFAULT_GRACE), "grace"),
             burst=options.get("burst", False),
             name=check.name(name, "name"),
+            listen_url=_listen_url(options.get("listen_url")),
         )
+
+
+def _listen_url(given: str | URL | None) -> URL | None:
+    if not given:
+        return None
+    try:
+        url = make_url(given.strip() if isinstance(given, str) else given)
+    except (exc.ArgumentError, ValueError):  # whose text may show the password
+        url = None
+    if url is None or url.get_backend_name().lower() not in ("postgresql", "postgres"):
+        raise ArgumentError("listen_url must look like postgresql://user:password@host/database")
+    return url.set(drivername="postgresql+psycopg")

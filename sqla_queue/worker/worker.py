@@ -1,7 +1,7 @@
 """A worker's life: starting its services, and stopping them in order."""
 
 import asyncio
-import signal
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -10,16 +10,25 @@ from contextvars import copy_context
 from functools import partial
 from typing import Protocol, Self, Unpack
 
+from sqlalchemy import Engine, create_engine
+
 from sqla_queue.binds import HandlerSessions
+from sqla_queue.connections import tracking
+from sqla_queue.connections.retrying import brief, is_transient
 from sqla_queue.errors import DefinitionError
-from sqla_queue.handling.runner import Runner
+from sqla_queue.handling.handler import Handler
+from sqla_queue.handling.runner import AroundHook, Runner
+from sqla_queue.operations.sessions import sync_session
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import LoopExecutor, own_event_loop
+from sqla_queue.worker.feed import Feed
+from sqla_queue.worker.health import Health, Vitals
 from sqla_queue.worker.leases import Leases
 from sqla_queue.worker.listener import Listener
 from sqla_queue.worker.service import Service, logger
 from sqla_queue.worker.settings import WorkerOptions, WorkerSettings
+from sqla_queue.worker.signals import stopping_on_signals
 from sqla_queue.worker.upkeep import Upkeep
 
 _CLEAN_UP_PATIENCE = 1.0
@@ -38,7 +47,7 @@ class Worker:
     """
 
     def __init__(self, *sources: Workable, **options: Unpack[WorkerOptions]) -> None:
-        self.settings = WorkerSettings.of(options)
+        self._options = options
         self._definitions = list(dict.fromkeys(queue.definition for queue in sources))
         for definition in self._definitions:
             if not definition.handlers:
@@ -46,20 +55,49 @@ class Worker:
                     f"The queue of {definition.columns.mapper.class_.__name__} has no handlers. "
                     "Import the modules that define them before starting a worker"
                 )
-        self._claimer = Claimer(self._definitions, self.settings)
         self._started: Future[None] = Future()
         self._ended: Future[None] = Future()
-        self._has_launched = False
+        self._has_launched = self._is_working = self._is_asked_to_stop = False
+        self._assemble()
+
+    def _assemble(self) -> None:
+        self._pid = os.getpid()
+        self.settings = settings = WorkerSettings.of(self._options)
+        for_handlers = copy_context()
+        for_handlers.run(tracking.in_worker.set, True)
+        self._claimer = claimer = for_handlers.run(Claimer, self._definitions, settings)
+        self._vitals = Vitals(settings.concurrency)
+        self._leases = Leases(claimer, settings.lease)
+        self._upkeep = Upkeep(claimer, settings, self._vitals.problems, self._let_caller_go_on)
 
     def run(self) -> None:
         """Work until stopped. SIGTERM and SIGINT stop it gracefully, and a second time at once."""
-        with self._stopping_on_signals():
+        with stopping_on_signals(lambda now: self.stop(now=now)):
             self._launch(None)
+            # A signal that lands in another thread doesn't wake this one from an endless wait.
+            while not wait([self._ended], timeout=0.2).done:
+                pass
             self._ended.result()
 
     def stop(self, *, now: bool = False) -> None:
         """Ask it to stop, without waiting. With `now`, running jobs are handed back at once."""
-        self._claimer.wind_down(0 if now else self.settings.grace)
+        self._wind_down(0 if now else self.settings.grace)
+
+    def _wind_down(self, grace: float) -> None:
+        self._claimer.wind_down(grace)
+        self._is_asked_to_stop = True
+        if not self._is_working:  # it may be waiting for the server
+            self._upkeep.ask_to_stop()
+
+    def health(self) -> Health:
+        """True while it makes progress, or else with `.problems`. It does no I/O."""
+        if self._ended.done():
+            error = self._ended.exception()
+            return Health([f"it has failed: {brief(error)}" if error else "it has stopped"])
+        if not self._is_working:
+            trouble = self._upkeep.trouble
+            return Health([f"it cannot connect: {trouble}" if trouble else "it has not started"])
+        return Health(self._vitals.problems())
 
     def __enter__(self) -> Self:
         self._launch(None)
@@ -89,48 +127,76 @@ class Worker:
         if self._has_launched:
             raise RuntimeError("A worker runs only once: make another with jobs.worker()")
         self._has_launched = True
+        if self._pid != os.getpid():  # made before a fork, so its name is the parent's
+            self._assemble()
         main = partial(copy_context().run, self._main, loop)
         threading.Thread(target=main, name="sqla_queue worker", daemon=True).start()
 
     def _main(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        tracking.in_worker.set(True)
         try:
             self._work(loop)
         except BaseException as error:
             self._ended.set_exception(error)
-            if not self._started.done():
+            if self._started.done():
+                logger.error("Worker %s has failed: %s", self.settings.name, brief(error))
+            else:
                 self._started.set_exception(error)
         else:
+            self._let_caller_go_on()
             self._ended.set_result(None)
 
+    def _let_caller_go_on(self) -> None:
+        """An application's start-up doesn't wait for a server that is down."""
+        if not self._started.done():
+            self._started.set_result(None)
+
     def _work(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        claimer, settings = self._claimer, self.settings
-        upkeep, leases = Upkeep(claimer, settings), Leases(claimer, settings.lease)
-        listeners = [
-            Listener(
-                engine,
-                [feed for feed in claimer.feeds if feed.definition.binds.engine is engine],
-                claimer,
-                leases,
-            )
-            for engine in claimer.links
-        ]
+        claimer, upkeep, settings = self._claimer, self._upkeep, self.settings
         with ExitStack() as stack:
-            stack.enter_context(_running([upkeep, leases, *listeners]))
-            self._prepare_handlers(stack, upkeep, loop)
+            try:
+                stack.enter_context(_running([upkeep]))
+            except Exception as error:
+                if self._is_asked_to_stop and is_transient(error):
+                    return
+                raise
+            self._is_working = True
+            others = [self._leases, *self._listeners(), *self._background_services()]
+            stack.enter_context(_running(others))
+            self._prepare_handlers(stack, loop)
             with _running([claimer]):
+                self._vitals.services = [claimer, self._leases, upkeep]
                 logger.info("Worker %s started with %d slots", settings.name, settings.concurrency)
-                self._started.set_result(None)
-                services = [claimer, upkeep, leases, *listeners]
+                self._on_started()
+                services = [claimer, claimer.completer, upkeep, *others]
                 ended, _ = wait([each.ended for each in services], return_when=FIRST_COMPLETED)
                 self.stop()
                 claimer.ended.result()
-                ended.pop().result()
+                for each in ended:
+                    each.result()
         logger.info("Worker %s stopped after %d jobs", settings.name, claimer.jobs_ended)
 
-    def _prepare_handlers(
-        self, stack: ExitStack, upkeep: Upkeep, loop: asyncio.AbstractEventLoop | None
-    ) -> None:
-        claimer, shares_event_loop = self._claimer, loop is not None
+    def _on_started(self) -> None:
+        self._let_caller_go_on()
+
+    def _background_services(self) -> list[Service]:
+        """Services that jobs don't wait for, and that the health check leaves out."""
+        return []
+
+    def _listeners(self) -> list[Listener]:
+        feeds_of: dict[Engine, list[Feed]] = {}
+        direct = self.settings.listen_url and create_engine(self.settings.listen_url)
+        for feed in self._claimer.feeds:
+            feeds_of.setdefault(direct or feed.definition.binds.engine, []).append(feed)
+        return [Listener(*each, self._claimer, self._leases) for each in feeds_of.items()]
+
+    def _hooks(self, feed: Feed, handler: Handler) -> list[AroundHook]:
+        """The worker's own hooks. Most handlers get none, which keeps them on the fast path."""
+        return [self._vitals.timing] if handler.timeout else []
+
+    def _prepare_handlers(self, stack: ExitStack, loop: asyncio.AbstractEventLoop | None) -> None:
+        claimer, upkeep, shares_event_loop = self._claimer, self._upkeep, loop is not None
+        used_engines = {engine: {engine} for engine in claimer.links}
         stack.callback(claimer.threads.close)
         all_sessions = []
         for feed in claimer.feeds:
@@ -142,18 +208,27 @@ class Worker:
             all_sessions.append(sessions)
             kinds = {handler.is_async for handler in definition.handlers.values()}
             factories = {is_async: sessions.factory(is_async=is_async) for is_async in kinds}
+            for open_session in factories.values():
+                used = sync_session(open_session()).get_bind(definition.columns.mapper)
+                used_engines[definition.binds.engine].add(used.engine)
             claimer.runners[feed] = {
                 name: Runner(
                     definition.columns,
                     handler,
-                    definition.around,
+                    [*self._hooks(feed, handler), *definition.around],
                     factories[handler.is_async],
                     on_enqueue=feed.hint,
                 )
                 for name, handler in definition.handlers.items()
             }
+        for engine, engines in used_engines.items():
+            for each in engines:
+                tracking.track(each)
+            upkeep.stall_watches[engine].dialects = {each.dialect for each in engines}
+            # What ended the claimer's connection has most likely ended the handlers' too.
+            claimer.links[engine].on_reconnect = partial(_expire_pools, engines)
         if any(h.is_async for each in self._definitions for h in each.handlers.values()):
-            used_loop = loop or stack.enter_context(own_event_loop())
+            self._vitals.loop = used_loop = loop or stack.enter_context(own_event_loop())
             claimer.tasks = LoopExecutor(used_loop, claimer.run_ended)
             stack.callback(_close_on, used_loop, claimer.tasks, all_sessions)
 
@@ -165,20 +240,6 @@ class Worker:
             self.stop(now=True)
             raise
 
-    @contextmanager
-    def _stopping_on_signals(self) -> Iterator[None]:
-        received: list[int] = []
-
-        def on_signal(number: int, _: object) -> None:
-            self.stop(now=bool(received))
-            received.append(number)
-
-        with ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    stack.callback(signal.signal, number, signal.signal(number, on_signal))
-            yield
-
 
 @contextmanager
 def _running(services: Sequence[Service]) -> Iterator[None]:
@@ -186,7 +247,14 @@ def _running(services: Sequence[Service]) -> Iterator[None]:
         for service in services:
             service.start()
             stack.callback(service.stop)
+        for service in services:  # so that they all stop at the same time
+            stack.callback(service.ask_to_stop)
         yield
+
+
+def _expire_pools(engines: set[Engine]) -> None:
+    for engine in engines:
+        tracking.expire_pool(engine)
 
 
 def _close_on(

@@ -1,0 +1,70 @@
+"""Trying again when the database is away, and saying so without giving secrets away."""
+
+import logging
+import re
+import time
+from collections.abc import Callable
+
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
+
+from sqla_queue.errors import QueueError
+from sqla_queue.operations.sqlstate import is_about_availability, is_about_locks, sqlstate
+
+logger = logging.getLogger("sqla_queue.worker")
+
+LONGEST_PAUSE = 1.0
+_REMIND_EVERY = 30.0
+# libpq gives no code for errors that come while connecting.
+_REFUSED_LOGIN = re.compile(r'authentication failed|no password supplied|" does not exist')
+# A URL's credentials, or what is left of them in a host's name after an unescaped @.
+_CREDENTIALS = re.compile(r"""[^\s'"]+@""")
+
+
+def is_transient(error: BaseException) -> bool:
+    """May the same thing succeed later, with nothing changed on our side?"""
+    if sqlstate(error):
+        return is_about_availability(error) or is_about_locks(error)
+    if isinstance(error, DBAPIError) and error.connection_invalidated:
+        return True
+    is_unreachable = isinstance(error, OperationalError | InterfaceError | OSError)
+    return is_unreachable and not _REFUSED_LOGIN.search(brief(error))
+
+
+def brief(error: BaseException) -> str:
+    """The first line of an error, with no statement, parameters or credentials."""
+    original = error.orig if isinstance(error, DBAPIError) else error
+    line = str(original).strip().partition("\n")[0] or type(original).__name__
+    return _CREDENTIALS.sub("***@", line)
+
+
+def _is_mendable(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, QueueError)
+
+
+def reconnecting(
+    what: str,
+    stop: Callable[[], bool],
+    *,
+    when: Callable[[BaseException], bool] = _is_mendable,
+) -> Retrying:
+    """Retries with jitter until `stop()` is true, and then raises the last error."""
+    warn_at = 0.0
+
+    def warn(state: RetryCallState) -> None:
+        nonlocal warn_at
+        error = state.outcome and state.outcome.exception()
+        is_routine = error and is_about_locks(error) and state.attempt_number < 5
+        if error and not is_routine and time.monotonic() >= warn_at:
+            warn_at = time.monotonic() + _REMIND_EVERY
+            is_unexpected = not (is_transient(error) or isinstance(error, DBAPIError))
+            message = "The %s failed and will try again: %s"
+            logger.warning(message, what, brief(error), exc_info=error if is_unexpected else None)
+
+    return Retrying(
+        retry=retry_if_exception(when),
+        wait=wait_random_exponential(multiplier=0.05, max=LONGEST_PAUSE),
+        stop=lambda _: stop(),
+        before_sleep=warn,
+        reraise=True,
+    )

@@ -1,0 +1,79 @@
+"""Finding an application's connections that wait for an answer that will never come.
+
+A handler's query may rightly take hours, so time alone proves nothing. But if the client is still
+waiting while the server has long had nothing to do for it, the connection is half-open.
+"""
+
+import selectors
+import time
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from sqlalchemy import Dialect
+
+from sqla_queue.connections import drivers, tracking
+from sqla_queue.connections.deadline import cut
+from sqla_queue.connections.link import Link
+from sqla_queue.connections.retrying import logger
+from sqla_queue.operations import backends
+
+_LOOK_EVERY = 0.5
+_LOOKS = 7
+
+
+class _Waiter(NamedTuple):
+    dialect: Dialect
+    connection: Any
+    since: float
+    looks: int
+
+
+class StallWatch:
+    """A chore that cuts such connections, so that their handlers get an error."""
+
+    def __init__(self) -> None:
+        self.dialects: Collection[Dialect] = ()
+        self._waiters: dict[int, _Waiter] = {}
+
+    def __call__(self, link: Link) -> float:
+        now, before, self._waiters = time.monotonic(), self._waiters, {}
+        for dialect in self.dialects:
+            for connection in tracking.direct_connections(dialect):
+                if pid := _waiting_pid(dialect, connection):
+                    seen = before.get(pid) or _Waiter(dialect, connection, now, 0)
+                    self._waiters[pid] = seen._replace(looks=seen.looks + 1)
+        if suspects := [pid for pid, each in self._waiters.items() if each.looks >= _LOOKS]:
+            self._examine(link, suspects)
+        return _LOOK_EVERY
+
+    def _examine(self, link: Link, suspects: list[int]) -> None:
+        with link.statement() as connection:
+            idle = backends.idle_seconds(connection, suspects)
+            for pid in suspects:
+                waiter = self._waiters.pop(pid)
+                is_forgotten = pid not in idle or idle[pid] >= time.monotonic() - waiter.since - 1
+                if is_forgotten and _cut_if_silent(waiter):
+                    logger.warning("Closed a connection whose answer never came (backend %d)", pid)
+                    if pid in idle:  # it may hold locks
+                        backends.terminate(connection, pid)
+
+
+def _waiting_pid(dialect: Dialect, connection: Any) -> int | None:
+    try:
+        is_waiting = drivers.is_awaiting_reply(dialect, connection)
+        return drivers.backend_pid(dialect, connection) if is_waiting else None
+    except Exception:  # its own thread has just closed it
+        return None
+
+
+def _cut_if_silent(waiter: _Waiter) -> bool:
+    if not _waiting_pid(waiter.dialect, waiter.connection):
+        return False
+    handle = drivers.duplicate_socket(waiter.dialect, waiter.connection)
+    with handle, selectors.DefaultSelector() as selector:
+        selector.register(handle, selectors.EVENT_READ | selectors.EVENT_WRITE)
+        # With something to read or still more to send, it is only slow.
+        if [ready for _, ready in selector.select(0)] != [selectors.EVENT_WRITE]:
+            return False
+        cut(handle)
+    return True

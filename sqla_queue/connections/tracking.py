@@ -1,0 +1,120 @@
+"""Following the connections of an application's engine, and of the copies made of it."""
+
+import os
+import secrets
+import time
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from sqlalchemy import Dialect, Engine, Pool, event
+from sqlalchemy.pool import ConnectionPoolEntry, PoolProxiedConnection
+
+from sqla_queue.connections import drivers
+
+CONNECT_TIMEOUT = 3
+
+in_worker: ContextVar[bool] = ContextVar("sqla_queue.in_worker", default=False)
+"""Where this is true, connecting has a deadline even if the application gave it none."""
+
+KEEPALIVES = {
+    "tcp_keepalives_idle": "10",
+    "tcp_keepalives_interval": "5",
+    "tcp_keepalives_count": "3",
+}
+"""So that the server lets go of a client whose host is gone, and of its locks."""
+
+_IS_POOLED = "sqla_queue.is_pooled"
+_IS_MARKED = "sqla_queue.is_marked"
+_RUN = secrets.token_hex(4)  # in containers, every run has the same process id
+_engines: WeakSet[Engine] = WeakSet()
+_entries: WeakKeyDictionary[Dialect, WeakSet[ConnectionPoolEntry]] = WeakKeyDictionary()
+_inherited_pools: list[Pool] = []
+
+
+class _OurTimeout(int):
+    """Tells our default from the application's own setting."""
+
+
+def track(engine: Engine) -> None:
+    """Make an engine fit for poolers and for fork(). Calling it again changes nothing."""
+    dialect = engine.dialect
+    if dialect in _entries:
+        return
+    _entries[dialect] = WeakSet()
+    _engines.add(engine)
+    event.listen(engine, "do_connect", _limit_connecting, insert=True)
+    event.listen(engine.pool, "connect", _examine_new, insert=True)
+    event.listen(engine.pool, "checkout", _on_checkout, insert=True)
+
+
+def is_pooled(connection: ConnectionPoolEntry | PoolProxiedConnection) -> bool:
+    """Does it lead to a pooler, such as PgBouncer, and not straight to PostgreSQL?"""
+    return bool(connection.info.get(_IS_POOLED))
+
+
+def direct_connections(dialect: Dialect) -> list[Any]:
+    """The open connections of an engine and its copies that lead straight to PostgreSQL."""
+    references = _entries[dialect].data.copy()  # type: ignore[attr-defined]  # atomic
+    entries = [entry for reference in references if (entry := reference())]
+    connections = [entry.dbapi_connection for entry in entries if not is_pooled(entry)]
+    return [connection for connection in connections if connection is not None]
+
+
+def handlers_name() -> str:
+    """The `application_name` of this process's handlers, unless the application sets its own."""
+    return f"sqla_queue handler {os.getpid()} {_RUN}"
+
+
+def expire_pool(engine: Engine) -> None:
+    """Have each of its present connections replaced when it is next checked out."""
+    engine.pool._invalidate_time = time.time()
+
+
+def _limit_connecting(dialect: Dialect, _: object, __: object, arguments: dict[str, Any]) -> None:
+    name = drivers.connect_timeout_argument(dialect)
+    if in_worker.get():
+        if "PGCONNECT_TIMEOUT" not in os.environ:
+            arguments.setdefault(name, _OurTimeout(CONNECT_TIMEOUT))
+    elif isinstance(arguments.get(name), _OurTimeout):  # older SQLAlchemy reuses the dict
+        arguments.pop(name, None)
+
+
+def _examine_new(connection: Any, entry: Any) -> None:
+    dialect = entry._ConnectionRecord__pool._dialect
+    entry.info[_IS_POOLED] = drivers.leads_to_pooler(dialect, connection)
+    if is_pooled(entry):
+        drivers.stop_preparing(dialect, connection)
+    _entries[dialect].add(entry)
+
+
+def _on_checkout(connection: Any, entry: ConnectionPoolEntry, _: object) -> None:
+    info = entry.info
+    if _IS_POOLED not in info:  # it was opened before the engine was tracked
+        _examine_new(connection, entry)
+    if in_worker.get() and _IS_MARKED not in info and not info[_IS_POOLED]:
+        _mark(connection)
+        info[_IS_MARKED] = True
+
+
+def _mark(connection: Any) -> None:
+    """Let the server and other workers end its transaction if this process is cut off."""
+    defaults = {**KEEPALIVES, "application_name": handlers_name()}
+    rows = ", ".join(f"('{name}', '{value}')" for name, value in defaults.items())
+    cursor = connection.cursor()
+    cursor.execute(
+        f"SELECT set_config(name, value, false) FROM (VALUES {rows}) AS ours (name, value) "
+        "JOIN pg_catalog.pg_settings USING (name) WHERE source = 'default'"
+    )
+    cursor.close()
+    connection.commit()
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        _inherited_pools.append(engine.pool)  # kept, as closing would end the parent's sessions
+        engine.pool = engine.pool.recreate()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,63 @@
+"""Whether a worker is getting anywhere, which is more than its process being alive."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from sqla_queue.handling.context import JobContext
+from sqla_queue.worker.service import Service
+
+STALLED_AFTER = 10.0
+LOOP_BLOCKED_AFTER = 30.0
+
+
+@dataclass(frozen=True)
+class Health:
+    """True if there are no problems."""
+
+    problems: list[str]
+
+    def __bool__(self) -> bool:
+        return not self.problems
+
+
+class Vitals:
+    """Does no I/O, so any thread may ask at any time."""
+
+    def __init__(self, concurrency: int) -> None:
+        self.services: Sequence[Service] = ()
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self._concurrency = concurrency
+        self._timed: set[JobContext[Any]] = set()
+        self._loop_asked_at: float | None = None
+
+    @contextmanager
+    def timing(self, context: JobContext[Any]) -> Iterator[None]:
+        """A hook for handlers that have a timeout."""
+        self._timed.add(context)
+        try:
+            yield
+        finally:
+            self._timed.discard(context)
+
+    def problems(self) -> list[str]:
+        now, problems = time.monotonic(), []
+        for service in self.services:
+            if (stalled := now - service.stepped_at) > STALLED_AFTER:
+                reason = f": {service.trouble}" if service.trouble else ""
+                problems.append(f"its {service.name} has been stuck for {stalled:.0f} s{reason}")
+        if sum(context.timed_out for context in list(self._timed)) >= self._concurrency:
+            problems.append("every slot is held by a job that is past its timeout")
+        if (blocked := self._loop_blocked_for(now)) > LOOP_BLOCKED_AFTER:
+            problems.append(f"its event loop has been blocked for {blocked:.0f} s")
+        return problems
+
+    def _loop_blocked_for(self, now: float) -> float:
+        asked_at = self._loop_asked_at
+        if asked_at is None and self.loop and not self.loop.is_closed():
+            self._loop_asked_at = now
+            self.loop.call_soon_threadsafe(setattr, self, "_loop_asked_at", None)
+        return 0.0 if asked_at is None else now - asked_at

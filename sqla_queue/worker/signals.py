@@ -1,0 +1,29 @@
+"""Stopping on SIGTERM and SIGINT."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+@contextmanager
+def stopping_on_signals(stop: Callable[[bool], None]) -> Iterator[None]:
+    """Call `stop(False)` on the first signal, and `stop(True)` on any later one."""
+    received: list[int] = []
+    pid = os.getpid()
+
+    def on_signal(number: int, _: object) -> None:
+        if os.getpid() != pid:  # a process that a handler forked has inherited this function
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        received.append(number)
+        stop(len(received) > 1)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                stack.callback(signal.signal, number, signal.signal(number, on_signal))
+        yield
