@@ -1,0 +1,118 @@
+"""The application that every producer and worker process of a run imports."""
+
+import asyncio
+import os
+import sys
+import threading
+import time
+
+from sqlalchemy import create_engine, func, select
+
+from sqla_queue import Abort, AsyncContext, Context, JobQueue, Limit, RowQueue
+from tests.chaos import workload
+from tests.chaos.ledger import Ledger
+from tests.chaos.tables import Effect, Job, Parcel, Receipt
+
+NAME = os.environ["CHAOS_NAME"]
+WITHOUT = os.environ["CHAOS_WITHOUT"]
+_PAUSE = 0.01  # so that faults find jobs in mid-run, and runs that could overlap do
+
+ledger = Ledger(os.environ["CHAOS_LEDGER"])
+engine = create_engine(os.environ["CHAOS_URL"], pool_size=workload.CONCURRENCY)
+
+
+def flow_control(**options):
+    return {} if WITHOUT == "flow-control" else options
+
+
+def end_with_parent():
+    def watch():
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+jobs = JobQueue(Job, engine, **flow_control(fair_by=Job.tenant_id))
+parcels = RowQueue(Parcel, engine)
+
+
+def _write(ctx, kind, number):
+    started = ledger.started(number)
+    time.sleep(_PAUSE)
+    ctx.session.add(Effect(kind=kind, number=number, started=started))
+
+
+@jobs.task
+def plain(number: int):
+    ledger.started(number)
+
+
+@jobs.task
+async def plain_async(number: int):
+    ledger.started(number)
+
+
+@jobs.task(backoff=0.1)
+def flaky(ctx: Context, number: int):
+    if ctx.attempt == 1:
+        raise ValueError("The first attempt always fails")
+    ledger.started(number)
+
+
+@jobs.task(backoff=0.1)
+def write(ctx: Context, number: int, kind: str):
+    _write(ctx, kind, number)
+    if kind == "serial" and number % 7 == 0 and ctx.attempt == 1:
+        ctx.session.flush()
+        raise ValueError("A retry must keep its place in line")
+
+
+@jobs.task(backoff=0.1)
+async def write_async(ctx: AsyncContext, number: int):
+    started = ledger.started(number)
+    await asyncio.sleep(_PAUSE)
+    ctx.session.add(Effect(kind="write_async", number=number, started=started))
+
+
+@parcels.handler(backoff=0.1)
+def deliver(ctx: Context, parcel: Parcel):
+    _write(ctx, "row", parcel.number)
+
+
+@jobs.task(backoff=0.1, **flow_control(limit=Limit(running=workload.RUNNING_LIMIT)))
+def capped(ctx: Context, number: int):
+    _write(ctx, "capped", number)
+
+
+@jobs.task(backoff=0.1, **flow_control(limit=Limit(rate=workload.RATE, per=workload.RATE_PER)))
+def paced(ctx: Context, number: int):
+    _write(ctx, "paced", number)
+
+
+@jobs.batch_task(size=workload.BATCH_SIZE, backoff=0.1)
+def store(ctx: Context, items: list[tuple[int, bool]]):
+    for number, _ in items:
+        started = ledger.started(number)
+        ctx.session.add(Effect(kind="item", number=number, started=started, seen=len(items)))
+    ctx.session.flush()
+    if any(is_bad for _, is_bad in items):
+        raise Abort("A bad item")
+
+
+@jobs.task(backoff=0.1)
+def refresh(ctx: Context, key: int):
+    started = time.time()
+    seen = ctx.session.scalar(select(func.count()).where(Receipt.unique_key == key))
+    ctx.session.add(Effect(kind="unique", number=ctx.job_id, started=started, key=key, seen=seen))
+
+
+@jobs.task(cron="* * * * * *", backoff=0.1)
+def tick(ctx: Context):
+    ledger.note("ticks", job=ctx.job_id, due=ctx.run_at.timestamp())
+    ctx.session.add(Effect(kind="tick", number=ctx.job_id, started=time.time()))
+
+
+@jobs.task(name=f"roll call of {NAME}")
+def answer():
+    ledger.note("answers", name=NAME)

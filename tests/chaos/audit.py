@@ -1,0 +1,88 @@
+"""Holding a run against the four promises, and against the rules of flow control."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
+
+from tests.chaos import flow_audit, workload
+from tests.chaos.evidence import Evidence
+
+_DEAD = """
+    SELECT task, last_error FROM jobs
+    WHERE status = 'dead' AND NOT (task = 'store' AND payload::text LIKE '%true%')
+    UNION ALL SELECT 'parcel', queue_last_error FROM parcels WHERE queue_status = 'dead'
+"""
+
+
+@dataclass
+class Report:
+    figures: dict
+    faults: Counter
+    resumptions: list
+    """Seconds from each return of the server to the first accepted run that began after it."""
+    findings: dict
+    """For each thing that must not happen, the cases of it."""
+
+    @property
+    def failures(self):
+        return {name: cases[:5] for name, cases in self.findings.items() if cases}
+
+    def __str__(self):
+        rows = {**self.figures, "faults": self.faults.total()}
+        rows |= {f"  {kind.replace('_', ' ')}": n for kind, n in sorted(self.faults.items())}
+        if self.resumptions:
+            rows["most seconds from the server's return to work"] = round(max(self.resumptions), 2)
+        rows |= {name: len(cases) for name, cases in self.findings.items()}
+        lines = [f"{name:<52}{value:>12,}" for name, value in rows.items()]
+        return "\n".join(lines + [f"FAILED {name}: {c}" for name, c in self.failures.items()])
+
+
+def audit(ledger, query, plan, *, stuck, silent, seconds):
+    evidence = Evidence(ledger, query)
+    effects = list(chain.from_iterable(evidence.effects.values()))
+    written = Counter((effect.kind, effect.number) for effect in effects)
+    owed = set(chain.from_iterable(evidence.owed.values()))
+    faults = Counter(entry["kind"] for entry in ledger.entries("faults"))
+    findings = {
+        "lost": _lost(evidence, written),
+        "stuck": stuck,
+        "doubled effects": [job for job, times in written.items() if times > 1],
+        "jobs from rolled-back transactions": sorted(evidence.starts.keys() - owed),
+        "dead without cause": query(_DEAD),
+        "workers that never came back": silent,
+        "faults that never struck": list(Counter(f.__name__ for f in plan.faults) - faults),
+        **flow_audit.findings(evidence, has_faults=bool(plan.faults)),
+    }
+    events = evidence.events
+    in_doubt = events["begun"].keys() - events["committed"].keys() - events["rolled back"].keys()
+    figures = {
+        "seconds": round(seconds),
+        "jobs committed": len(owed),
+        "  writing through ctx.session": len(owed)
+        - sum(len(evidence.owed[kind]) for kind in workload.WITHOUT_SESSION),
+        "  started more than once": sum(len(starts) > 1 for starts in evidence.starts.values()),
+        "unique jobs": len(evidence.effects["unique"]),
+        "cron ticks": len(evidence.effects["tick"]),
+        "transactions committed": len(evidence.committed),
+        "  without the producer hearing of it": len(in_doubt & evidence.receipts),
+        "transactions rolled back": len(events["rolled back"]),
+        "transactions broken off": len(in_doubt - evidence.receipts),
+        "processes that exited by themselves": len(ledger.entries("exits")),
+    }
+    resumptions = [_resumption(effects, entry["at"]) for entry in ledger.entries("returns")]
+    return Report(figures, faults, resumptions, findings)
+
+
+def _lost(evidence, written):
+    def has_run(kind, number):
+        if kind in workload.WITHOUT_SESSION or kind == "bad_item":
+            return number in evidence.starts
+        return (kind, number) in written
+
+    owed = ((kind, number) for kind, numbers in evidence.owed.items() for number in numbers)
+    return [job for job in owed if not has_run(*job)]
+
+
+def _resumption(effects, returned):
+    later = (effect.written for effect in effects if effect.started > returned)
+    return min(later, default=float("inf")) - returned

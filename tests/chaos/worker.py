@@ -1,0 +1,31 @@
+"""A worker process of a run."""
+
+import logging
+import sys
+
+from sqla_queue import Status, Worker
+from sqla_queue.operations import outcomes
+from sqla_queue.sql import elements
+from tests.chaos import app, workload
+
+
+def take_out_fencing():
+    """Make this a worker that takes a job for its own for as long as it runs it."""
+    fenced, complete = elements.fenced, outcomes.complete
+    for name, module in list(sys.modules.items()):
+        if name.startswith("sqla_queue.sql.") and getattr(module, "fenced", None) is fenced:
+            module.fenced = elements.same_row
+
+    def complete_regardless(connection, c, claims, *arguments, **options):
+        complete(connection, c, claims, *arguments, **options)
+        return {claim.key: Status.DONE for claim in claims}
+
+    outcomes.complete = complete_regardless
+
+
+if __name__ == "__main__":
+    app.end_with_parent()
+    logging.basicConfig(level=logging.INFO, format="%(created).3f %(levelname)s %(message)s")
+    if app.WITHOUT == "fencing":
+        take_out_fencing()
+    Worker(app.jobs, app.parcels, concurrency=workload.CONCURRENCY, lease=workload.LEASE).run()
