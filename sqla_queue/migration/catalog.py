@@ -1,0 +1,78 @@
+"""What the database knows and SQLAlchemy's reflection leaves out."""
+
+from typing import Any
+
+from alembic.autogenerate.api import AutogenContext
+from sqlalchemy import CursorResult, Table, text
+
+from sqla_queue.migration.steps import PREPARER, escape_colons
+
+# History is known by its shape, because the model that declared it may be gone.
+_HISTORY_PARTITIONS = """
+WITH RECURSIVE partitions(oid) AS (
+    SELECT inhrelid FROM pg_inherits JOIN pg_class parent ON parent.oid = inhparent
+    WHERE parent.relkind = 'p' AND right(parent.relname, 8) = '_history'
+      AND pg_get_partkeydef(parent.oid) = 'RANGE (finished_at)'
+      AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = parent.oid AND attname = 'claimed_by')
+    UNION
+    SELECT inhrelid FROM pg_inherits JOIN partitions ON partitions.oid = inhparent
+)
+SELECT nspname, relname, pg_table_is_visible(pg_class.oid)
+FROM partitions JOIN pg_class USING (oid) JOIN pg_namespace ON pg_namespace.oid = relnamespace
+"""
+_STORAGE = """
+SELECT prefix || option_name AS name, option_value AS value
+FROM pg_class main,
+     LATERAL (VALUES ('', main.oid), ('toast.', main.reltoastrelid)) AS parts(prefix, oid)
+     JOIN pg_class part USING (oid),
+     pg_options_to_table(part.reloptions)
+WHERE main.oid = to_regclass(:table)
+"""
+_PARTITIONING = """
+SELECT pg_get_partkeydef(partrelid) AS key, partdefid <> 0 AS has_default
+FROM pg_partitioned_table WHERE partrelid = to_regclass(:table)
+"""
+_INVALID_INDEXES = """
+SELECT relname FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid
+WHERE indrelid = to_regclass(:table) AND NOT indisvalid
+"""
+
+
+class Catalog:
+    """Only reads, so `alembic check` needs no more rights than it had."""
+
+    def __init__(self, context: AutogenContext) -> None:
+        assert context.connection is not None
+        self._connection = context.connection
+
+    def history_partitions(self) -> set[tuple[str | None, str]]:
+        """Schemas and names, whoever made them. One on the search path is also under `None`."""
+        rows = self._connection.execute(text(_HISTORY_PARTITIONS)).all()
+        visible = {(None, name) for _, name, is_visible in rows if is_visible}
+        return {(schema, name) for schema, name, _ in rows} | visible
+
+    def storage(self, table: Table) -> dict[str, str]:
+        return {row.name: row.value for row in self._about(table, _STORAGE)}
+
+    def partition_key(self, table: Table) -> str | None:
+        key: str | None = self._about(table, _PARTITIONING).scalar()
+        return key
+
+    def lacks_default_partition(self, table: Table) -> bool:
+        return any(not row.has_default for row in self._about(table, _PARTITIONING).all())
+
+    def invalid_indexes(self, table: Table) -> set[str]:
+        return set(self._about(table, _INVALID_INDEXES).scalars())
+
+    def means_the_same(self, table: Table, one: str, other: str) -> bool:
+        """PostgreSQL respells the expressions that it stores, so have it respell both."""
+        return one == other or self._plan(table, one) == self._plan(table, other)
+
+    def _plan(self, table: Table, expression: str) -> list[str]:
+        query = f"SELECT {expression} FROM ONLY {PREPARER.format_table(table)}"
+        explain = text(escape_colons(f"EXPLAIN (VERBOSE, COSTS OFF) {query}"))
+        lines = self._connection.scalars(explain)
+        return [line for line in lines if line.lstrip().startswith("Output:")]
+
+    def _about(self, table: Table, query: str) -> CursorResult[Any]:
+        return self._connection.execute(text(query), {"table": PREPARER.format_table(table)})

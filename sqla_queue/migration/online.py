@@ -1,0 +1,108 @@
+"""Building the library's indexes on a table that is in use.
+
+CREATE INDEX CONCURRENTLY commits whatever came before it, while the revision is stamped only at
+its end. So the builds and the columns they need go first, in a form that can run twice. All the
+rest, the application's own operations included, follows in one transaction with the stamp.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+
+from alembic.operations.ops import (
+    AddColumnOp,
+    CreateIndexOp,
+    DropColumnOp,
+    DropIndexOp,
+    MigrateOperation,
+    UpgradeOps,
+)
+from sqlalchemy import Table
+from sqlalchemy.schema import conv
+
+from sqla_queue.migration.catalog import Catalog
+from sqla_queue.migration.indexes import columns_used, is_declared_by_library, is_named_like_ours
+from sqla_queue.migration.steps import PREPARER, Autocommit, Step, execute
+from sqla_queue.migration.tables import QueueTable, is_library_column
+from sqla_queue.schema.naming import suffixed
+
+Operations = list[MigrateOperation]
+
+
+def rearrange(catalog: Catalog, upgrade: UpgradeOps, table: QueueTable) -> None:
+    if table.create or table.drop or not table.modify:
+        return
+    moved = _index_work(table)
+    # PostgreSQL cannot build an index of a partitioned table concurrently.
+    if not moved or catalog.partition_key(table.table):
+        return
+    table.modify.ops = [operation for operation in table.changes if operation not in moved]
+    if table.modify.is_empty():
+        upgrade.ops.remove(table.modify)
+    moved = _without_leftovers(moved)
+    first, last = _split(table.table, moved)
+    first_back, last_back = _split(table.table, [each.reverse() for each in reversed(moved)])
+    upgrade.ops[:] = [Step(first, last_back), *upgrade.ops, Step(last, first_back)]
+
+
+def _index_work(table: QueueTable) -> Operations:
+    """The operations on the library's indexes, and on the columns that come and go with them."""
+    declared = {index.name: is_declared_by_library(index) for index in table.table.indexes}
+    indexes = {
+        operation: index
+        for operation in table.changes
+        if isinstance(operation, CreateIndexOp | DropIndexOp)
+        and declared.get((index := operation.to_index()).name, is_named_like_ours(index))
+    }
+    used = {name for index in indexes.values() for name in columns_used(index)}
+    columns: Operations = [
+        operation
+        for operation in table.changes
+        if isinstance(operation, AddColumnOp | DropColumnOp)
+        and ((name := operation.to_column().name) in used or is_library_column(table.role, name))
+    ]
+    return [*indexes, *columns] if indexes else []
+
+
+def _without_leftovers(operations: Operations) -> Operations:
+    """A failed replacement leaves its stand-in behind, which the next build clears away itself."""
+    stand_ins = {_stand_in(each) for each in operations if isinstance(each, CreateIndexOp)}
+    return [
+        each
+        for each in operations
+        if not (isinstance(each, DropIndexOp) and each.index_name in stand_ins)
+    ]
+
+
+def _split(table: Table, operations: Sequence[MigrateOperation]) -> tuple[Operations, Operations]:
+    """What goes before the revision's other operations, and what goes after them."""
+    dropped = [each.index_name for each in operations if isinstance(each, DropIndexOp)]
+    first: Operations = []
+    builds: Operations = []
+    last: Operations = [_drop(table, name) for name in dropped]
+    for operation in operations:
+        if isinstance(operation, AddColumnOp):
+            column = operation.column
+            first.append(AddColumnOp(table.name, column, schema=table.schema, if_not_exists=True))
+        elif isinstance(operation, DropColumnOp):
+            last.append(operation)
+        elif isinstance(operation, CreateIndexOp):
+            build = copy(operation)
+            build.kw = {**operation.kw, "postgresql_concurrently": True}
+            if operation.index_name in dropped:  # the old index serves until the new one is ready
+                build.index_name = _stand_in(operation)
+                last.append(_rename(table, build.index_name, str(operation.index_name)))
+            builds += [_drop(table, str(build.index_name), postgresql_concurrently=True), build]
+    return [*first, Autocommit(builds)] if builds else first, last
+
+
+def _stand_in(operation: CreateIndexOp) -> str:
+    return conv(suffixed(str(operation.index_name), "next"))
+
+
+def _drop(table: Table, name: str, **options: bool) -> DropIndexOp:
+    return DropIndexOp(conv(name), table.name, schema=table.schema, if_exists=True, **options)  # type: ignore[arg-type]
+
+
+def _rename(table: Table, old: str, new: str) -> MigrateOperation:
+    qualified = PREPARER.format_table(table, name=old)
+    return execute(f"ALTER INDEX {qualified} RENAME TO {PREPARER.quote(new)}")

@@ -1,0 +1,94 @@
+"""Building blocks of a revision. Each is written out as plain Alembic operations."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+from alembic.autogenerate import renderers
+from alembic.autogenerate.api import AutogenContext
+from alembic.autogenerate.render import render_op
+from alembic.operations.ops import ExecuteSQLOp, MigrateOperation, OpContainer, UpgradeOps
+from sqlalchemy.dialects.postgresql.base import PGDialect
+from sqlalchemy.schema import ExecutableDDLElement
+
+from sqla_queue.migration.tables import QueueTable
+
+# No driver's dialect: it would double percent signs, and `op.execute()` does so again.
+DIALECT = PGDialect(paramstyle="named")  # type: ignore[no-untyped-call]
+PREPARER = DIALECT.identifier_preparer
+
+# Under "alembic", because the stock env.py switches off the loggers that alembic.ini doesn't name.
+logger = logging.getLogger("alembic.sqla_queue")
+
+_LIKE_A_PARAMETER = re.compile(r"(?<![:\w]):(?=\w)")
+
+
+class Step(OpContainer):
+    """Operations, and others that stand at the mirrored place in the downgrade."""
+
+    def __init__(
+        self, forward: Sequence[MigrateOperation] = (), backward: Sequence[MigrateOperation] = ()
+    ) -> None:
+        super().__init__(forward)
+        self.backward = backward
+
+    def reverse(self) -> "Step":
+        return Step(self.backward, self.ops)
+
+
+class Autocommit(OpContainer):
+    """Operations that cannot run inside a transaction."""
+
+
+class Imports(OpContainer):
+    """Modules for the head of the revision."""
+
+    def __init__(self, modules: set[str]) -> None:
+        super().__init__()
+        self.modules = modules
+
+
+def escape_colons(sql: str) -> str:
+    return _LIKE_A_PARAMETER.sub(r"\\:", sql)
+
+
+def execute(statement: str | ExecutableDDLElement) -> ExecuteSQLOp:
+    sql = statement if isinstance(statement, str) else str(statement.compile(dialect=DIALECT))
+    return ExecuteSQLOp(escape_colons(sql))
+
+
+def after_creating(upgrade: UpgradeOps, table: QueueTable, operation: MigrateOperation) -> None:
+    """Let `operation` follow the table's creation, be that in the upgrade or in the downgrade."""
+    if table.create:
+        upgrade.ops.insert(upgrade.ops.index(table.create) + 1, Step(forward=[operation]))
+    elif table.drop:
+        upgrade.ops.insert(upgrade.ops.index(table.drop), Step(backward=[operation]))
+
+
+@renderers.dispatch_for(Step)
+def _render_step(context: AutogenContext, step: OpContainer) -> list[str]:
+    return [line for operation in step.ops for line in render_op(context, operation)]
+
+
+@renderers.dispatch_for(Imports)
+def _render_imports(context: AutogenContext, imports: Imports) -> list[str]:
+    context.imports.update(f"import {module}" for module in imports.modules)
+    return []
+
+
+@renderers.dispatch_for(Autocommit)
+def _render_autocommit(context: AutogenContext, block: Autocommit) -> list[str]:
+    if context.migration_context._in_external_transaction:
+        logger.warning(
+            "This revision builds indexes concurrently, which it cannot do in the transaction that "
+            "env.py has open. There, use engine.connect() instead of engine.begin(), and call "
+            "connection.commit() before context.configure()"
+        )
+    prefix = context.opts["alembic_module_prefix"] or ""
+    return [
+        "# Builds without blocking writers. The block commits what came before it, so keep that",
+        "# safe to run twice. It fails if env.py holds a transaction of its own open.",
+        f"with {prefix}get_context().autocommit_block():",
+        *_render_step(context, block),
+        "",  # ends the indentation
+    ]

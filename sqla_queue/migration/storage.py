@@ -1,0 +1,46 @@
+"""Storage settings, which Alembic neither writes nor compares."""
+
+from alembic.operations.ops import UpgradeOps
+
+from sqla_queue.migration.catalog import Catalog
+from sqla_queue.migration.steps import PREPARER, Step, after_creating, execute
+from sqla_queue.migration.tables import QueueTable
+from sqla_queue.schema.storage import SetStorage, storage_settings
+
+_BOOLEANS = {"on": "true", "yes": "true", "off": "false", "no": "false"}
+
+
+def complete(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:
+    table = queue_table.table
+    if queue_table.drop:  # only 2.1 reflects them, and only 2.1 could run such a downgrade
+        queue_table.drop.table_kw.pop("postgresql_with", None)
+    if queue_table.create or queue_table.drop:
+        if settings := storage_settings(table) if queue_table.create else catalog.storage(table):
+            after_creating(upgrade, queue_table, execute(SetStorage(table, settings)))
+    elif queue_table.is_declared and queue_table.role != "rows":
+        _compare(catalog, upgrade, queue_table)
+
+
+def _compare(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:
+    """A setting that neither the library nor the model names is the administrator's, and stays."""
+    table = queue_table.table
+    own = table.dialect_kwargs.get("postgresql_with") or {}
+    found = catalog.storage(table)
+    changed = {
+        name: _spelled(value)
+        for name, value in (storage_settings(table) | own).items()
+        if name not in found or _spelled(found[name]) != _spelled(value)
+    }
+    if not changed:
+        return
+    backward = []
+    if previous := {name: found[name] for name in changed if name in found}:
+        backward.append(execute(SetStorage(table, previous)))
+    if new := ", ".join(name for name in changed if name not in found):
+        backward.append(execute(f"ALTER TABLE {PREPARER.format_table(table)} RESET ({new})"))
+    upgrade.ops.append(Step([execute(SetStorage(table, changed))], backward))
+
+
+def _spelled(value: object) -> str:
+    text = "true" if value is None else str(value).lower()
+    return _BOOLEANS.get(text, text)
