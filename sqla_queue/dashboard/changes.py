@@ -1,0 +1,67 @@
+"""What a form can ask for. The guard has by now made sure that it may."""
+
+from collections.abc import Callable
+from functools import partial
+from urllib.parse import quote, unquote
+
+from starlette.datastructures import QueryParams
+from starlette.responses import RedirectResponse, Response
+
+from sqla_queue.dashboard import news
+from sqla_queue.dashboard.rendering import render
+from sqla_queue.dashboard.search import Search
+from sqla_queue.dashboard.visit import Visit
+from sqla_queue.errors import ArgumentError
+from sqla_queue.operations.reading.typed import key_from_text
+
+_PREVIEWED = 5
+
+
+def _change_jobs(change: str, visit: Visit) -> Response:
+    """Of the jobs ticked as `job`, or else of all that the search in `matching` finds."""
+    form, queue = visit.visitor.form, visit.queue
+    operation = {"retry": queue.retry, "cancel": queue.cancel, "discard": queue.discard}[change]
+    ask = partial(render, visit, "confirm", change=change, back=_back(visit))
+    if "matching" in form:
+        search = Search.read(QueryParams(form["matching"]))
+        wanted = search.filter(queue.columns)
+        if "confirmed" not in form:
+            found = queue.find(visit.session, limit=_PREVIEWED, **wanted)
+            return ask(search=search, jobs=found.jobs, has_more=found.next is not None)
+        return _done(visit, change, operation(visit.session, where=queue.matching(**wanted)))
+
+    keys = [key_from_text(queue.columns, unquote(each)) for each in form.getlist("job")]
+    if not keys:
+        raise ArgumentError(f"Select the jobs to {change} first")
+    if change != "retry" and "confirmed" not in form:  # the others cannot be undone
+        jobs = [job for key in keys[:_PREVIEWED] if (job := queue.get(visit.session, key))]
+        return ask(search=None, jobs=jobs, has_more=len(keys) > _PREVIEWED)
+    return _done(visit, change, operation(visit.session, keys))
+
+
+def _change_queue(change: str, visit: Visit) -> Response:
+    """Of the one named as `queue`, or else of all."""
+    name = visit.visitor.form.get("queue")
+    operation = visit.queue.pause if change == "pause" else visit.queue.resume
+    operation(visit.session, name and unquote(name))
+    return _done(visit, change, 1)
+
+
+def _done(visit: Visit, change: str, count: int) -> Response:
+    visit.session.commit()
+    back = _back(visit)
+    if change == "discard" and back.startswith(visit.url("job") + "?"):  # that page is gone
+        back = visit.url("dead") + "?"
+    return RedirectResponse(f"{back}{'&' * (back[-1] != '?')}{news.query(change, count)}", 303)
+
+
+def _back(visit: Visit) -> str:
+    """Where the form came from. Whatever it says, the result is one of this queue's pages."""
+    page, _, query = visit.visitor.form.get("back", "").partition("?")
+    return f"{visit.url(page if page.isalpha() else '')}?{quote(query, safe='=&%+')}"
+
+
+CHANGES: dict[str, Callable[[Visit], Response]] = {
+    **{change: partial(_change_jobs, change) for change in ("retry", "cancel", "discard")},
+    **{change: partial(_change_queue, change) for change in ("pause", "resume")},
+}

@@ -1,0 +1,63 @@
+"""The geometry of bar charts, in percentages, so that they fit any width without scaling text."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from sqla_queue.dashboard.formatting import compact
+from sqla_queue.monitoring.spelling import format_duration
+
+_THINNEST_BAR = 1.0  # one failure among thousands must still show
+_BAR_SHARE = 0.72
+
+
+@dataclass(frozen=True)
+class Unit:
+    spell: Callable[[float], str]
+    sizes: Sequence[float]
+    """An axis counts in the largest of these that fits, so that its labels are round."""
+
+
+JOBS = Unit(compact, [1])
+SECONDS = Unit(format_duration, [0.001, 1, 60, 3600, 86_400])
+
+
+@dataclass(frozen=True)
+class Bar:
+    left: float
+    height: float
+    readout: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    bars: list[Bar]
+    slot: float
+    """The width that each bar has to itself."""
+    width: float
+    levels: list[tuple[float, str]]
+    """The grid lines: how far down, and their labels."""
+
+
+def bar_chart(points: Sequence[tuple[datetime, float | None]], unit: Unit) -> Chart:
+    """One bar for each point. A value of `None` is unknown, which is not the same as zero."""
+    step = _round_step(max((value or 0 for _, value in points), default=0) / 2, unit)
+    slot = 100 / max(len(points), 1)
+    bars = [
+        Bar(
+            left=round(index * slot, 3),
+            height=round(max(50 * value / step, _THINNEST_BAR), 2) if value else 0,
+            readout=f"{at.astimezone(UTC):%a %H:%M:%S} UTC: "
+            + ("no data" if value is None else unit.spell(value)),
+        )
+        for index, (at, value) in enumerate(points)
+    ]
+    levels = [(0.0, unit.spell(2 * step)), (50.0, unit.spell(step)), (100.0, "0")]
+    return Chart(bars, round(slot, 3), round(slot * _BAR_SHARE, 3), levels)
+
+
+def _round_step(least: float, unit: Unit) -> float:
+    size = max((size for size in unit.sizes if size <= least), default=unit.sizes[0])
+    power = 10.0 ** math.floor(math.log10(max(least / size, 1)))
+    return next(step for lead in (1, 2, 3, 5, 10) if (step := lead * power * size) >= least)

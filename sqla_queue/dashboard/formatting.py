@@ -1,0 +1,87 @@
+"""Values as pages show them. Whatever comes from a job is bounded in length and has no secrets."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from markupsafe import Markup, escape
+
+from sqla_queue.monitoring.messages import printable, without_passwords
+
+HIDDEN = "***"
+_LONGEST = 50_000
+_DEEPEST = 30
+_SECRET_NAME = re.compile(
+    r"password|passwd|passphrase|secret|credential|authorization|cookie"
+    r"|(api|access|private)[-_]?key|token$",
+    re.IGNORECASE,
+)
+_JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*"(:)?|-?\d[\d.eE+-]*|\b(?:true|false|null)\b)')
+
+
+def is_secret(name: object) -> bool:
+    return _SECRET_NAME.search(str(name)) is not None
+
+
+def line(value: object, longest: int = 300) -> str:
+    """One line, with control characters and marks that reverse the text spelled out."""
+    return printable(_shortened(value, longest))
+
+
+def block(value: object) -> str:
+    return printable(_shortened(str(value).rstrip(), _LONGEST), multiline=True)
+
+
+def summary(values: object) -> str:
+    """Arguments or columns as `name=value` on one line."""
+    plain = _redacted(values)
+    if not isinstance(plain, dict):
+        return line(_json(plain))
+    return line(", ".join(f"{name}={_json(value)}" for name, value in plain.items()))
+
+
+def highlighted(value: object) -> Markup:
+    text, end = block(_json(_redacted(value), indent=2)), 0
+    parts: list[Markup] = []
+    for token in _JSON_TOKEN.finditer(text):
+        tone = "blue" if token[2] else "green" if token[1].startswith('"') else "amber"
+        parts.append(escape(text[end : token.start()]))
+        parts.append(Markup('<span class="toned {}">{}</span>').format(tone, token[1]))
+        end = token.end()
+    return Markup().join([*parts, escape(text[end:])])
+
+
+def compact(number: float) -> str:
+    """Three digits or so, as in `950`, `12.3k` or `4.5M`."""
+    for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{letter}"
+    return f"{number:.3g}"
+
+
+def counted(count: int, noun: str = "job") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _shortened(value: object, longest: int) -> str:
+    # With room to spare, so that the cut does not leave a password unrecognised.
+    text = without_passwords(str(value)[: longest + 500])
+    return text if len(text) <= longest else f"{text[:longest]}…"
+
+
+def _json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, indent=indent, ensure_ascii=False, default=str)
+
+
+def _redacted(value: object, depth: int = 0) -> Any:
+    if depth > _DEEPEST:
+        return "…"
+    if isinstance(value, Mapping):
+        return {
+            str(name): HIDDEN if is_secret(name) else _redacted(item, depth + 1)
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_redacted(item, depth + 1) for item in value]
+    return value

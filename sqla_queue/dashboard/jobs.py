@@ -1,0 +1,56 @@
+"""What pages say about one job."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from sqla_queue.dashboard.formatting import HIDDEN, is_secret
+from sqla_queue.dashboard.visit import Visit
+from sqla_queue.operations.reading.filters import DUE, SCHEDULED, own_columns
+from sqla_queue.operations.records import JobRecord
+from sqla_queue.status import Status
+
+
+class Progress(msgspec.Struct):
+    done: float
+    total: float | None = None
+    message: str | None = None
+
+
+def state(job: JobRecord, now: datetime) -> str:
+    if job.status == Status.PENDING:
+        return DUE if job.run_at <= now else SCHEDULED
+    return job.status
+
+
+def changes(job: JobRecord, now: datetime) -> list[str]:
+    """Those that would have an effect."""
+    if job.status == Status.DEAD:
+        return ["retry", "discard"]
+    if state(job, now) == SCHEDULED and job.attempts:
+        return ["retry", "cancel"]
+    return [] if job.status.is_final else ["cancel"]
+
+
+def own_values(job: JobRecord, visit: Visit) -> dict[str, Any]:
+    """The columns that the application added."""
+    return {
+        name: HIDDEN if is_secret(name) else job.columns[column.key]
+        for name, column in own_columns(visit.queue.columns).items()
+    }
+
+
+def arguments(job: JobRecord, visit: Visit) -> Any:
+    """A job's payload. What a queued row has instead is its own columns."""
+    if visit.source.has_tasks:
+        return job.payload
+    keys = {key.name for key in visit.queue.columns.keys}
+    return {name: value for name, value in own_values(job, visit).items() if name not in keys}
+
+
+def progress(job: JobRecord) -> Progress | None:
+    try:
+        return msgspec.convert(job.progress, Progress)
+    except msgspec.ValidationError:  # there is none, or something other than a worker wrote it
+        return None

@@ -1,0 +1,109 @@
+"""The pages. Each asks the queue's own operations, and hands the answers to its template."""
+
+from collections.abc import Callable
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from sqla_queue.dashboard import trends
+from sqla_queue.dashboard.rendering import render
+from sqla_queue.dashboard.search import Search, column_names
+from sqla_queue.dashboard.visit import Visit
+from sqla_queue.errors import ArgumentError, JobNotFound
+from sqla_queue.operations.reading.typed import key_from_text
+from sqla_queue.queue import JobQueue
+from sqla_queue.sql.registry import ALL_QUEUES
+
+PAGE_SIZE = 50
+_DEAD_GROUPS = 50
+
+
+def overview(visit: Visit) -> Response:
+    period = trends.period_of(visit.query.get("period", ""))
+    queue, task = (visit.query.get(name, "").strip() or None for name in ("queue", "task"))
+    activity = visit.queue.activity(visit.session, period, queue=queue, task=task)
+    now = visit.queue.overview(visit.session)
+    return render(
+        visit,
+        "overview",
+        overview=now,
+        all_paused=ALL_QUEUES in now.paused,
+        trends=trends.of(activity),
+        activity=activity,
+        periods=trends.PERIODS,
+        period=period,
+        charted={"queue": queue, "task": task},
+    )
+
+
+def jobs(visit: Visit) -> Response:
+    search, queue = Search.read(visit.query), visit.queue
+    found, problem = None, None
+    try:
+        wanted, after = search.filter(queue.columns), visit.query.get("after")
+        found = queue.find(visit.session, limit=PAGE_SIZE, after=after, **wanted)
+    except ArgumentError as error:  # shown beside the form, where it can be mended
+        problem = str(error)
+    tasks = queue.tasks if isinstance(queue, JobQueue) else {}
+    response = render(
+        visit,
+        "jobs",
+        search=search,
+        found=found,
+        problem=problem,
+        columns=column_names(queue.columns),
+        tasks=sorted(tasks),
+        queues=sorted({task.queue for task in tasks.values()}),
+    )
+    response.status_code = 400 if problem else 200
+    return response
+
+
+def job(visit: Visit) -> Response:
+    typed = visit.query.get("id", "")
+    key = key_from_text(
+        visit.queue.columns, typed.lstrip("# ") if visit.source.has_tasks else typed
+    )
+    record = visit.queue.get(visit.session, key)
+    if record is None:
+        raise JobNotFound(
+            f"{visit.source.name} has no job {typed:.80}. "
+            "It may have been discarded, or be older than the history that is kept"
+        )
+    links = visit.queue.dependencies(visit.session, key)
+    is_paused = not {record.queue, ALL_QUEUES}.isdisjoint(visit.queue.paused(visit.session))
+    return render(visit, "job", job=record, links=links, is_paused=is_paused)
+
+
+def dead(visit: Visit) -> Response:
+    groups = visit.queue.dead_letters(visit.session, limit=_DEAD_GROUPS + 1)
+    return render(visit, "dead", groups=groups[:_DEAD_GROUPS], has_more=len(groups) > _DEAD_GROUPS)
+
+
+def workers(visit: Visit) -> Response:
+    found = visit.queue.workers(visit.session)
+    return render(visit, "workers", workers=sorted(found, key=lambda worker: not worker.is_alive))
+
+
+def schedules(visit: Visit) -> Response:
+    return render(visit, "schedules", schedules=_job_queue(visit).schedules(visit.session))
+
+
+def topics(visit: Visit) -> Response:
+    queue = _job_queue(visit)
+    groups = queue.groups(visit.session)
+    names = sorted({*queue.topics, *(group.topic for group in groups)})
+    by_topic = {name: [group for group in groups if group.topic == name] for name in names}
+    return render(visit, "topics", topics=by_topic)
+
+
+def _job_queue(visit: Visit) -> JobQueue:
+    if not isinstance(visit.queue, JobQueue):
+        raise HTTPException(404, "Only a JobQueue has schedules and topics")
+    return visit.queue
+
+
+PAGES: dict[str, Callable[[Visit], Response]] = {
+    "": overview,
+    **{page.__name__: page for page in (jobs, job, dead, workers, schedules, topics)},
+}

@@ -1,0 +1,59 @@
+"""The overview's three charts."""
+
+from dataclasses import dataclass
+
+from sqla_queue.dashboard.charts import JOBS, SECONDS, Chart, bar_chart
+from sqla_queue.dashboard.formatting import compact
+from sqla_queue.errors import ArgumentError
+from sqla_queue.monitoring.spelling import format_duration, parse_duration
+from sqla_queue.operations.reading.activity import Activity
+
+PERIODS = {"5m": 300, "1h": 3600, "24h": 86_400, "7d": 604_800}
+_USUAL = "1h"
+_SHORTEST, _LONGEST = 60, 366 * 86_400
+
+
+@dataclass(frozen=True)
+class Trend:
+    title: str
+    headline: str
+    caption: str
+    tone: str
+    chart: Chart
+
+
+def period_of(typed: str) -> float:
+    seconds = parse_duration(typed.strip() or _USUAL)
+    if not _SHORTEST <= seconds <= _LONGEST:
+        raise ArgumentError("The charts cover between a minute and a year")
+    return seconds
+
+
+def of(activity: Activity) -> list[Trend]:
+    buckets, step = activity.buckets, format_duration(activity.step)
+    about = "~" if activity.is_estimate else ""
+    done, failed = sum(each.done for each in buckets), sum(each.failed for each in buckets)
+    waited = sum(each.done * (each.mean_wait or 0) for each in buckets)
+    return [
+        Trend(
+            "Throughput",
+            f"{about}{compact(done)} done",
+            f"jobs done per {step}",
+            "green",
+            bar_chart([(each.start, each.done) for each in buckets], JOBS),
+        ),
+        Trend(
+            "Wait time",
+            f"{about}{format_duration(waited / done)} mean" if done else "no data",
+            "from due to started",
+            "blue",
+            bar_chart([(each.start, each.mean_wait) for each in buckets], SECONDS),
+        ),
+        Trend(
+            "Failures",
+            f"{about}{compact(failed)} failed",
+            f"failed attempts per {step}",
+            "red",
+            bar_chart([(each.start, each.failed) for each in buckets], JOBS),
+        ),
+    ]

@@ -1,0 +1,81 @@
+"""One request for one queue: who asks, where the other pages are, and a session to answer from."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from sqlalchemy import select
+from starlette.datastructures import QueryParams
+from starlette.requests import Request
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.dashboard.sources import Source
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.operations.planner import configure
+from sqla_queue.operations.reading.typed import key_as_text
+from sqla_queue.session import QueueSession
+from sqla_queue.sql.elements import NOW
+
+_PASSING = ("token", "did", "count")
+
+
+@dataclass(frozen=True)
+class Visitor:
+    read_only: bool
+    csrf: str
+    form: QueryParams
+    """Empty unless the request is a change."""
+
+
+def root_of(request: Request) -> str:
+    """Where the dashboard is mounted. Links name no host, so that they hold behind any proxy."""
+    parts = request.scope.get("root_path", "").split("/")
+    return "/" + "".join(f"{quote(part)}/" for part in parts if part)
+
+
+class Visit:
+    def __init__(self, request: Request, source: Source) -> None:
+        self.request = request
+        self.source = source
+        self.queue: BaseQueue = source.queue
+        self.sources: dict[str, Source] = request.app.state.sources
+        self.visitor: Visitor = request.state.dashboard_visitor
+        self.query = request.query_params
+        self.root = root_of(request)
+        self._closing = ExitStack()
+
+    @cached_property
+    def session(self) -> QueueSession:
+        session = self._closing.enter_context(open_session(self.queue))
+        # Behind a migration's lock, pages would pile up and take all of the application's threads.
+        configure(session.connection(), {"lock_timeout": "5s"}, local=True)
+        return session
+
+    @cached_property
+    def now(self) -> datetime:
+        """By the database's clock, as all of a job's times are."""
+        now: datetime = self.session.execute(select(NOW)).scalar_one()
+        return now
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def url(self, page: str = "", /, **query: Any) -> str:
+        """A page of this queue. A list repeats its parameter, and `None` leaves it out."""
+        given = {name: value for name, value in query.items() if value is not None}
+        encoded = urlencode(given, doseq=True)
+        return f"{self.root}{self.source.slug}/{quote(page)}{'?' * bool(encoded)}{encoded}"
+
+    def job_url(self, job_id: object) -> str:
+        # In the query, since a path cannot hold a key such as `..` or `a/b`.
+        return self.url("job", id=key_as_text(job_id))
+
+    @property
+    def here(self) -> str:
+        """This page, relative to `url()`, for a form to come back to."""
+        page = self.request.path_params.get("page", "")
+        kept = [item for item in self.query.multi_items() if item[0] not in _PASSING]
+        return f"{page}?{urlencode(kept)}"
