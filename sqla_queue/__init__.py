@@ -1,5 +1,6 @@
 """A job queue and event bus in the PostgreSQL that your SQLAlchemy application already runs."""
 
+from sqla_queue import migration as migration  # waits for Alembic, and doesn't import it
 from sqla_queue.errors import (
     Abort,
     ArgumentError,

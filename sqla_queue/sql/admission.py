@@ -32,7 +32,7 @@ BATCH = 2_000
 @per_model
 def take_signals(c: JobColumns) -> Executable:
     signal = c.signals.c
-    address = column("ctid", _selectable=c.signals)
+    address = column("ctid", Text, _selectable=c.signals)
     oldest = select(address).order_by(signal.id).limit(constant(BATCH))
     any_dependencies = exists(select(c.dependencies.c.child_id))
     return (
@@ -51,9 +51,9 @@ def release_serial(c: JobColumns) -> Update:
         .where(line.c.serial_key == keys.c.key, line.c.status != constant("dead"))
         .order_by(line.c.status, line.c.id)
         .limit(constant(1))
-        .lateral("first_in_line")
+        .lateral("_first_in_line")
     )
-    firsts = select(first).select_from(keys.join(first, true())).subquery("firsts")
+    firsts = select(first).select_from(keys.join(first, true())).subquery("_firsts")
     values = {c.status: constant("pending"), c.run_at: func.greatest(c.run_at, NOW)}
     return update_queue(c, values).where(
         looks_up(c.id, firsts.c.id),
@@ -70,7 +70,7 @@ def watch(c: JobColumns) -> Update:
         select(c.id)
         .where(looks_up(c.id, _signalled().c.id), ~c.watched)
         .with_for_update(of=c.table, key_share=True, skip_locked=True)
-        .cte("unwatched")
+        .cte("_unwatched")
     )
     return update_queue(c, {c.watched: true()}).where(looks_up(c.id, unwatched.c.id))
 
@@ -108,7 +108,7 @@ def _fates(c: JobColumns) -> CTE:
         .where(c.history.c.id == signalled.c.id, live.c.id.is_(None))
         .where(has_children.correlate(signalled))
         .limit(constant(1))
-        .lateral("past")
+        .lateral("_past")
     )
     return (
         select(
@@ -120,7 +120,7 @@ def _fates(c: JobColumns) -> CTE:
         )
         .outerjoin_from(signalled, live, looks_up(live.c.id, signalled.c.id))
         .outerjoin(past, true())
-        .cte("fates")
+        .cte("_fates")
     )
 
 
@@ -132,7 +132,7 @@ def _updated_children(c: JobColumns, fates: CTE) -> CTE:
         .where(looks_up(edge.parent_id, fates.c.id), edge.state != constant("done"))
         .where(or_(~fates.c.is_live, fates.c.status == constant("dead")))
         .returning(edge.child_id, edge.parent_id, edge.state)
-        .cte("settled")
+        .cte("_settled")
     )
     is_done = edges.c.state == constant("done")
     reason = func.concat(
@@ -145,7 +145,7 @@ def _updated_children(c: JobColumns, fates: CTE) -> CTE:
             func.min(reason).filter(~is_done).label("reason"),
         )
         .group_by(edges.c.child_id)
-        .subquery("tally")
+        .subquery("_tally")
     )
     waits, left = c.status == constant("waiting"), c.parents_left - tally.c.done
     dies = and_(waits, tally.c.reason.is_not(None))
@@ -161,5 +161,5 @@ def _updated_children(c: JobColumns, fates: CTE) -> CTE:
         update_queue(c, values)
         .where(looks_up(c.id, tally.c.child_id))
         .returning(c.id, c.serial_key, c.status, c.parents_left)
-        .cte("children")
+        .cte("_children")
     )

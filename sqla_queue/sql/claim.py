@@ -51,17 +51,17 @@ def pick(
         .add_columns(*(_system(c, name).label(f"at_{name}") for name in _ADDRESS))
         .limit(limit)
         .with_for_update(of=c.table, skip_locked=True)
-        .lateral("locked")
+        .lateral("_locked")
     )
     share = select(locked).limit(lanes.c.take).offset(lanes.c.get("skip")).correlate(lanes)
-    taken = share.lateral("taken")
+    taken = share.lateral("_taken")
     position = [lanes.c.position] if "position" in lanes.c else []
     return (
         select(taken, *position)
         .select_from(lanes.join(taken, true()))
         .where(lane_sql.is_open(c, lanes))
         .limit(limit)
-        .cte("picked")
+        .cte("_picked")
         .prefix_with("MATERIALIZED")
     )
 

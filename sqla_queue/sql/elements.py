@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import (
     BigInteger,
+    BindParameter,
     Boolean,
     Column,
     ColumnElement,
@@ -30,6 +31,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql import visitors
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.selectable import FromClause, TableValuedAlias
 from sqlalchemy.sql.visitors import InternalTraversal
@@ -87,7 +89,14 @@ def json_text(name: str) -> ColumnElement[Any]:
 
 def update_queue(c: QueueColumns, values: Values, model: Any = None) -> Update:
     """An UPDATE of queue columns alone, which the model's `onupdate` columns take no note of."""
-    untouched = {column: column for column in c.table.columns if column.onupdate is not None}
+    # A column that shares its name with a parameter would be set from it, unless set here.
+    parts = (part for value in values.values() for part in visitors.iterate(value))
+    names = {part.key for part in parts if isinstance(part, BindParameter)}
+    untouched = {
+        column: column
+        for column in c.table.columns
+        if column.onupdate is not None or column.key in names
+    }
     return update(model or c.table).values({**untouched, **values})
 
 
@@ -130,7 +139,7 @@ def unnest(
     arrays = [array(f"{name}_{column}", item, values or {}) for column, item in columns.items()]
     typed = [Column(column, item) for column, item in columns.items()]
     function = func.unnest(*arrays).table_valued(*typed, with_ordinality="position")
-    return function.render_derived(name=name)
+    return function.render_derived(name=f"_{name}")
 
 
 def key_types(c: QueueColumns) -> dict[str, TypeEngine[Any]]:

@@ -66,7 +66,7 @@ def insert_bulk(c: JobColumns, shared: tuple[str, ...]) -> AnySelect:
             type_ = c.table.c[key].type
             values[key] = cast(bindparam(f"shared_{key}", type_=type_), type_)
     inserted = insert(c.table).from_select(list(values), select(*values.values())).returning(c.id)
-    return select(cast(func.json_agg(inserted.cte("inserted").c.id), Text))
+    return select(cast(func.json_agg(inserted.cte("_inserted").c.id), Text))
 
 
 @per_model
@@ -84,7 +84,7 @@ def unique_holders(c: JobColumns, *, started: bool) -> AnySelect:
         holder = holder.where(c.unique_until_finished, c.started_at.is_not(None))
     else:
         holder = holder.where(c.started_at.is_(None)).with_for_update(read=True, key_share=True)
-    found = holder.limit(constant(1)).lateral("holder")
+    found = holder.limit(constant(1)).lateral("_holder")
     return select(found).select_from(wanted.join(found, true()))
 
 

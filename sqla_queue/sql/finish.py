@@ -76,12 +76,12 @@ class Finish:
             .where(*where, ~exists(referencing_tables(c)))
             .returning(*labelled_keys(c), status.label("outcome"), *flow_columns(c))
             .returning(*labelled if c.keeps_history else ())
-            .cte("finished")
+            .cte("_finished")
         )
         if c.keeps_history:
             kept_rows = select(*(rows.c[value.name] for value in labelled))
             archive = insert(c.history).from_select(c.history.columns.values(), kept_rows)
-            self.writes.append(archive.cte("archived"))
+            self.writes.append(archive.cte("_archived"))
         self.writes += after_leaving(c, rows)
         return rows
 
@@ -95,7 +95,7 @@ class Finish:
         values = unclaimed(c) | {c.status: status, c.result: result, c.finished_at: NOW}
         values |= {c.cancel_requested: false()}
         marked = update_queue(c, starting_over_if_asked(c, values)).where(*where)
-        return marked.returning(*labelled_keys(c), c.status.label("outcome")).cte("finished")
+        return marked.returning(*labelled_keys(c), c.status.label("outcome")).cte("_finished")
 
 
 @per_model
@@ -145,12 +145,12 @@ def after_leaving(c: JobColumns, rows: CTE) -> list[CTE]:
     forgotten = delete(c.dependencies).where(
         rows.c.parents_left.is_not(None), looks_up(c.dependencies.c.child_id, rows.c.key0)
     )
-    return [signal_ended(c, rows), forgotten.cte("forgotten")]
+    return [signal_ended(c, rows), forgotten.cte("_forgotten")]
 
 
 def signal_ended(c: JobColumns, rows: CTE, *where: Condition) -> CTE:
     ended = select(rows.c.key0, rows.c.serial_key).where(rows.c.watched, *where)
-    return insert(c.signals).from_select(["job_id", "serial_key"], ended).cte("signalled")
+    return insert(c.signals).from_select(["job_id", "serial_key"], ended).cte("_signalled")
 
 
 def referencing_tables(c: JobColumns) -> AnySelect:

@@ -27,7 +27,7 @@ def heartbeat(c: QueueColumns) -> AnySelect:
         select(*labelled_keys(c), held.c.progress)
         .where(fenced(c, held))
         .with_for_update(of=c.table, key_share=True, skip_locked=True)
-        .cte("unlocked")
+        .cte("_unlocked")
     )
     renewed = update_queue(
         c,
@@ -36,7 +36,7 @@ def heartbeat(c: QueueColumns) -> AnySelect:
             c.progress: func.coalesce(cast(free.c.progress, JSONB), c.progress),
         },
     ).where(same_row(c, free))
-    return holding(c).add_cte(renewed.cte("renewed"))
+    return holding(c).add_cte(renewed.cte("_renewed"))
 
 
 @per_model

@@ -39,11 +39,11 @@ def heads(c: QueueColumns, *more: ColumnElement[Any]) -> CTE:
         .order_by(*c.lane_columns, c.run_at, *c.keys)
         .limit(constant(1))
     )
-    found = select(first.subquery("first_head")).cte("heads", recursive=True)
+    found = select(first.subquery("_first_head")).cte("_heads", recursive=True)
     following = (
         first.where(tuple_(*c.lane_columns) > tuple_(*lane_of(c, found)))
         .correlate(found)
-        .lateral("next_head")
+        .lateral("_next_head")
     )
     return found.union_all(select(following).select_from(found.join(following, true())))
 

@@ -52,7 +52,7 @@ def retry(c: QueueColumns, *where: Condition) -> AnySelect:
     }
     if not isinstance(c, JobColumns):
         rows = update_queue(c, values).where(or_(is_dead, is_backing_off), *where)
-        return select(func.count()).select_from(rows.returning(*c.keys).cte("retried"))
+        return select(func.count()).select_from(rows.returning(*c.keys).cte("_retried"))
 
     must_wait = and_(is_dead, or_(c.serial_key.is_not(None), c.parents_left > constant(0)))
     values[c.status] = case((must_wait, constant("waiting")), else_=constant("pending"))
@@ -60,7 +60,7 @@ def retry(c: QueueColumns, *where: Condition) -> AnySelect:
         update_queue(c, values)
         .where(or_(is_dead, is_backing_off), *where)
         .returning(c.id, c.status, c.serial_key)
-        .cte("retried")
+        .cte("_retried")
     )
     edge = c.dependencies.c
     parents = select(edge.parent_id, null()).where(
@@ -68,18 +68,18 @@ def retry(c: QueueColumns, *where: Condition) -> AnySelect:
     )
     keys = select(null(), jobs.c.serial_key).where(jobs.c.serial_key.is_not(None))
     signalled = insert(c.signals).from_select(["job_id", "serial_key"], union(parents, keys))
-    return select(func.count()).select_from(jobs).add_cte(signalled.cte("signalled"))
+    return select(func.count()).select_from(jobs).add_cte(signalled.cte("_signalled"))
 
 
 def discard(c: QueueColumns, *where: Condition) -> AnySelect:
     """Delete dead jobs. An application's row only leaves the queue."""
     if not isinstance(c, JobColumns):
         rows = update_queue(c, {c.status: null()}).where(has_status(c, "dead"), *where)
-        return select(func.count()).select_from(rows.returning(*c.keys).cte("discarded"))
+        return select(func.count()).select_from(rows.returning(*c.keys).cte("_discarded"))
     jobs = (
         delete(c.table)
         .where(has_status(c, "dead"), *where)
         .returning(*labelled_keys(c), *flow_columns(c))
-        .cte("discarded")
+        .cte("_discarded")
     )
     return select(func.count()).select_from(jobs).add_cte(*after_leaving(c, jobs))

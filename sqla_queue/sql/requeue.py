@@ -73,7 +73,7 @@ def reclaim(c: QueueColumns) -> AnySelect:
         .order_by(c.lease_expires_at)
         .limit(constant(RECLAIM_BATCH))
         .with_for_update(skip_locked=True)
-        .cte("expired")
+        .cte("_expired")
         .prefix_with("MATERIALIZED")
     )
     return _requeue(c, expired, {c.lease_lapsed: true()})
@@ -120,7 +120,7 @@ def _requeue(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:
         .where(fenced(c, held))
         .returning(*labelled_keys(c), c.status.label("outcome"), *signalling)
         .returning(c.cancel_requested.label("cancel_requested"))
-        .cte("requeued")
+        .cte("_requeued")
     )
     statement = select(*keys_in(c, rows), rows.c.outcome, rows.c.cancel_requested)
     if isinstance(c, JobColumns):

@@ -72,7 +72,7 @@ class WorkStatements:
         heads = lane_sql.heads(c, may_be_ours.label("may_be_ours"))
         ours = select(heads).where(heads.c.may_be_ours, *self._in_our_queues(heads))
         ours = ours.where(lane_sql.is_open(c, heads))
-        lanes = ours.subquery("lanes")
+        lanes = ours.subquery("_lanes")
         is_stray = labelling.expression() != labelling.columns.lane if labelling else false()
         first = (
             lane_sql.in_lane(c, lanes, self._ours)
@@ -83,10 +83,10 @@ class WorkStatements:
                 is_stray.label("is_stray"),
             )
             .limit(constant(1))
-            .lateral("first_ours")
+            .lateral("_first_ours")
         )
         signals = exists(select(c.signals.c.id)) if isinstance(c, JobColumns) else false()
-        state = select(epoch(NOW).label("now"), signals.label("has_signals")).subquery("state")
+        state = select(epoch(NOW).label("now"), signals.label("has_signals")).subquery("_state")
         return select(
             state,
             *(first.c[name] for name in ("due", "task", "divider", "is_stray")),
@@ -103,7 +103,7 @@ class WorkStatements:
     def complete_and_claim(self) -> AnySelect:
         """Both in one round trip and one commit. Each row starts with the number finished."""
         done = finish.complete(self._c)
-        count = select(func.count().label("finished")).select_from(done.rows).subquery("tally")
+        count = select(func.count().label("finished")).select_from(done.rows).subquery("_tally")
         return self._claimed(count.c.finished, count).add_cte(*done.writes)
 
     @cached_property
@@ -120,7 +120,7 @@ class WorkStatements:
         assert self._labelling
         c, divider = self._labelling.columns, self._labelling.divider().label("divider")
         jobs = select(c.task, divider).where(has_status(c, "processing"), c.lane != constant(""))
-        limited = jobs.where(one_of(c.task, self._labelling.own_lanes)).subquery("limited")
+        limited = jobs.where(one_of(c.task, self._labelling.own_lanes)).subquery("_limited")
         return select(limited, func.count()).group_by(*limited.c)
 
     @cached_property
@@ -167,7 +167,7 @@ class WorkStatements:
                 c.lease_lapsed.label("has_lapsed"),
                 *labelled_keys(c),
             )
-            .cte("claimed")
+            .cte("_claimed")
         )
         return (
             select(finished, claimed)
