@@ -42,6 +42,7 @@ from sqla_queue.session import (
 )
 from sqla_queue.status import Status
 from sqla_queue.task import Task
+from sqla_queue.worker.health import Health
 from sqla_queue.worker.worker import Worker
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "Context",
     "DefinitionError",
     "GroupRecord",
+    "Health",
     "JobBatch",
     "JobContext",
     "JobFailed",

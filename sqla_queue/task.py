@@ -97,10 +97,11 @@ class Enqueueable(Generic[P]):
             self._headers(),
         )
 
-    def insert_on(self, connection: Connection) -> None:
+    def insert_on(self, connection: Connection, headers: dict[str, str]) -> None:
         """Insert one job without arguments, at once."""
         arguments = self.handler.codec.snapshot({})
-        job = NewJob(self._template, arguments, JobHandle(self.name), self._headers())
+        headers = (self._headers() or {}) | headers
+        job = NewJob(self._template, arguments, JobHandle(self.name), headers)
         insert(connection, self._template.columns, [job])
 
     def check_columns(self) -> None:

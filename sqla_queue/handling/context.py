@@ -20,6 +20,7 @@ from sqla_queue.session import AsyncQueueSession, QueueSession
 
 S = TypeVar("S", QueueSession, AsyncQueueSession)
 
+TICK_HEADER = "cron-tick"
 _MAX_MESSAGE_LENGTH = 500
 
 
@@ -78,8 +79,14 @@ class JobContext(Generic[S]):
 
     @property
     def run_at(self) -> datetime:
-        """When this attempt came due. For a cron job's first, that is its tick."""
+        """When this attempt came due."""
         return datetime.fromtimestamp(max(0.0, self._jobs[0].due), UTC)
+
+    @property
+    def tick(self) -> datetime | None:
+        """For a job that cron enqueued, the time that it was scheduled for, on every attempt."""
+        tick = self.headers.get(TICK_HEADER)
+        return None if tick is None else datetime.fromisoformat(tick)
 
     @property
     def headers(self) -> dict[str, str]:

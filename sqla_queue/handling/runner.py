@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from sqlalchemy import exc
-
 from sqla_queue.backoff import delay_after
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure
@@ -18,7 +16,6 @@ from sqla_queue.handling.context import AsyncContext, Context, JobContext
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.operations.outcomes import HANDED_BACK, Setback
-from sqla_queue.operations.sqlstate import is_conflict
 from sqla_queue.schema.columns import QueueColumns
 
 logger = logging.getLogger("sqla_queue.job")
@@ -201,13 +198,7 @@ class Runner:
 
 def _is_blameless(error: BaseException, context: JobContext[Any] | None) -> bool:
     """Did the job fail for want of a connection, or only in our part of its transaction?"""
-    transaction = context and context._transaction
-    if not transaction:
-        return False
-    if isinstance(error, exc.TimeoutError):
-        return not transaction.has_connected
-    is_disconnect = isinstance(error, exc.DBAPIError) and error.connection_invalidated
-    return transaction.is_completing and (is_disconnect or is_conflict(error))
+    return bool(context and context._transaction and context._transaction.excuses(error))
 
 
 class _NeverSwallowing(AbstractContextManager[None]):

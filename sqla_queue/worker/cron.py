@@ -5,6 +5,7 @@ from datetime import datetime
 from sqlalchemy import Connection, select
 
 from sqla_queue.connections.link import Link
+from sqla_queue.handling.context import TICK_HEADER
 from sqla_queue.handling.schedule import CATCH_UP, Schedule
 from sqla_queue.operations.announce import announce_on
 from sqla_queue.operations.locks import try_lock
@@ -42,7 +43,7 @@ class Cron:
         if known and any(known.data[name] != value for name, value in described.items()):
             ticks = [tick for tick in ticks if tick > now - CATCH_UP]  # it never missed older ones
         for tick in ticks:
-            self._task.using(run_at=tick).insert_on(connection)
+            self._task.using(run_at=tick).insert_on(connection, {TICK_HEADER: tick.isoformat()})
         if ticks:
             announce_on(connection, c)
         # Never backwards, so that a clock that is set back repeats no tick.

@@ -34,9 +34,10 @@ def every_ten_minutes(start, hours):
 def test_each_tick_runs_once_across_workers(app):
     ticks = []
 
-    @app.jobs.task(cron="* * * * * *")
+    @app.jobs.task(cron="* * * * * *", backoff=0.01)
     def tick(ctx: Context):
-        ticks.append(ctx.run_at)
+        assert ctx.attempt > 1
+        ticks.append(ctx.tick)
 
     with app.jobs.worker(), app.jobs.worker(), app.jobs.worker():
         wait_until(lambda: len(ticks) >= 3)
