@@ -33,7 +33,7 @@ from sqla_queue.operations.reading.finding import JobPage
 from sqla_queue.operations.reading.relatives import Dependencies
 from sqla_queue.operations.records import JobRecord
 from sqla_queue.operations.selection import key_of, selection
-from sqla_queue.operations.sessions import SessionMethod, connection_for
+from sqla_queue.operations.sessions import SessionMethod, connection_for, engine_for
 from sqla_queue.sql.elements import Condition
 from sqla_queue.status import Status
 from sqla_queue.worker import timetable
@@ -87,7 +87,7 @@ class BaseQueue:
         Raises `JobFailed` if it ends dead or cancelled, and `TimeoutError` if time runs out.
         """
         c, key = self.columns, key_of(session, self.columns, job)
-        engine = session.get_bind(c.mapper).engine
+        engine = engine_for(session, c)
         deadline, pause = time.monotonic() + check.seconds(timeout, "timeout"), _FIRST_LOOK
         name = f"Job {', '.join(map(str, key))}"
         while True:
@@ -155,6 +155,11 @@ class BaseQueue:
     ) -> JobPage:
         """A page of jobs, live or in history, highest id first. Go on with `after=page.next`."""
         return finding.find(self._reader(session), self.columns, wanted, limit, after)
+
+    @SessionMethod
+    def ids(self, session: Session, **wanted: Unpack[JobFilter]) -> list[Any]:
+        """The ids of all live jobs that match, lowest first, however many they are."""
+        return finding.ids(self._reader(session), self.columns, wanted)
 
     @SessionMethod
     def counts(self, session: Session, queue: str | None = None, *, exact: bool = False) -> Counts:

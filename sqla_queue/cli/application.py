@@ -1,16 +1,22 @@
 """The APP argument: which queues a command is about."""
 
 import os
+import re
+import sys
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.cli.importing import import_queues, search_in
+from sqla_queue.cli.importing import import_queues, names_a_queue, search_in
 
 VARIABLE = "SQLA_QUEUE_APP"
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def load_queues(names: Sequence[str] = ()) -> list[BaseQueue]:
@@ -25,15 +31,34 @@ def load_queues(names: Sequence[str] = ()) -> list[BaseQueue]:
     return list(dict.fromkeys(queue for name in names for queue in import_queues(name)))
 
 
+def _load_aside(names: Sequence[str]) -> list[BaseQueue]:
+    """What the application prints, or logs to stdout, must not end up in a command's output."""
+    with redirect_stdout(sys.stderr):
+        return load_queues(names)
+
+
 def load_queue(name: str | None = None) -> BaseQueue:
     """Like `load_queues`, for commands that act on one table."""
-    queue, *others = queues = load_queues([name] if name else [])
+    queue, *others = queues = _load_aside([name] if name else [])
     if others:
         tables = ", ".join(each.columns.table.name for each in queues)
         raise click.UsageError(
             f"The application has several queues ({tables}): name one, as in module:attribute"
         )
     return queue
+
+
+def split_off_queue(words: Sequence[str]) -> tuple[BaseQueue, Sequence[str]]:
+    """For commands that take more than APP: the queue, and the words that follow its name."""
+    search_in(Path.cwd())
+    if configured_names():
+        # A plain word is then an id, a task or a named queue, even if a module has its name.
+        with redirect_stdout(sys.stderr):
+            if words and re.search(r"[:./\\]", words[0]) and names_a_queue(words[0]):
+                return load_queue(words[0]), words[1:]
+    elif words and not words[0].isdecimal():
+        return load_queue(words[0]), words[1:]
+    return load_queue(), words
 
 
 def configured_names() -> list[str]:
@@ -69,7 +94,7 @@ def _split(names: str) -> list[str]:
 
 
 queues_argument = click.argument(
-    "queues", nargs=-1, metavar="[APP]...", callback=lambda _, __, names: load_queues(names)
+    "queues", nargs=-1, metavar="[APP]...", callback=lambda _, __, names: _load_aside(names)
 )
 """Gives the command `queues`, a list of one or more."""
 
@@ -80,3 +105,8 @@ queue_argument = click.argument(
 
 names_argument = click.argument("names", nargs=-1, metavar="[APP]...")
 """Gives the command `names`, not yet imported, for `load_queues()` here or in another process."""
+
+
+def words_argument(rest: str) -> Callable[[Command], Command]:
+    """Gives the command `words`, for `split_off_queue()`."""
+    return click.argument("words", nargs=-1, metavar=f"[APP] {rest}")

@@ -4,7 +4,6 @@ import importlib
 import re
 import sys
 import traceback
-from contextlib import redirect_stdout
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -50,6 +49,17 @@ def import_queues(name: str) -> list[BaseQueue]:
     raise click.UsageError(f"{problem}. Did you mean {choices}?" if choices else problem)
 
 
+def names_a_queue(word: str) -> bool:
+    """Is it APP, rather than a task such as `mail.send`? A typo after a colon is an error."""
+    try:
+        import_queues(word)
+    except click.UsageError as error:
+        if ":" in word and "://" not in word and not isinstance(error, UnknownModule):
+            raise
+        return False
+    return True
+
+
 def _module_name(location: str) -> str:
     if not location.endswith(".py") and not re.search(r"[/\\]", location):
         if not all(location.split(".")):
@@ -81,8 +91,7 @@ def _find(dotted: str, attribute: str) -> tuple[ModuleType, str]:
 
 def _import(dotted: str) -> ModuleType:
     try:
-        with redirect_stdout(sys.stderr):  # what it prints must not end up in --json
-            return importlib.import_module(dotted)
+        return importlib.import_module(dotted)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{dotted}.".startswith(f"{error.name}."):
             raise UnknownModule(

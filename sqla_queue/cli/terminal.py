@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 import msgspec
-from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -32,10 +31,22 @@ def text(value: object, style: str = "", *, multiline: bool = False) -> Text:
 
 
 def table(columns: Sequence[str | Column], rows: Iterable[Sequence[object]]) -> Table:
-    made = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    # Long values wrap, because an id or a name that is cut short is of no use.
+    headed = (Column(each, overflow="fold") if isinstance(each, str) else each for each in columns)
+    made = Table(*headed, box=None, pad_edge=False, header_style="bold")
     for row in rows:
         made.add_row(*map(text, row))
     return made
+
+
+def report(
+    documents: object, columns: Sequence[str | Column], rows: Sequence[Sequence[object]], empty: str
+) -> None:
+    """Print `documents` as JSON, or if it is `None`, a table."""
+    if documents is not None:
+        print_json(documents)
+    else:
+        console().print(table(columns, rows) if rows else empty)
 
 
 def say(message: object, *, stderr: bool = False) -> None:

@@ -2,7 +2,9 @@
 
 import threading
 import weakref
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from sqlalchemy import Engine, func, select
 
@@ -11,6 +13,8 @@ from sqla_queue.connections import engines
 from sqla_queue.connections.link import run_blocking
 from sqla_queue.session import QueueSession
 
+T = TypeVar("T")
+
 _engines: weakref.WeakKeyDictionary[BaseQueue, Engine] = weakref.WeakKeyDictionary()
 _making = threading.Lock()
 
@@ -18,6 +22,17 @@ _making = threading.Lock()
 def open_session(queue: BaseQueue) -> QueueSession:
     """A new session, whether the application's engine is sync or async. Close it after use."""
     return QueueSession(engine_for(queue), expire_on_commit=False)
+
+
+def read_each(
+    queues: Iterable[BaseQueue], read: Callable[[BaseQueue, QueueSession], Iterable[T]]
+) -> list[tuple[str, T]]:
+    """What `read` finds in each queue, with the name of that queue's table."""
+    found: list[tuple[str, T]] = []
+    for queue in queues:
+        with open_session(queue) as session:
+            found += [(queue.columns.table.fullname, each) for each in read(queue, session)]
+    return found
 
 
 def engine_for(queue: BaseQueue) -> Engine:

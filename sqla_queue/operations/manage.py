@@ -6,7 +6,7 @@ from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
 from sqla_queue.errors import ArgumentError
-from sqla_queue.operations import announce, outcomes
+from sqla_queue.operations import announce, outcomes, verify
 from sqla_queue.operations.sessions import connection_for
 from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
 from sqla_queue.sql import manage, registry
@@ -33,7 +33,9 @@ def retry(session: Session, c: QueueColumns, where: Sequence[Condition]) -> int:
 
 
 def discard(session: Session, c: QueueColumns, where: Sequence[Condition]) -> int:
-    count: int = connection_for(session, c).execute(manage.discard(c, *where)).scalar_one()
+    connection = connection_for(session, c)
+    verify.refuse_foreign_keys(connection, c)
+    count: int = connection.execute(manage.discard(c, *where)).scalar_one()
     return count
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import Connection, Table, Tuple, literal, select, tuple_
 
@@ -58,6 +59,11 @@ def find(
     if floor is None:
         return JobPage(jobs, None, is_cut_short=False)
     return JobPage(jobs, key_as_text(floor if len(floor) > 1 else floor[0]), len(jobs) < limit)
+
+
+def ids(connection: Connection, c: QueueColumns, wanted: JobFilter) -> list[Any]:
+    keys = select(*c.keys).where(*filters.conditions(c, c.table, wanted)).order_by(*c.keys)
+    return [row[0] if len(row) == 1 else tuple(row) for row in connection.execute(keys)]
 
 
 def _tables(c: QueueColumns, status: Status | None) -> list[Table]:

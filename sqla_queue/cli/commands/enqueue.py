@@ -1,0 +1,116 @@
+"""`sqla-queue enqueue`."""
+
+import difflib
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+from sqlalchemy.orm import Session
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.cli import terminal
+from sqla_queue.cli.application import split_off_queue, words_argument
+from sqla_queue.cli.filtering import assignments, column_values
+from sqla_queue.cli.parameters import DURATION, json_option
+from sqla_queue.cli.task_arguments import arguments_for
+from sqla_queue.cli.wording import counted
+from sqla_queue.errors import JobNotFound
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.operations.reading.filters import column_named
+from sqla_queue.operations.reading.typed import key_from_text, value_of
+from sqla_queue.queue import JobQueue
+from sqla_queue.session import RowOptions, enqueue
+from sqla_queue.task import Task
+
+
+def _moment(typed: str) -> datetime:
+    moment = datetime.fromisoformat(typed.strip())
+    if moment.tzinfo is None:
+        raise ValueError(f"say which time zone {typed} is in, by adding Z or an offset like +01:00")
+    return moment
+
+
+@click.command("enqueue")
+@words_argument("TASK [NAME=VALUE]...")
+@click.option(
+    "--payload", metavar="JSON", help="The arguments as one object; - reads it from stdin."
+)
+@click.option("--queue", "-q", help="Another queue than the task's.")
+@click.option("--priority", "-p", type=int, help="Higher runs first.")
+@click.option("--delay", type=DURATION, help="Run this much later, as in 5m.")
+@click.option("--at", "run_at", type=_moment, metavar="TIME", help="As in 2030-01-31T09:30Z.")
+@click.option("--max-attempts", type=click.IntRange(1))
+@click.option("--unique", metavar="KEY", help="Unless a job with this key is waiting already.")
+@click.option("--serial", metavar="KEY", help="In turn with the other jobs of this key.")
+@click.option("--after", type=int, multiple=True, metavar="ID", help="Once this job is done.")
+@click.option("--column", "columns", multiple=True, metavar="COLUMN=VALUE", help="Repeatable.")
+@json_option
+def command(words: Sequence[str], as_json: bool, **given: Any) -> None:
+    """Add a job, or queue rows of a RowQueue by their ids.
+
+    Each value is read as the task's annotation says. For a mapped instance, give its id.
+
+    \b
+    Examples:
+      sqla-queue enqueue shop:jobs send_receipt order=42 --delay 5m
+      sqla-queue enqueue shop:jobs resize --payload '{"sizes": [64, 128]}'
+      sqla-queue enqueue shop:emails 7 8 9
+    """
+    queue, rest = split_off_queue(words)
+    options = {name: value for name, value in given.items() if value not in (None, ())}
+    with open_session(queue) as session:
+        if isinstance(queue, JobQueue):
+            document, message = _add_job(session, queue, rest, options)
+        else:
+            document, message = _queue_rows(session, queue, rest, options)
+    if as_json:
+        terminal.print_json(document)
+    else:
+        terminal.say(message)
+
+
+def _add_job(
+    session: Session, queue: JobQueue, words: Sequence[str], options: dict[str, Any]
+) -> tuple[object, str]:
+    task = _task(queue, words[0] if words else "")
+    payload = options.pop("payload", "{}")
+    payload = sys.stdin.buffer.read() if payload == "-" else payload
+    arguments = arguments_for(session, task, payload, assignments(words[1:]))
+    typed, options["columns"] = column_values(options.get("columns", ())), {}
+    for name, value in typed.items():
+        column = column_named(queue.columns, name)
+        options["columns"][column.key] = None if value is None else value_of(column, value)
+    handle = enqueue(session, task.using(**options), **arguments)
+    session.commit()
+    message = "Job {} has this unique key already." if handle.duplicate else "Enqueued job {}."
+    return {"id": handle.id, "duplicate": handle.duplicate}, message.format(handle.id)
+
+
+def _task(queue: JobQueue, name: str) -> Task[..., ..., Any]:
+    if name in queue.tasks:
+        return queue.tasks[name]
+    problem = f"There is no task {name!r}" if name else "Name a task"
+    if close := difflib.get_close_matches(name.lower(), queue.tasks, n=1):
+        raise click.UsageError(f"{problem}. Did you mean {close[0]}?")
+    raise click.UsageError(f"{problem}. The tasks are: {', '.join(sorted(queue.tasks)) or 'none'}")
+
+
+def _queue_rows(
+    session: Session, queue: BaseQueue, ids: Sequence[str], options: dict[str, Any]
+) -> tuple[object, str]:
+    c = queue.columns
+    if not ids or options.keys() - RowOptions.__optional_keys__:
+        raise click.UsageError(
+            f"{c.table.name} queues its own rows: give their ids, and no options but "
+            "--priority, --delay, --at and --max-attempts"
+        )
+    keys = {key_from_text(c, typed): typed for typed in ids}
+    for key, typed in keys.items():
+        row = session.get(c.mapper, key)
+        if row is None:
+            raise JobNotFound(f"{c.table.name} has no row {typed}, so nothing was enqueued")
+        enqueue(session, row, **options)
+    session.commit()
+    return {"count": len(keys)}, f"Enqueued {counted(len(keys), 'row')}."

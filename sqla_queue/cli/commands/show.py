@@ -1,0 +1,88 @@
+"""`sqla-queue show`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+from rich.table import Column, Table
+
+from sqla_queue.cli import terminal, wording
+from sqla_queue.cli.application import split_off_queue, words_argument
+from sqla_queue.cli.parameters import json_option
+from sqla_queue.cli.terminal import text
+from sqla_queue.errors import JobNotFound
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.operations.reading.relatives import Dependencies, Relative
+from sqla_queue.operations.reading.typed import key_as_text, key_from_text
+from sqla_queue.operations.records import JobRecord
+
+
+@click.command("show")
+@words_argument("ID")
+@json_option
+def command(words: Sequence[str], as_json: bool) -> None:
+    """Show one job, with its attempts and tracebacks.
+
+    \b
+    Examples:
+      sqla-queue show shop:jobs 42
+      sqla-queue show shop:jobs 42 --json | jq .payload
+    """
+    queue, ids = split_off_queue(words)
+    if len(ids) != 1:
+        raise click.UsageError("Give the id of one job, as in: sqla-queue show shop:jobs 42")
+    key = key_from_text(queue.columns, ids[0])
+    with open_session(queue) as session:
+        job, related = queue.get(session, key), queue.dependencies(session, key)
+    if job is None:
+        raise JobNotFound(f"{queue.columns.table.fullname} has no job {ids[0]}, live or finished")
+    document = wording.as_document(queue.columns, job)
+    if as_json:
+        terminal.print_json(document | {"dependencies": related})
+        return
+    console = terminal.console()
+    grid = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
+    for label, value in _facts(job, document, related):
+        if value is not None:
+            grid.add_row(text(label), text(value, multiline=True))
+    console.print(grid)
+    for error in job.errors:
+        console.print(f"\nAttempt {error.attempt}, {wording.timestamp(error.at)}", style="bold red")
+        details = (error.traceback or error.error).rstrip()
+        console.print(text(details, multiline=True), soft_wrap=True)
+
+
+def _facts(
+    job: JobRecord, document: dict[str, Any], related: Dependencies
+) -> Iterator[tuple[str, object]]:
+    yield "Job", key_as_text(job.id)
+    yield "Task", job.task
+    yield "Queue", job.queue
+    yield "Status", wording.status_of(job)
+    yield "Priority", job.priority
+    yield "Attempts", wording.attempts_of(job)
+    yield "Enqueued", wording.timestamp(job.enqueued_at)
+    yield "Due", wording.timestamp(job.run_at)
+    yield "Started", wording.timestamp(job.started_at)
+    yield "Finished", wording.timestamp(job.finished_at)
+    yield "Worker", job.claimed_by
+    yield "Unique key", document.get("unique_key")
+    yield "Serial key", document.get("serial_key")
+    yield "Waits for", _listed(related.parents)
+    yield "Holds up", _listed(related.children)
+    yield "", "and more" if related.has_more else None
+    yield from document["columns"].items()
+    yield "Arguments", _pretty(document.get("payload"))
+    yield "Headers", _pretty(document["headers"])
+    yield "Progress", _pretty(job.progress)
+    yield "Result", _pretty(job.result)
+    yield "Last error", job.last_error
+
+
+def _listed(jobs: list[Relative]) -> str | None:
+    return "\n".join(f"{job.id} {job.task or ''} ({job.status or 'gone'})" for job in jobs) or None
+
+
+def _pretty(value: object) -> str | None:
+    return None if value is None else json.dumps(value, indent=2, ensure_ascii=False, default=str)

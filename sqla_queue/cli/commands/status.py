@@ -1,0 +1,135 @@
+"""`sqla-queue status`."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import click
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Column
+from sqlalchemy.exc import DBAPIError
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.cli import terminal
+from sqla_queue.cli.application import queues_argument
+from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option
+from sqla_queue.cli.terminal import text
+from sqla_queue.cli.wording import amount, counted
+from sqla_queue.monitoring.messages import describe
+from sqla_queue.monitoring.sessions import read_each
+from sqla_queue.monitoring.spelling import format_duration
+from sqla_queue.operations.reading.counts import Overview
+from sqla_queue.operations.reading.depths import STATES, QueueDepth
+from sqla_queue.sql.registry import ALL_QUEUES
+
+Report = list[tuple[str, Overview]]
+
+
+@click.command("status")
+@queues_argument
+@click.option("--watch", "-w", is_flag=True, help="Keep the view up to date, until Ctrl-C.")
+@click.option("--interval", type=POSITIVE_DURATION, default="2s", help="With --watch. [2s]")
+@click.option("--exact", is_flag=True, help="Count every job, however long that takes.")
+@json_option
+def command(
+    queues: list[BaseQueue], watch: bool, interval: float, exact: bool, as_json: bool
+) -> None:
+    """Show each queue's depth, oldest job and workers.
+
+    Numbers marked ~ are estimates, which only very large tables get.
+
+    \b
+    Examples:
+      sqla-queue status shop:jobs
+      sqla-queue status shop:jobs shop:emails --watch
+      sqla-queue status shop:jobs --json | jq '.[0].counts.dead'
+    """
+    console, report = terminal.console(), read(queues, exact=exact)
+    updates = _updates(report, queues, interval, exact) if watch else [report]
+    if watch and console.is_terminal and not as_json:
+        with Live(console=console, auto_refresh=False) as live:
+            for latest in updates:
+                report, warning = (report, latest) if isinstance(latest, str) else (latest, "")
+                live.update(Group(view(report), text(warning, "red")), refresh=True)
+    for latest in updates:
+        if isinstance(latest, str):
+            terminal.say(latest, stderr=True)
+        elif as_json:
+            terminal.print_json(_documents(latest), indent=None if watch else 2)
+        else:
+            console.print(view(latest))
+
+
+def read(queues: list[BaseQueue], *, exact: bool = False) -> Report:
+    return read_each(queues, lambda queue, session: [queue.overview(session, exact=exact)])
+
+
+def view(report: Report) -> RenderableType:
+    parts = [part for table, overview in report for part in ("", *_section(table, overview))]
+    return Group(*parts[1:])
+
+
+def _updates(
+    first: Report, queues: list[BaseQueue], interval: float, exact: bool
+) -> Iterator[Report | str]:
+    """Reports without end, and while the database is away, the reason."""
+    yield first
+    while True:
+        time.sleep(interval)
+        try:
+            yield read(queues, exact=exact)
+        except DBAPIError as error:
+            yield f"Not up to date. {describe(error)}"
+
+
+def _section(table: str, overview: Overview) -> Iterator[RenderableType]:
+    counts, alive = overview.counts, [worker for worker in overview.workers if worker.is_alive]
+    totals = ", ".join(
+        f"{amount(jobs, is_estimate=status in counts.estimated)} {status}"
+        for status, jobs in counts.items()
+        if jobs
+    )
+    yield text(table, "bold") + f": {totals or 'no jobs'}"
+    if overview.queues:
+        numbers = [Column(title.capitalize(), justify="right") for title in (*STATES, "oldest due")]
+        rows = (_row(depth, overview) for depth in overview.queues)
+        yield terminal.table(["Queue", *numbers, ""], rows)
+    if ALL_QUEUES in overview.paused:
+        yield text("All queues are paused.", "yellow")
+    running, slots = sum(w.running for w in alive), sum(w.concurrency for w in alive)
+    busy = f", with {running:,} of {counted(slots, 'slot')} busy" if alive else ""
+    silent = len(overview.workers) - len(alive)
+    yield f"{counted(len(alive), 'worker')} alive{busy}{f'; {silent} silent' if silent else ''}."
+
+
+def _row(depth: QueueDepth, overview: Overview) -> list[object]:
+    numbers = [
+        text(
+            amount(getattr(depth, state), is_estimate=state in depth.estimated),
+            "dim" if not getattr(depth, state) else "red" if state == "dead" else "",
+        )
+        for state in STATES
+    ]
+    is_worked = any(
+        worker.is_alive and (not worker.queues or depth.queue in worker.queues)
+        for worker in overview.workers
+    )
+    remark = "paused" if depth.is_paused else "no worker" if depth.due and not is_worked else ""
+    age = depth.oldest_due_seconds
+    return [depth.queue, *numbers, age and format_duration(age), text(remark, "yellow")]
+
+
+def _documents(report: Report) -> list[dict[str, Any]]:
+    return [
+        {
+            "table": table,
+            "counts": dict(overview.counts),
+            "estimated": sorted(overview.counts.estimated),
+            "queues": [asdict(q) | {"estimated": sorted(q.estimated)} for q in overview.queues],
+            "paused": overview.paused,
+            "workers": overview.workers,
+        }
+        for table, overview in report
+    ]

@@ -1,0 +1,42 @@
+"""What metrics, traces and logs all want to know of an attempt that they are wrapped around."""
+
+from collections import Counter
+from typing import Any
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.errors import Abort, Snooze
+from sqla_queue.handling.context import JobContext
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.runner import AroundHook
+from sqla_queue.operations.outcomes import HANDED_BACK
+
+
+def wrap_once(queue: BaseQueue, hook: AroundHook) -> bool:
+    """Register the hook unless the queue has an equal one, and return whether it was new."""
+    is_new = hook not in queue.definition.around
+    if is_new:
+        queue.around(hook)
+    return is_new
+
+
+def outcomes(ctx: JobContext[Any], error: BaseException | None) -> Counter[str]:
+    """How many of the context's jobs are done, failed, dead, snoozed or interrupted.
+
+    A batch that raised has none yet: its halves are run again.
+    """
+    jobs = ctx._jobs
+    if error and len(jobs) > 1 and not (ctx.timed_out or isinstance(error, Snooze)):
+        return Counter()
+    return Counter(_outcome(job, error) for job in jobs)
+
+
+def _outcome(job: ClaimedJob, error: BaseException | None) -> str:
+    setback = job.setback
+    if job.is_stored or not (error or setback):
+        return "done"
+    if job.cancelled or setback is HANDED_BACK:
+        return "interrupted"
+    if isinstance(error, Snooze) or (setback and setback.free):
+        return "snoozed"
+    is_fatal = isinstance(error, Abort) or (setback and setback.fatal)
+    return "dead" if is_fatal or job.attempt >= job.max_attempts else "failed"

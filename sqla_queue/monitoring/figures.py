@@ -1,0 +1,110 @@
+"""The numbers that one scrape reads from a queue's database."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+from sqlalchemy.orm import Session
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.operations import readings
+from sqla_queue.operations.planner import configure
+from sqla_queue.operations.reading.depths import STATES, QueueDepth
+from sqla_queue.queue import JobQueue
+from sqla_queue.schema.columns import DEFAULT_QUEUE, QueueColumns
+from sqla_queue.sql.registry import ALL_QUEUES
+
+RECENT = 300
+"""Seconds over which rates are taken."""
+
+MEANINGS = {
+    "up": "Whether the queue's database answered.",
+    "jobs": "Live jobs by state.",
+    "oldest_due_seconds": "How long the oldest due job has been due.",
+    "paused": "Whether the queue is paused.",
+    "workers": "Workers that are alive, or went silent within the last hour.",
+    "worker_slots": "Jobs that the live workers can run at once.",
+    "schedule_overdue": "Whether a tick has passed that no worker enqueued.",
+    "recent_per_second": "Jobs done, cancelled or dead, and attempts failed, over five minutes.",
+    "recent_wait_seconds": "Mean time from due to started of the jobs done in five minutes.",
+    "recent_duration_seconds": "Mean time from started to done of the jobs done in five minutes.",
+    "live_tuples": "The server's estimate of the table's rows.",
+    "dead_tuples": "The server's estimate of the table's rows that await vacuum.",
+    "table_bytes": "The table's size at its last vacuum or analyze.",
+    "wal_written_bytes_total": "Write-ahead log that the whole server has written.",
+    "wal_size_bytes": "Write-ahead log on disk. Needs the pg_monitor role.",
+    "connections": "Client connections of the whole server.",
+    "connection_limit": "Connections that roles without special rights can have.",
+}
+
+# Within Prometheus's usual ten seconds, so that a locked table shows as `up` 0.
+_PATIENCE = {"statement_timeout": "5s"}
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    labels: Mapping[str, str] = {}
+
+
+def read(queue: BaseQueue) -> list[Figure]:
+    with open_session(queue) as session:
+        configure(session.connection(), _PATIENCE, local=True)
+        return [
+            *_depths(session, queue),
+            *_workers(session, queue),
+            *_rates(session, queue),
+            *_server(session.connection(), queue.columns),
+        ]
+
+
+def declared_queues(queue: BaseQueue) -> set[str]:
+    """The names that the application's tasks use unless told otherwise."""
+    tasks = queue.tasks.values() if isinstance(queue, JobQueue) else ()
+    return {task.queue for task in tasks} or {DEFAULT_QUEUE}
+
+
+def _depths(session: Session, queue: BaseQueue) -> Iterator[Figure]:
+    # An empty queue reports zeros, since a series that vanishes cannot be alerted on.
+    all_paused = ALL_QUEUES in queue.paused(session)
+    depths = {name: QueueDepth(name, is_paused=all_paused) for name in declared_queues(queue)}
+    depths |= {depth.queue: depth for depth in queue.depths(session)}
+    for name, depth in sorted(depths.items()):
+        for state in STATES:
+            yield Figure("jobs", getattr(depth, state), {"queue": name, "state": state})
+        yield Figure("oldest_due_seconds", depth.oldest_due_seconds or 0, {"queue": name})
+        yield Figure("paused", depth.is_paused, {"queue": name})
+
+
+def _workers(session: Session, queue: BaseQueue) -> Iterator[Figure]:
+    workers = queue.workers(session)
+    alive = [worker for worker in workers if worker.is_alive]
+    yield Figure("workers", len(alive), {"state": "alive"})
+    yield Figure("workers", len(workers) - len(alive), {"state": "silent"})
+    yield Figure("worker_slots", sum(worker.concurrency for worker in alive))
+    for schedule in queue.schedules(session):
+        yield Figure("schedule_overdue", schedule.is_overdue, {"task": schedule.task})
+
+
+def _rates(session: Session, queue: BaseQueue) -> Iterator[Figure]:
+    [recent] = queue.activity(session, RECENT, buckets=1).buckets
+    for outcome in ("done", "cancelled", "dead", "failed"):
+        yield Figure("recent_per_second", getattr(recent, outcome) / RECENT, {"outcome": outcome})
+    if recent.mean_wait is not None:
+        yield Figure("recent_wait_seconds", recent.mean_wait)
+    if recent.mean_duration is not None:
+        yield Figure("recent_duration_seconds", recent.mean_duration)
+
+
+def _server(connection: Connection, c: QueueColumns) -> Iterator[Figure]:
+    tuples, wal = readings.tuples(connection, c), readings.wal(connection)
+    clients = readings.connections(connection)
+    yield Figure("live_tuples", tuples.live)
+    yield Figure("dead_tuples", tuples.dead)
+    yield Figure("table_bytes", tuples.table_bytes)
+    yield Figure("wal_written_bytes_total", wal.position)
+    if wal.size is not None:
+        yield Figure("wal_size_bytes", wal.size)
+    yield Figure("connections", clients.used)
+    yield Figure("connection_limit", clients.limit)

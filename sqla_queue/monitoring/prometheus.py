@@ -1,0 +1,111 @@
+"""Prometheus metrics: the queue's state from the database, and a worker's own attempts."""
+
+import logging
+import time
+from collections import Counter as Tally
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.handling.context import JobContext
+from sqla_queue.monitoring import figures
+from sqla_queue.monitoring.attempts import outcomes, wrap_once
+from sqla_queue.monitoring.extras import needs_extra
+from sqla_queue.monitoring.messages import describe
+
+with needs_extra("prometheus"):
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
+    from prometheus_client.metrics_core import Metric
+    from prometheus_client.registry import Collector
+
+logger = logging.getLogger("sqla_queue.metrics")
+
+BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 900, 3600)
+_LABELS = ("table", "queue", "task")
+
+
+class QueueCollector(Collector):
+    """Reads the queues' state at each scrape. Register it in one process, not in every worker."""
+
+    def __init__(self, *queues: BaseQueue) -> None:
+        self._queues: dict[str, BaseQueue] = {}
+        seen: Tally[str] = Tally()
+        for queue in dict.fromkeys(queues):
+            table = queue.columns.table.fullname
+            seen[table] += 1  # two databases may each have a table of this name
+            self._queues[table if seen[table] == 1 else f"{table}-{seen[table]}"] = queue
+
+    def describe(self) -> list[Metric]:
+        """Without this, registering would connect to the database."""
+        return list(_families().values())
+
+    def collect(self) -> list[Metric]:
+        families = _families()
+        for table, queue in self._queues.items():
+            try:
+                read = [figures.Figure("up", 1), *figures.read(queue)]
+            except (SQLAlchemyError, OSError) as error:
+                logger.warning("No metrics for %s: %s", table, describe(error))
+                read = [figures.Figure("up", 0)]
+            for name, value, labels in read:
+                families[name].add_sample(f"sqla_queue_{name}", {"table": table, **labels}, value)
+        return [family for family in families.values() if family.samples]
+
+
+def instrument(*queues: BaseQueue, registry: CollectorRegistry = REGISTRY) -> None:
+    """Count and time the attempts that this process makes at these queues' jobs."""
+    if registry not in _meters:
+        _meters[registry] = _Meters(registry)
+    for queue in queues:
+        wrap_once(queue, _Measuring(queue.columns.table.fullname, _meters[registry]))
+
+
+def _families() -> dict[str, Metric]:
+    return {
+        name: Metric(
+            f"sqla_queue_{name.removesuffix('_total')}",
+            meaning,
+            "counter" if name.endswith("_total") else "gauge",
+        )
+        for name, meaning in figures.MEANINGS.items()
+    }
+
+
+class _Meters:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        shared: dict[str, Any] = {"namespace": "sqla_queue", "registry": registry}
+        self.attempts = Counter("attempts", "Attempts ended.", (*_LABELS, "outcome"), **shared)
+        shared |= {"labelnames": _LABELS, "buckets": BUCKETS}
+        self.duration = Histogram(
+            "duration_seconds", "Time in the handler and its commit.", **shared
+        )
+        self.wait = Histogram("wait_seconds", "Time from due to started.", **shared)
+
+
+_meters: WeakKeyDictionary[CollectorRegistry, _Meters] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class _Measuring:
+    table: str
+    meters: _Meters
+
+    @contextmanager
+    def __call__(self, ctx: JobContext[Any]) -> Iterator[None]:
+        labels, raised = (self.table, ctx.queue, ctx.task), None
+        self.meters.wait.labels(*labels).observe(max(0, time.time() - ctx.run_at.timestamp()))
+        start = time.perf_counter()
+        try:
+            yield
+        except BaseException as error:
+            raised = error
+            raise
+        finally:
+            self.meters.duration.labels(*labels).observe(time.perf_counter() - start)
+            for outcome, jobs in outcomes(ctx, raised).items():
+                self.meters.attempts.labels(*labels, outcome).inc(jobs)

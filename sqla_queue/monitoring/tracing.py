@@ -1,0 +1,105 @@
+"""OpenTelemetry spans that carry a trace from `enqueue` to the handler."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.codec.failures import Failure
+from sqla_queue.errors import Snooze
+from sqla_queue.handling.context import JobContext
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.monitoring.attempts import outcomes, wrap_once
+from sqla_queue.monitoring.extras import needs_extra
+
+with needs_extra("opentelemetry"):
+    from opentelemetry import context, propagate, trace
+
+SYSTEM = "sqla_queue"
+
+
+def instrument(*queues: BaseQueue, tracer_provider: trace.TracerProvider | None = None) -> None:
+    """Call it in producers and workers alike. It uses the global provider unless given one."""
+    tracer = trace.get_tracer(SYSTEM, tracer_provider=tracer_provider)
+    for queue in queues:
+        spans = _Spans(queue.columns.table.fullname, tracer)
+        if wrap_once(queue, spans):
+            queue.on_enqueue(spans.create)
+
+
+@dataclass(frozen=True)
+class _Spans:
+    table: str
+    tracer: trace.Tracer = field(compare=False)
+
+    def create(self, task: str, queue: str, headers: dict[str, str]) -> None:
+        # Not "send": the job leaves only with the transaction's commit.
+        attributes = self._attributes("create", task, queue)
+        kind = trace.SpanKind.PRODUCER
+        with self.tracer.start_as_current_span(f"create {queue}", kind=kind, attributes=attributes):
+            propagate.inject(headers)
+
+    @contextmanager
+    def __call__(self, ctx: JobContext[Any]) -> Iterator[None]:
+        origins = [propagate.extract(_headers(job)) for job in ctx._jobs]
+        contexts = (trace.get_current_span(origin).get_span_context() for origin in origins)
+        creators = {each.span_id: each for each in contexts if each.is_valid}
+        attributes = self._attributes("process", ctx.task, ctx.queue)
+        if len(origins) == 1:
+            attributes |= {
+                "messaging.message.id": str(ctx.job_id),
+                f"{SYSTEM}.attempt": ctx.attempt,
+            }
+        else:
+            attributes["messaging.batch.message_count"] = len(origins)
+        # A batch has many origins, so it starts a trace of its own and only links to them.
+        token = context.attach(origins[0] if len(origins) == 1 else context.Context())
+        try:
+            with self.tracer.start_as_current_span(
+                f"process {ctx.queue}",
+                kind=trace.SpanKind.CONSUMER,
+                attributes=attributes,
+                links=[trace.Link(creator) for creator in creators.values()],
+                record_exception=False,
+                set_status_on_exception=False,
+            ) as span:
+                try:
+                    yield
+                except BaseException as error:
+                    _conclude(span, ctx, error)
+                    raise
+                _conclude(span, ctx, None)
+        finally:
+            context.detach(token)
+
+    def _attributes(self, operation: str, task: str, queue: str) -> dict[str, str | int]:
+        return {
+            "messaging.system": SYSTEM,
+            "messaging.operation.name": operation,
+            "messaging.operation.type": operation,
+            "messaging.destination.name": queue,
+            f"{SYSTEM}.table": self.table,
+            f"{SYSTEM}.task": task,
+        }
+
+
+def _conclude(span: trace.Span, ctx: JobContext[Any], error: BaseException | None) -> None:
+    if not span.is_recording():
+        return
+    ended = outcomes(ctx, error)
+    if len(ended) == 1:
+        span.set_attribute(f"{SYSTEM}.outcome", next(iter(ended)))
+    if error and not isinstance(error, Snooze) and set(ended) != {"interrupted"}:
+        span.set_attribute("error.type", type(error).__qualname__)
+        span.set_status(trace.StatusCode.ERROR, Failure.of(error).message)
+        span.record_exception(error)
+
+
+def _headers(job: ClaimedJob) -> dict[str, str]:
+    """Plain SQL may have put anything there, and that must not fail the job."""
+    headers = msgspec.json.decode(job.headers or "{}")
+    entries = headers.items() if isinstance(headers, dict) else ()
+    return {name: value for name, value in entries if isinstance(value, str)}

@@ -1,0 +1,259 @@
+"""Metrics, traces, logs and an application's own hooks, around a real worker."""
+
+import asyncio
+import io
+import json
+import logging
+import re
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+
+import pytest
+from opentelemetry import baggage, context, trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from prometheus_client import CollectorRegistry, generate_latest
+from sqlalchemy import create_engine, text
+from sqlalchemy.exc import IntegrityError
+
+from sqla_queue import Abort, Context, JobQueue, Snooze
+from sqla_queue.hooks import row_enqueue_hooks
+from sqla_queue.monitoring import figures, logs, prometheus, tracing
+from tests.support.app import Email, Job, Order
+
+
+@pytest.fixture
+def act(app):
+    @app.jobs.task(queue="mail", backoff=60)
+    def act(how: str):
+        errors = {"failed": KeyError("x"), "dead": Abort("no"), "snoozed": Snooze(60)}
+        if how in errors:
+            raise errors[how]
+
+    return act
+
+
+@pytest.fixture
+def registry():
+    return CollectorRegistry()
+
+
+def value(registry, name, table="jobs", **labels):
+    return registry.get_sample_value(f"sqla_queue_{name}", {"table": table, **labels})
+
+
+def test_a_scrape_reads_the_queue_and_its_server(app, act, registry):
+    registry.register(prometheus.QueueCollector(app.jobs, app.emails))
+    assert value(registry, "jobs", queue="mail", state="due") == 0
+    app.enqueue_many(act, [{"how": how} for how in ("done", "done", "failed", "dead")])
+    app.work()
+    app.sql("INSERT INTO jobs (task, queue, run_at) VALUES ('x', 'a\"b', now() - interval '1h')")
+    assert value(registry, "jobs", queue="mail", state="scheduled") == 1
+    assert value(registry, "oldest_due_seconds", queue='a"b') == pytest.approx(3600, abs=120)
+    assert value(registry, "recent_per_second", outcome="failed") == 2 / 300
+    assert value(registry, "wal_written_bytes_total", "emails") > 0
+    assert 0 < value(registry, "connections") < value(registry, "connection_limit")
+    assert b"# TYPE sqla_queue_wal_written_bytes_total counter" in generate_latest(registry)
+
+
+def test_a_database_that_is_away_spoils_only_its_own_metrics(app, registry, tmp_path):
+    away = JobQueue(Job, create_engine(f"postgresql+psycopg:///shop?host={tmp_path}"))
+    registry.register(prometheus.QueueCollector(away, app.jobs))
+    assert (value(registry, "up"), value(registry, "up", "jobs-2")) == (0, 1)
+
+
+def test_the_example_alerts_use_metrics_that_exist():
+    rules = (Path(__file__).parents[2] / "docs/alerts.yml").read_text()
+    assert set() < set(re.findall(r"sqla_queue_(\w+)", rules)) <= set(figures.MEANINGS)
+
+
+def test_a_worker_counts_each_attempt_once_by_its_outcome(app, act, registry):
+    @app.jobs.batch_task(size=4, max_attempts=1)
+    def index(items: list[int]):
+        assert 3 not in items
+
+    for _ in range(2):
+        prometheus.instrument(app.jobs, registry=registry)
+    endings = ("done", "failed", "dead", "snoozed")
+    app.enqueue_many(act, [{"how": how} for how in endings])
+    app.enqueue_many(index, [{"item": number} for number in range(4)])
+    app.work()
+    of_act, of_index = {"queue": "mail", "task": "act"}, {"queue": "default", "task": "index"}
+    assert [value(registry, "attempts_total", outcome=how, **of_act) for how in endings] == [1] * 4
+    assert value(registry, "duration_seconds_count", **of_act) == 4
+    assert value(registry, "attempts_total", outcome="done", **of_index) == 3
+    assert value(registry, "attempts_total", outcome="dead", **of_index) == 1
+
+
+class Traces:
+    def __init__(self):
+        self.exporter, self.provider = InMemorySpanExporter(), TracerProvider()
+        self.provider.add_span_processor(SimpleSpanProcessor(self.exporter))
+        self.span = self.provider.get_tracer("shop").start_as_current_span
+
+    def named(self, name):
+        return [span for span in self.exporter.get_finished_spans() if span.name == name]
+
+
+@pytest.fixture
+def traces(app):
+    traces = Traces()
+    tracing.instrument(app.jobs, app.emails, tracer_provider=traces.provider)
+    yield traces
+    row_enqueue_hooks(app.emails.columns).clear()
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_trace_runs_from_the_request_into_the_handler(app, traces, is_async):
+    def work():
+        with traces.span("inside"):
+            return baggage.get_baggage("plan")
+
+    async def work_async():
+        return work()
+
+    task = app.jobs.task(name="work")(work_async if is_async else work)
+    token = context.attach(baggage.set_baggage("plan", "gold"))
+    with traces.span("request"):
+        job_id = app.enqueue(task)
+    context.detach(token)
+    app.work()
+    names = ("request", "create default", "process default", "inside")
+    [request], [create], [process], [inside] = map(traces.named, names)
+    parents = [span.parent.span_id for span in (create, process, inside)]
+    assert parents == [span.context.span_id for span in (request, create, process)]
+    assert (create.kind, process.kind) == (trace.SpanKind.PRODUCER, trace.SpanKind.CONSUMER)
+    assert process.attributes["messaging.message.id"] == str(job_id)
+    assert app.get(job_id).result == "gold"
+
+
+def test_only_errors_mark_a_span_and_odd_headers_do_no_harm(app, act, traces):
+    app.enqueue_many(act, [{"how": "failed"}, {"how": "snoozed"}, {"how": "done"}])
+    app.sql("""UPDATE jobs SET headers = '{"traceparent": 5}' WHERE id = 2""")
+    app.sql("UPDATE jobs SET headers = '[1]' WHERE id = 3")
+    app.work()
+    spans = {span.attributes["sqla_queue.outcome"]: span for span in traces.named("process mail")}
+    assert {how: span.status.is_ok for how, span in spans.items()} == {
+        "failed": False,
+        "snoozed": True,
+        "done": True,
+    }
+    assert spans["failed"].attributes["error.type"] == "KeyError"
+
+
+def test_a_batch_links_to_each_of_its_origins(app, traces):
+    @app.jobs.batch_task(size=2)
+    def index(items: list[int]): ...
+
+    for number in range(2):
+        app.enqueue(index, number)
+    app.work()
+    [process] = traces.named("process default")
+    created = {span.context.span_id for span in traces.named("create default")}
+    assert (process.parent, {link.context.span_id for link in process.links}) == (None, created)
+
+
+def test_a_row_carries_its_trace_too(app, traces):
+    @app.emails.handler
+    def deliver(email: Email): ...
+
+    with app.Session.begin() as session:
+        session.enqueue(Email())
+    app.emails.worker(burst=True).run()
+    [create], [process] = traces.named("create default"), traces.named("process default")
+    assert process.parent.span_id == create.context.span_id
+
+
+def test_records_carry_the_fields_of_the_job_that_made_them(app, caplog):
+    caplog.set_level(logging.INFO)
+    handler = logging.StreamHandler(stream := io.StringIO())
+    handler.addFilter(logs.JobFields())
+    handler.setFormatter(logs.JsonFormatter())
+    logger = logging.Logger("shop")
+    logger.addHandler(handler)
+    logs.instrument(app.jobs)
+    both_running = asyncio.Barrier(2)
+
+    @app.jobs.task(queue="mail")
+    async def send(number: int):
+        await both_running.wait()
+        logger.warning("%d", number, extra={"order": number})
+
+    app.enqueue_many(send, [{"number": 1}, {"number": 2}])
+    app.work()
+    logger.warning("0")
+    entries = {entry["message"]: entry for entry in map(json.loads, stream.getvalue().splitlines())}
+    assert [entries[number].get("job_id") for number in "012"] == [None, 1, 2]
+    assert [entries["2"][name] for name in ("task", "queue", "order")] == ["send", "mail", 2]
+    assert sorted(r.job_id for r in caplog.records if hasattr(r, "duration")) == [1, 2]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_hooks_carry_a_tenant_to_the_handler_and_no_further(app, is_async):
+    tenant = ContextVar("tenant", default=None)
+
+    @app.jobs.on_enqueue
+    def remember(task, queue, headers):
+        if tenant.get():
+            headers["tenant"] = tenant.get()
+
+    @app.jobs.around
+    @contextmanager
+    def restore(ctx):
+        token = tenant.set(ctx.headers.get("tenant"))
+        try:
+            yield
+        finally:
+            tenant.reset(token)
+
+    async def whose_async():
+        return tenant.get()
+
+    task = app.jobs.task(name="whose")(whose_async if is_async else lambda: tenant.get())
+    ids = []
+    for name in ("ada", "bob", None):
+        tenant.set(name)
+        ids.append(app.enqueue(task))
+    app.work(concurrency=1)
+    assert [app.get(job_id).result for job_id in ids] == ["ada", "bob", None]
+
+
+def test_a_hook_can_prepare_the_handlers_session(app):
+    @app.jobs.around
+    @contextmanager
+    def as_tenant(ctx):
+        ctx.session.execute(text("SELECT set_config('shop.tenant', '7', true)"))
+        yield
+
+    @app.jobs.task
+    def whose(ctx: Context):
+        return ctx.session.scalar(text("SELECT current_setting('shop.tenant')"))
+
+    job_id = app.enqueue(whose)
+    app.work()
+    assert app.get(job_id).result == "7"
+
+
+def test_an_error_reporter_sees_the_handlers_errors_and_the_commits(app, act):
+    reported = {}
+
+    @app.jobs.around
+    @contextmanager
+    def report(ctx):
+        try:
+            yield
+        except Exception as error:
+            reported[ctx.task] = type(error)  # and swallowed, which must not make the job done
+
+    @app.jobs.task(backoff=60)
+    def collide(ctx: Context):
+        ctx.session.add(Order(id=1))
+
+    app.sql("INSERT INTO orders VALUES (1, 'ada@example.com', 0)")
+    app.enqueue(act, "failed")
+    app.enqueue(collide)
+    app.work()
+    assert reported == {"act": KeyError, "collide": IntegrityError}
+    assert app.counts() == {"pending": 2}
