@@ -34,7 +34,7 @@ class Leases(Service):
         except BaseException:
             self._renew_at = 0.0
             raise
-        return min(_PROGRESS_EVERY, self._renew_at - time.monotonic())
+        return min(_PROGRESS_EVERY, self._lease / 12, self._renew_at - time.monotonic())
 
     def _renew(self, feed: Feed, *, everything: bool) -> None:
         jobs = [job for job in list(feed.held) if everything or job.progress]

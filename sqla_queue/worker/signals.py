@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,4 +27,6 @@ def stopping_on_signals(stop: Callable[[bool], None]) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, signal.signal(number, on_signal))
+            if sys.platform != "win32":  # a supervisor starts its children with them blocked
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         yield

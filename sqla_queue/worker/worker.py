@@ -72,7 +72,7 @@ class Worker:
 
     def run(self) -> None:
         """Work until stopped. SIGTERM and SIGINT stop it gracefully, and a second time at once."""
-        with stopping_on_signals(lambda now: self.stop(now=now)):
+        with stopping_on_signals(self._on_signal):
             self._launch(None)
             # A signal that lands in another thread doesn't wake this one from an endless wait.
             while not wait([self._ended], timeout=0.2).done:
@@ -164,10 +164,11 @@ class Worker:
             others = [self._leases, *self._listeners(), *self._background_services()]
             stack.enter_context(_running(others))
             self._prepare_handlers(stack, loop)
+            self._on_ready()
             with _running([claimer]):
                 self._vitals.services = [claimer, self._leases, upkeep]
                 logger.info("Worker %s started with %d slots", settings.name, settings.concurrency)
-                self._on_started()
+                self._let_caller_go_on()
                 services = [claimer, claimer.completer, upkeep, *others]
                 ended, _ = wait([each.ended for each in services], return_when=FIRST_COMPLETED)
                 self.stop()
@@ -176,8 +177,11 @@ class Worker:
                     each.result()
         logger.info("Worker %s stopped after %d jobs", settings.name, claimer.jobs_ended)
 
-    def _on_started(self) -> None:
-        self._let_caller_go_on()
+    def _on_ready(self) -> None:
+        """For subclasses. It is about to make its first claim."""
+
+    def _on_signal(self, is_repeated: bool) -> None:
+        self.stop(now=is_repeated)
 
     def _background_services(self) -> list[Service]:
         """Services that jobs don't wait for, and that the health check leaves out."""

@@ -1,34 +1,197 @@
 """`sqla-queue worker`."""
 
 import logging
+import os
+import re
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
 
 import click
 
 from sqla_queue.cli.application import load_queues, names_argument
 from sqla_queue.cli.parameters import DURATION, POSITIVE_DURATION
-from sqla_queue.worker.settings import DEFAULT_CONCURRENCY, DEFAULT_GRACE, DEFAULT_LEASE
+from sqla_queue.monitoring.messages import printable, without_passwords
+from sqla_queue.worker.processes.companion import run_with_companion
+from sqla_queue.worker.processes.watched import Recycling, SupervisedWorker
+from sqla_queue.worker.settings import (
+    DEFAULT_CONCURRENCY,
+    DEFAULT_GRACE,
+    DEFAULT_LEASE,
+    WorkerOptions,
+    WorkerSettings,
+)
 from sqla_queue.worker.worker import Worker
 
+_LISTEN_URL = "SQLA_QUEUE_LISTEN_URL"
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmg])i?b?)?", re.IGNORECASE)
+_SHIFTS = {"k": 10, "m": 20, "g": 30}
 
-@click.command("worker")
+
+def _size(_: object, __: object, typed: str | None) -> int | None:
+    if typed is None:
+        return None
+    found = _SIZE.fullmatch(typed.strip())
+    if not found or not float(found[1]):
+        raise click.BadParameter(f"{typed!r} is not a size such as 512MB or 2GB")
+    return round(float(found[1]) * (1 << _SHIFTS[(found[2] or "m").lower()]))
+
+
+def _queue_names(_: object, __: object, typed: Sequence[str]) -> list[str]:
+    """Each as it was typed, and as the list that it may be meant for: "mail,reports"."""
+    parts = [part.strip() for name in typed for part in name.split(",") if part.strip()]
+    return list(dict.fromkeys([*parts, *typed]))
+
+
+@click.command("worker", context_settings={"show_default": True})
 @names_argument
-@click.option("--queue", "-q", "queues", multiple=True, help="Work only this queue. Repeatable.")
-@click.option("--concurrency", "-c", type=click.IntRange(1), default=DEFAULT_CONCURRENCY)
-@click.option("--lease", type=POSITIVE_DURATION, default=DEFAULT_LEASE)
-@click.option("--grace", type=DURATION, default=DEFAULT_GRACE)
+@click.option(
+    "--queue",
+    "-q",
+    "queues",
+    multiple=True,
+    metavar="NAME",
+    callback=_queue_names,
+    help="Work only this queue. Repeatable.",
+)
+@click.option(
+    "--concurrency",
+    "-c",
+    type=click.IntRange(1),
+    default=DEFAULT_CONCURRENCY,
+    metavar="N",
+    help="The most jobs in flight in one process.",
+)
+@click.option(
+    "--processes",
+    "-p",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Run N workers under a supervisor, which restarts them and enforces timeouts.",
+)
+@click.option(
+    "--lease",
+    type=POSITIVE_DURATION,
+    default=DEFAULT_LEASE,
+    help="How long after a worker's death its jobs are run again.",
+)
+@click.option(
+    "--grace",
+    type=DURATION,
+    default=DEFAULT_GRACE,
+    help="How long running jobs get to finish after SIGTERM or Ctrl-C.",
+)
 @click.option("--burst", is_flag=True, help="Exit once nothing is due or running.")
+@click.option(
+    "--max-jobs", type=click.IntRange(1), metavar="N", help="Replace a process after N jobs."
+)
+@click.option(
+    "--max-memory",
+    metavar="SIZE",
+    callback=_size,
+    help="Replace a process that outgrows this, as in 512MB.",
+)
+@click.option(
+    "--listen-url",
+    metavar="URL",
+    envvar=_LISTEN_URL,
+    show_envvar=True,
+    help="Behind PgBouncer: PostgreSQL's own address, for instant wake-ups.",
+)
+@click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+)
+@click.pass_context
 def command(
+    ctx: click.Context,
+    /,
     names: tuple[str, ...],
-    queues: tuple[str, ...],
-    concurrency: int,
-    lease: float,
-    grace: float,
-    burst: bool,
+    processes: int | None,
+    max_jobs: int | None,
+    max_memory: int | None,
+    reload: bool,
+    log_level: str,
+    **given: Any,
 ) -> None:
-    """Run jobs until stopped."""
+    """Run jobs until stopped.
+
+    SIGTERM or Ctrl-C lets running jobs finish. A second one hands them back at once.
+    """
+    options = cast(WorkerOptions, given)
+    settings = WorkerSettings.of(options)
+    if reload:
+        _reload(_own_command(ctx), settings.grace)
+        return
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # nothing is claimed yet
     sources = load_queues(names)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("sqla_queue").setLevel(logging.INFO)
-    Worker(
-        *sources, queues=queues, concurrency=concurrency, lease=lease, grace=grace, burst=burst
-    ).run()
+    _set_up_logging(log_level)
+    recycling = Recycling(max_jobs, max_memory)
+    is_supervised = bool(processes or max_jobs or max_memory)
+    if sys.platform == "win32":
+        if is_supervised:
+            raise click.UsageError("Windows has no supervisor: start several workers instead")
+        Worker(*sources, **options).run()
+        return
+    if not is_supervised:
+        run_with_companion(sources, options)
+        return
+
+    from sqla_queue.worker.processes.child import channel_to_supervisor  # needs POSIX
+    from sqla_queue.worker.processes.supervisor import Supervisor
+
+    if channel := channel_to_supervisor():
+        SupervisedWorker(sources, options, channel, recycling).run()
+    else:
+        Supervisor(sources, settings, _own_command(ctx), processes or 1).run()
+
+
+def _own_command(ctx: click.Context) -> list[str]:
+    """This command again, but for --reload. The URL goes by the environment, unseen by `ps`."""
+    values = dict(ctx.params, reload=None, listen_url=None)
+    if url := ctx.params["listen_url"]:
+        os.environ[_LISTEN_URL] = url
+    if values["max_memory"]:
+        values["max_memory"] = f"{values['max_memory'] / 1024:f}KB"
+    words = [sys.executable, "-P", "-c", "from sqla_queue.cli import main; main()", "worker"]
+    for option in ctx.command.params:
+        value = values.get(option.name or "")
+        if isinstance(option, click.Option) and value is not None and value is not False:
+            for each in value if option.multiple else [value]:
+                words.append(option.opts[0] if option.is_flag else f"{option.opts[0]}={each}")
+    return [*words, "--", *ctx.params["names"]]
+
+
+def _reload(own_command: list[str], grace: float) -> None:
+    try:
+        import watchfiles
+    except ImportError:
+        raise click.UsageError("--reload needs: pip install 'sqla-queue[reload]'") from None
+    watchfiles.run_process(
+        Path.cwd(),
+        target=shlex.join(own_command),
+        target_type="command",
+        watch_filter=watchfiles.PythonFilter(),
+        callback=lambda _: click.echo("The code has changed: restarting", err=True),
+        sigint_timeout=round(grace) + 5,
+    )
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(without_passwords(super().format(record)), multiline=True)
+
+
+def _set_up_logging(level: str) -> None:
+    """An application that has set logging up itself keeps its handlers and its format."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s [%(process)d] %(message)s"))
+    logging.basicConfig(handlers=[handler], level=level.upper())
+    ours = logging.getLogger("sqla_queue")
+    if level != "info" or ours.level == logging.NOTSET:
+        ours.setLevel(level.upper())

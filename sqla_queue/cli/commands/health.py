@@ -1,0 +1,71 @@
+"""`sqla-queue health`."""
+
+import socket
+from contextlib import closing
+
+import click
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.cli.application import queues_argument
+from sqla_queue.cli.parameters import json_option
+from sqla_queue.cli.terminal import print_json, say
+from sqla_queue.connections.link import Link, run_blocking
+from sqla_queue.operations import presence
+from sqla_queue.operations.presence import WorkerRecord
+
+
+@click.command("health")
+@queues_argument
+@click.option("--host", metavar="NAME", help="Check the workers on this host, not on our own.")
+@click.option("--any-host", is_flag=True, help="Pass if any one worker, anywhere, is healthy.")
+@json_option
+@click.pass_context
+def command(
+    ctx: click.Context, queues: list[BaseQueue], host: str | None, any_host: bool, as_json: bool
+) -> None:
+    """Exit with 0 if this host's workers are making progress, and with 1 if not."""
+    if host and any_host:
+        raise click.UsageError("Give --host or --any-host, not both")
+    host = None if any_host else (host or socket.gethostname()).strip()
+    problems, names = [], set()
+    for queue in queues:
+        workers = [each for each in _workers(queue) if _is_on(each, host)]
+        names |= {each.name for each in workers if each.is_alive}
+        problems += _problems(workers, queue.columns.table.name, host)
+    if as_json:
+        print_json({"healthy": not problems, "workers": sorted(names), "problems": problems})
+    else:
+        for line in [f"Unhealthy: {each}" for each in problems] or [f"Healthy: {_count(names)}"]:
+            say(line)
+    ctx.exit(1 if problems else 0)
+
+
+def _workers(queue: BaseQueue) -> list[WorkerRecord]:
+    """Read through a link, whose deadlines keep a probe from hanging."""
+    engine, found = queue.definition.binds.engine, []
+
+    def read() -> None:
+        with closing(Link(engine, "health")) as link, link.statement() as connection:
+            found.extend(presence.workers(connection, queue.columns))
+
+    run_blocking(read, with_async_driver=engine.dialect.is_async)
+    return found
+
+
+def _is_on(worker: WorkerRecord, host: str | None) -> bool:
+    return host is None or worker.host.lower() == host.lower()
+
+
+def _problems(workers: list[WorkerRecord], table: str, host: str | None) -> list[str]:
+    alive = [each for each in workers if each.is_alive]
+    if not alive:
+        state = "has gone silent" if workers else "is running"
+        subject = "every worker" if workers else "no worker"
+        return [f"{subject} of {table}{f' on {host}' if host else ''} {state}"]
+    if host is None and not all(each.problems for each in alive):
+        return []
+    return [f"worker {each.name}: {problem}" for each in alive for problem in each.problems]
+
+
+def _count(names: set[str]) -> str:
+    return f"{len(names)} worker{'' if len(names) == 1 else 's'}"
