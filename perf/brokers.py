@@ -1,12 +1,15 @@
 """Redis and RabbitMQ servers on loopback, each with a random password, for one trial."""
 
+import os
 import secrets
 import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from sqlalchemy import URL
 
@@ -30,28 +33,52 @@ def redis() -> Iterator[URL]:
 
 
 @contextmanager
-def rabbitmq() -> Iterator[URL]:
-    (port, node_port, mapper_port), password = _free_ports(3), secrets.token_hex(16)
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (folder / "rabbitmq.conf").write_text(
-            f"listeners.tcp.default = {LOOPBACK}:{port}\n"
-            f"default_user = perf\ndefault_pass = {password}\n"
-        )
-        # Left to itself, Erlang starts a port mapper on every interface that outlives the server.
-        mapper = stack.enter_context(
-            running(["epmd", "-address", LOOPBACK, "-port", str(mapper_port)])
-        )
-        mapper.wait_until(partial(_is_listening, mapper_port))
+def rabbitmq(path: str | None = None) -> Iterator[URL]:
+    with RabbitMQServer(path) as server:
+        yield server.url
+
+
+class RabbitMQServer(ExitStack):
+    """Runs for the length of its block, with its programs taken from `path` or else PATH."""
+
+    def __init__(self, path: str | None = None) -> None:
+        super().__init__()
+        self._path = path or os.environ["PATH"]
+        self._port, self._node_port, self._mapper_port = _free_ports(3)
+        self.url = URL.create("amqp", "perf", secrets.token_hex(16), LOOPBACK, self._port)
+        self._node = ExitStack()
+
+    def __enter__(self) -> Self:
+        try:
+            self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+            (self._folder / "rabbitmq.conf").write_text(
+                f"listeners.tcp.default = {LOOPBACK}:{self._port}\n"
+                f"default_user = perf\ndefault_pass = {self.url.password}\n"
+            )
+            # Left to itself, Erlang starts a port mapper on every interface, which stays behind.
+            command = ["epmd", "-address", LOOPBACK, "-port", str(self._mapper_port)]
+            mapper = self.enter_context(running(command, PATH=self._path))
+            mapper.wait_until(partial(_is_listening, self._mapper_port))
+            self.callback(self.kill)
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def start(self) -> None:
+        """After `kill()`, start again on the same port and data."""
+        folder = self._folder
         erlang_flags = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
-        server = stack.enter_context(
+        server = self._node.enter_context(
             running(
                 ["rabbitmq-server"],
+                PATH=self._path,
                 HOME=str(folder),
                 ERL_EPMD_ADDRESS=LOOPBACK,
-                ERL_EPMD_PORT=str(mapper_port),
+                ERL_EPMD_PORT=str(self._mapper_port),
                 RABBITMQ_NODENAME="perf@localhost",
-                RABBITMQ_DIST_PORT=str(node_port),
+                RABBITMQ_DIST_PORT=str(self._node_port),
                 RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=erlang_flags,
                 RABBITMQ_CONFIG_FILE=str(folder / "rabbitmq.conf"),
                 RABBITMQ_ENABLED_PLUGINS_FILE=str(folder / "plugins"),
@@ -59,8 +86,21 @@ def rabbitmq() -> Iterator[URL]:
                 RABBITMQ_LOG_BASE=str(folder / "log"),
             )
         )
-        server.wait_until(partial(_is_listening, port))
-        yield URL.create("amqp", "perf", password, LOOPBACK, port)
+        server.wait_until(partial(_is_listening, self._port))
+
+    def kill(self) -> None:
+        """SIGKILL, with no chance to write anything down."""
+        self._node.close()
+
+
+def rabbitmq_path() -> str:
+    """A PATH with conda-forge's RabbitMQ on it, which is installed on first use."""
+    # Here, as a peer's own environment imports this module without py-rattler.
+    from perf.catalogue import CATALOGUE
+    from perf.environments import prepare
+
+    entry = next(each for each in CATALOGUE if each.system == "rabbitmq")
+    return prepare(replace(entry, packages=())).path
 
 
 def _free_ports(count: int) -> list[int]:

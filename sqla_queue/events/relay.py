@@ -129,7 +129,7 @@ class TaskRelay(_Relaying):
     def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
         assert session is not None
         c, ids = self._columns, [job.key[0] for job in jobs]
-        found = connection_for(session, c).execute(_serial_keys(c), {"jobs_id": ids})
+        found = connection_for(session, c).execute(_serial_keys(c), {"relayed_id": ids})
         keys = {row.id: row.serial_key for row in found}
         session.rollback()  # no transaction stays open while the broker takes its time
         parcels = []
@@ -142,8 +142,8 @@ class TaskRelay(_Relaying):
 
 @per_model
 def _serial_keys(c: JobColumns) -> AnySelect:
-    jobs = unnest("jobs", {"id": BigInteger()})
-    return select(c.id, c.serial_key).where(looks_up(c.id, jobs.c.id))
+    relayed = unnest("relayed", {"id": BigInteger()})
+    return select(c.id, c.serial_key).where(looks_up(c.id, relayed.c.id))
 
 
 def _failure(error: Exception) -> Failure:

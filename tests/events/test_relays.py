@@ -1,0 +1,154 @@
+"""What holds for any broker, shown with one that keeps its messages in a list."""
+
+import json
+import subprocess
+import sys
+from collections import defaultdict
+from uuid import UUID
+
+import pytest
+
+from sqla_queue import Broker, DefinitionError, Kafka, RabbitMQ
+from tests.support.waiting import wait_until
+
+
+class Shelf(Broker):
+    def __init__(self):
+        self.messages = []
+        self.is_down = False
+        self.refuses = lambda message: False
+        self.calls = 0
+
+    def send(self, messages):
+        self.calls += 1
+        if self.is_down:
+            raise ConnectionError("nobody home")
+        refusals = [ValueError("not that") if self.refuses(each) else None for each in messages]
+        self.messages += [each for each, no in zip(messages, refusals, strict=True) if not no]
+        return refusals
+
+    def by_key(self):
+        bodies = defaultdict(list)
+        for each in self.messages:
+            bodies[each.key].append(json.loads(each.body))
+        return bodies
+
+
+@pytest.fixture
+def shelf():
+    return Shelf()
+
+
+def emit(app, topic, numbers):
+    with app.Session.begin() as session:
+        for number in numbers:
+            session.publish(topic, number)
+
+
+def test_a_topic_is_forwarded_in_batches_beside_its_subscribers(app, shelf):
+    app.jobs.on_enqueue(lambda task, queue, headers: headers.update(trace="t"))
+    topic, seen = app.jobs.topic("numbers", int), []
+    topic.relay(shelf, size=10)
+    topic.subscriber(group="local")(lambda event: seen.append(event))
+    emit(app, topic, range(20))
+    app.work(concurrency=1)
+
+    ids = app.sql("SELECT id FROM jobs_history WHERE task = 'numbers:shelf' ORDER BY id")
+    assert [each.id for each in shelf.messages] == [f"jobs:{job_id}" for job_id in ids]
+    assert shelf.by_key() == {None: seen} == {None: list(range(20))}
+    assert (shelf.messages[0].type, shelf.messages[0].headers) == ("numbers", {"trace": "t"})
+    assert shelf.calls == 2
+
+
+def test_a_queue_is_forwarded_with_its_serial_keys_and_not_run(app, shelf):
+    ran = []
+
+    @app.jobs.task(queue="out")
+    def before(n: int):
+        ran.append("before")
+
+    app.jobs.relay("out", shelf)
+
+    @app.jobs.task(queue="out")
+    def after(token: UUID):
+        ran.append("after")
+
+    @app.jobs.task
+    def local():
+        ran.append("local")
+
+    app.enqueue_many(before.using(serial=7), [{"n": n} for n in range(3)])
+    app.enqueue(after, UUID(int=1))
+    app.enqueue(local)
+    app.work()
+
+    assert ran == ["local"]
+    assert shelf.by_key() == {
+        "7": [{"n": n} for n in range(3)],
+        None: [{"token": str(UUID(int=1))}],
+    }
+    assert {each.type for each in shelf.messages} == {"before", "after"}
+    assert app.counts() == {"done": 5}
+
+
+def test_an_outage_costs_no_attempts_and_no_order(app, shelf):
+    @app.jobs.task(queue="out", max_attempts=1)
+    def step(n: int): ...
+
+    app.jobs.relay("out", shelf)
+    shelf.is_down = True
+    first, *_ = app.enqueue_many(step.using(serial="k"), [{"n": n} for n in range(4)])
+    with app.jobs.worker():
+        wait_until(lambda: shelf.calls >= 2)
+        assert app.get(first).last_error == "ConnectionError: nobody home"
+        shelf.is_down = False
+        wait_until(lambda: app.counts() == {"done": 4})
+    assert shelf.by_key() == {"k": [{"n": n} for n in range(4)]}
+
+
+def test_a_refused_message_holds_back_its_own_key_alone(app, shelf):
+    topic = app.jobs.topic("numbers", int, key=lambda number: number % 2)
+    topic.relay(shelf)
+    shelf.refuses = lambda message: message.body == b"2"
+    emit(app, topic, range(6))
+    app.work()
+    assert shelf.by_key() == {"0": [0], "1": [1, 3, 5]}
+    assert app.sql("SELECT last_error FROM jobs ORDER BY id") == ["ValueError: not that", None]
+
+    shelf.refuses = lambda message: False
+    app.sql("UPDATE jobs SET run_at = now()")
+    app.work()
+    assert shelf.by_key()["0"] == [0, 2, 4]
+
+
+async def test_an_async_application_relays_too(app, async_app, shelf):
+    @async_app.jobs.task(queue="out")
+    async def step(n: int): ...
+
+    async_app.jobs.relay("out", shelf)
+    async with async_app.Session.begin() as session:
+        session.enqueue(step.using(serial="k"), 1)
+    async with async_app.jobs.worker(burst=True):
+        pass
+    assert shelf.by_key() == {"k": [{"n": 1}]}
+
+
+def test_bad_relays_are_refused_without_showing_a_password(app, shelf):
+    app.jobs.relay("out", shelf)
+    for mistake, message in [
+        (lambda: app.jobs.relay("out", shelf), "has a relay already"),
+        (lambda: app.jobs.relay("other", "amqp://me:secret@localhost"), r"RabbitMQ\(url\)"),
+        (lambda: RabbitMQ("amqp://me:secret/x@localhost"), "percent-encoded"),
+        (lambda: RabbitMQ("me:secret@localhost"), "needs a URL"),
+        (lambda: Kafka({"acks": 1, "sasl.password": "secret"}), "Leave acks out"),
+        (lambda: Kafka({"enable.idempotence": False}), "Leave enable.idempotence out"),
+    ]:
+        with pytest.raises(DefinitionError, match=message) as raised:
+            mistake()
+        assert "secret" not in f"{raised.value} {raised.value.__context__}"
+
+
+def test_a_missing_client_library_names_its_extra():
+    code = "import sys; sys.modules['pika'] = None; import sqla_queue; sqla_queue.RabbitMQ('')"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "pip install 'sqla-queue[rabbitmq]'" in run.stderr
