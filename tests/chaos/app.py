@@ -109,8 +109,7 @@ def refresh(ctx: Context, key: int):
 
 @jobs.task(cron="* * * * * *", backoff=0.1)
 def tick(ctx: Context):
-    ledger.note("ticks", job=ctx.job_id, due=ctx.run_at.timestamp())
-    ctx.session.add(Effect(kind="tick", number=ctx.job_id, started=time.time()))
+    ctx.session.add(Effect(kind="tick", number=int(ctx.tick.timestamp()), started=time.time()))
 
 
 @jobs.task(name=f"roll call of {NAME}")

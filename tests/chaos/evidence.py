@@ -9,7 +9,7 @@ Effect = namedtuple("Effect", "kind number started written key seen")
 
 class Evidence:
     def __init__(self, ledger, query):
-        self.ledger = ledger
+        self.faults_over_at = ledger.entries("faults over")[0]["at"]
         self.events = defaultdict(dict)
         """For each event in a producer's transaction, its entry by transaction."""
         for index in range(workload.PRODUCERS):

@@ -13,6 +13,7 @@ from tests.chaos.proxy import CLAIM, COMMIT
 from tests.chaos.workload import LEASE
 
 _TRAP_PATIENCE = 3
+_LOOKS = 50
 
 
 def kill_worker(run, rng):
@@ -65,17 +66,16 @@ def refuse_connections(run, rng):
 
 
 def stall_connections(run, rng):
-    """They end in a reset, because a proxy's kernel goes on answering TCP's keepalives."""
+    """They stay half-open. Worse than a network would, the proxy even answers keepalives."""
     with _one_of(run.workers, rng) as worker:
         struck = worker.route.stall(new_too=rng.random() < 0.5)
         time.sleep(_past_the_lease(rng))
         worker.route.restore()
-        worker.route.cut()
         return struck
 
 
 def lose_handler_commit_reply(run, rng):
-    return _lose_reply(run.workers, rng, COMMIT, after=r"\bfinished AS\b")
+    return _lose_reply(run.workers, rng, COMMIT, after="finished AS")
 
 
 def lose_producer_commit_reply(run, rng):
@@ -95,10 +95,22 @@ def cut_off_host(run, rng):
 
 
 def cut_off_host_until_the_end(run, rng):
-    """The others must finish its jobs, whatever it had locked. Then it comes back."""
+    """At the worst moment: a handler has completed its job, locking it, and has yet to commit."""
     with _one_of(run.workers, rng) as worker:
-        worker.route.unplug()
-    return True
+        for _ in range(_LOOKS):
+            worker.process.send_signal(signal.SIGSTOP)
+            caught = run.query(
+                f"SELECT pid FROM pg_stat_activity WHERE client_addr = '{worker.route.address}' "
+                "AND state = 'idle in transaction' AND query LIKE '%finished AS%' "
+                "AND application_name LIKE '%handler%'"
+            )
+            if caught:
+                worker.route.unplug()
+            worker.process.send_signal(signal.SIGCONT)
+            if caught:
+                return True
+            time.sleep(rng.uniform(0, 0.05))
+    return False
 
 
 def promote_standby(run, rng):

@@ -110,16 +110,12 @@ def _before_parents(evidence):
 
 
 def _wrong_ticks(evidence):
-    """The schedule is every second. A job that was put off before it ever ran hides its tick."""
-    runs = _grouped(evidence.ledger.entries("ticks"), lambda entry: entry["job"])
-    dues = [min(entry["due"] for entry in entries) for entries in runs.values()]
-    ticks = Counter(int(due) for due in dues if due.is_integer())
+    """The schedule is every second, and no outage is long enough for ticks to be skipped."""
+    ticks = Counter(run.number for run in evidence.effects["tick"])
     if not ticks:
         return ["none ran"]
-    (over,) = evidence.ledger.entries("faults over")
-    missed = [tick for tick in range(min(ticks), int(over["at"]) - 1) if tick not in ticks]
-    hidden = len(dues) - ticks.total()
-    return [tick for tick, jobs in ticks.items() if jobs > 1] + missed[hidden:]
+    last = max(*ticks, int(evidence.faults_over_at) - 2)
+    return [tick for tick in range(min(ticks), last + 1) if ticks[tick] != 1]
 
 
 def _wrong_batches(evidence):

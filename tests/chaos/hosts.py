@@ -23,17 +23,18 @@ def make_bridge():
 
 
 class Host:
-    def __init__(self, url, cable, pid):
+    def __init__(self, url, index, pid):
         self.url = url
+        self.address = f"10.0.0.{10 + index}"
         self.prefix = ["nsenter", f"--net=/proc/{pid}/ns/net"]
-        self._cable = cable
+        self.cable = f"cable{index}"
 
     def unplug(self):
         """Drop all its packets, and tell neither end."""
-        _ip(f"link set {self._cable} nomaster")
+        _ip(f"link set {self.cable} nomaster")
 
     def restore(self):
-        _ip(f"link set {self._cable} master {_BRIDGE} up")
+        _ip(f"link set {self.cable} master {_BRIDGE} up")
 
 
 @contextmanager
@@ -42,9 +43,9 @@ def host(server, index):
     hold_open = ["unshare", "--net", "sh", "-c", "echo && exec cat"]
     with subprocess.Popen(hold_open, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        made = Host(url, f"cable{index}", holder.pid)
-        _ip(f"link add cable{index} type veth peer name eth0 netns {holder.pid}")
-        _ip(f"address add 10.0.0.{10 + index}/24 dev eth0", made.prefix)
+        made = Host(url, index, holder.pid)
+        _ip(f"link add {made.cable} type veth peer name eth0 netns {holder.pid}")
+        _ip(f"address add {made.address}/24 dev eth0", made.prefix)
         _ip("link set eth0 up", made.prefix)
         made.restore()
         yield made

@@ -43,4 +43,4 @@ class Ledger:
 
 @cache
 def _appending(folder, book):
-    return os.open(folder / book, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    return os.open(folder / book, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)

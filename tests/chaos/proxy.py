@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 COMMIT = r"^COMMIT"
-CLAIM = r"\bpicked AS MATERIALIZED\b"
+CLAIM = r"picked AS MATERIALIZED"
 
 _READY_FOR_QUERY = b"Z\x00\x00\x00\x05"
 

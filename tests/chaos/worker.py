@@ -1,9 +1,9 @@
 """A worker process of a run."""
 
-import logging
 import sys
 
-from sqla_queue import Status, Worker
+from sqla_queue import Status
+from sqla_queue.cli import main
 from sqla_queue.operations import outcomes
 from sqla_queue.sql import elements
 from tests.chaos import app, workload
@@ -25,7 +25,7 @@ def take_out_fencing():
 
 if __name__ == "__main__":
     app.end_with_parent()
-    logging.basicConfig(level=logging.INFO, format="%(created).3f %(levelname)s %(message)s")
     if app.WITHOUT == "fencing":
         take_out_fencing()
-    Worker(app.jobs, app.parcels, concurrency=workload.CONCURRENCY, lease=workload.LEASE).run()
+    options = [f"--concurrency={workload.CONCURRENCY}", f"--lease={workload.LEASE}"]
+    main(["worker", "tests.chaos.app:jobs", "tests.chaos.app:parcels", *options])
