@@ -2,6 +2,7 @@
 
 import logging
 import re
+import textwrap
 from collections.abc import Sequence
 
 from alembic.autogenerate import renderers
@@ -21,6 +22,9 @@ PREPARER = DIALECT.identifier_preparer
 logger = logging.getLogger("alembic.sqla_queue")
 
 _LIKE_A_PARAMETER = re.compile(r"(?<![:\w]):(?=\w)")
+_WRAPPER = textwrap.TextWrapper(
+    76, expand_tabs=False, replace_whitespace=False, drop_whitespace=False
+)
 
 
 class Step(OpContainer):
@@ -40,6 +44,10 @@ class Autocommit(OpContainer):
     """Operations that cannot run inside a transaction."""
 
 
+class Execute(ExecuteSQLOp):
+    """An `op.execute()` whose SQL is wrapped over several lines if it is long."""
+
+
 class Imports(OpContainer):
     """Modules for the head of the revision."""
 
@@ -54,7 +62,7 @@ def escape_colons(sql: str) -> str:
 
 def execute(statement: str | ExecutableDDLElement) -> ExecuteSQLOp:
     sql = statement if isinstance(statement, str) else str(statement.compile(dialect=DIALECT))
-    return ExecuteSQLOp(escape_colons(sql))
+    return Execute(escape_colons(sql))
 
 
 def after_creating(upgrade: UpgradeOps, table: QueueTable, operation: MigrateOperation) -> None:
@@ -68,6 +76,13 @@ def after_creating(upgrade: UpgradeOps, table: QueueTable, operation: MigrateOpe
 @renderers.dispatch_for(Step)
 def _render_step(context: AutogenContext, step: OpContainer) -> list[str]:
     return [line for operation in step.ops for line in render_op(context, operation)]
+
+
+@renderers.dispatch_for(Execute)
+def _render_execute(context: AutogenContext, operation: Execute) -> str:
+    pieces = [repr(piece) for piece in _WRAPPER.wrap(str(operation.sqltext))]
+    sql = pieces[0] if len(pieces) == 1 else "".join(f"\n    {piece}" for piece in pieces) + "\n"
+    return f"{_prefix(context)}execute({sql})"
 
 
 @renderers.dispatch_for(Imports)
@@ -84,11 +99,14 @@ def _render_autocommit(context: AutogenContext, block: Autocommit) -> list[str]:
             "env.py has open. There, use engine.connect() instead of engine.begin(), and call "
             "connection.commit() before context.configure()"
         )
-    prefix = context.opts["alembic_module_prefix"] or ""
     return [
         "# Builds without blocking writers. The block commits what came before it, so keep that",
         "# safe to run twice. It fails if env.py holds a transaction of its own open.",
-        f"with {prefix}get_context().autocommit_block():",
+        f"with {_prefix(context)}get_context().autocommit_block():",
         *_render_step(context, block),
         "",  # ends the indentation
     ]
+
+
+def _prefix(context: AutogenContext) -> str:
+    return context.opts["alembic_module_prefix"] or ""

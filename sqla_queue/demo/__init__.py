@@ -1,0 +1,1 @@
+"""`sqla-queue demo`: the example shop at work, on a throwaway PostgreSQL."""
