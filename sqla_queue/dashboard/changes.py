@@ -23,7 +23,9 @@ def _change_jobs(change: str, visit: Visit) -> Response:
     operation = {"retry": queue.retry, "cancel": queue.cancel, "discard": queue.discard}[change]
     ask = partial(render, visit, "confirm", change=change, back=_back(visit))
     if "matching" in form:
-        search = Search.read(QueryParams(form["matching"]))
+        search = Search.exact(QueryParams(form["matching"]))
+        if search.status is None:
+            raise ArgumentError(f"Choose the status of the jobs to {change} first")
         wanted = search.filter(queue.columns)
         if "confirmed" not in form:
             found = queue.find(visit.session, limit=_PREVIEWED, **wanted)

@@ -43,10 +43,13 @@ class Guard(BaseHTTPMiddleware):
             visitor = request.state.dashboard_visitor = await self._visitor(request)
         except HTTPException as error:
             return refuse(error)
+        root = root_of(request)  # before routing lengthens it
         response = await call_next(request)
         response.headers.update(HEADERS)
+        if "etag" in response.headers:  # a static file
+            response.headers["Cache-Control"] = "private, no-cache"
         if visitor.csrf != request.cookies.get(forgery.COOKIE):
-            set_cookie(request, response, forgery.COOKIE, visitor.csrf, root_of(request))
+            set_cookie(request, response, forgery.COOKIE, visitor.csrf, root)
         return response
 
     async def _visitor(self, request: Request) -> Visitor:

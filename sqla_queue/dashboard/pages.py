@@ -1,6 +1,8 @@
 """The pages. Each asks the queue's own operations, and hands the answers to its template."""
 
 from collections.abc import Callable
+from functools import partial
+from heapq import nlargest
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -15,18 +17,21 @@ from sqla_queue.queue import JobQueue
 from sqla_queue.sql.registry import ALL_QUEUES
 
 PAGE_SIZE = 50
+_QUEUES = 100
 _DEAD_GROUPS = 50
 
 
 def overview(visit: Visit) -> Response:
-    period = trends.period_of(visit.query.get("period", ""))
     queue, task = (visit.query.get(name, "").strip() or None for name in ("queue", "task"))
-    activity = visit.queue.activity(visit.session, period, queue=queue, task=task)
+    activity_over = partial(visit.queue.activity, visit.session, queue=queue, task=task)
+    period, activity = trends.read(visit.query.get("period", ""), activity_over)
     now = visit.queue.overview(visit.session)
+    fullest = nlargest(_QUEUES, now.queues, lambda each: (each.is_paused, each.due + each.dead))
     return render(
         visit,
         "overview",
         overview=now,
+        listed=sorted(fullest, key=lambda each: each.queue),
         all_paused=ALL_QUEUES in now.paused,
         trends=trends.of(activity),
         activity=activity,
@@ -37,7 +42,7 @@ def overview(visit: Visit) -> Response:
 
 
 def jobs(visit: Visit) -> Response:
-    search, queue = Search.read(visit.query), visit.queue
+    search, queue = Search.typed(visit.query), visit.queue
     found, problem = None, None
     try:
         wanted, after = search.filter(queue.columns), visit.query.get("after")

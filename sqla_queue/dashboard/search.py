@@ -1,6 +1,6 @@
 """A search as it stands in a URL. The same text lists jobs and names them for a bulk change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 from urllib.parse import urlencode
 
@@ -13,6 +13,7 @@ from sqla_queue.operations.reading import filters
 from sqla_queue.operations.reading.filters import JobFilter
 from sqla_queue.schema.columns import QueueColumns
 
+_FIELDS = ("status", "task", "queue", "error", "pattern")
 _NULL = "null"
 
 
@@ -27,15 +28,26 @@ class Search:
     columns: list[tuple[str, str]]
 
     @classmethod
-    def read(cls, query: QueryParams) -> Self:
-        """A field that was left blank does not narrow the search."""
-        status, task, queue, error = (
-            query.get(name, "").strip() or None for name in ("status", "task", "queue", "error")
-        )
+    def exact(cls, query: QueryParams) -> Self:
+        """As a page wrote it. Nothing is passed over, which would widen a bulk change."""
+        names, values = query.getlist("column"), query.getlist("value")
+        if unknown := set(query) - {*_FIELDS, "column", "value"}:
+            raise ArgumentError(f"A search has no field {min(unknown)!r:.80}")
+        if len(names) != len(values):
+            raise ArgumentError("Each column of a search needs one value")
+        status, task, queue, error, pattern = map(query.get, _FIELDS)
+        state = None if status is None else filters.state_of(status)
+        return cls(state, task, queue, error, pattern, list(zip(names, values, strict=True)))
+
+    @classmethod
+    def typed(cls, query: QueryParams) -> Self:
+        """As somebody filled in the form: blank fields and surrounding spaces do not count."""
+        given = {name: text for name in _FIELDS if (text := query.get(name, "").strip())}
+        if "pattern" in query:
+            given["pattern"] = query["pattern"]
         pairs = zip(query.getlist("column"), query.getlist("value"), strict=False)
         columns = [(name, value.strip()) for name, value in pairs if value.strip()]
-        status = status and filters.state_of(status)
-        return cls(status, task, queue, error, query.get("pattern"), columns)
+        return replace(cls.exact(QueryParams(given)), columns=columns)
 
     def parameters(self, **changed: Any) -> dict[str, Any]:
         """For `Visit.url()`."""

@@ -1,5 +1,6 @@
 """The overview's three charts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sqla_queue.dashboard.charts import JOBS, SECONDS, Chart, bar_chart
@@ -9,7 +10,6 @@ from sqla_queue.monitoring.spelling import format_duration, parse_duration
 from sqla_queue.operations.reading.activity import Activity
 
 PERIODS = {"5m": 300, "1h": 3600, "24h": 86_400, "7d": 604_800}
-_USUAL = "1h"
 _SHORTEST, _LONGEST = 60, 366 * 86_400
 
 
@@ -22,15 +22,22 @@ class Trend:
     chart: Chart
 
 
-def period_of(typed: str) -> float:
-    seconds = parse_duration(typed.strip() or _USUAL)
-    if not _SHORTEST <= seconds <= _LONGEST:
+def read(typed: str, activity_over: Callable[[float], Activity]) -> tuple[float, Activity]:
+    """The period that was asked for. Or else an hour, unless all of it happened just now."""
+    period = parse_duration(typed) if typed.strip() else PERIODS["1h"]
+    if not _SHORTEST <= period <= _LONGEST:
         raise ArgumentError("The charts cover between a minute and a year")
-    return seconds
+    activity, brief = activity_over(period), PERIODS["5m"]
+    if not typed.strip() and not activity.is_estimate:
+        earlier = activity.buckets[: -round(brief / activity.step)]
+        if not any(each.done or each.failed for each in earlier):
+            return brief, activity_over(brief)
+    return period, activity
 
 
 def of(activity: Activity) -> list[Trend]:
-    buckets, step = activity.buckets, format_duration(activity.step)
+    buckets = activity.buckets
+    step = {1: "second", 60: "minute"}.get(round(activity.step)) or format_duration(activity.step)
     about = "~" if activity.is_estimate else ""
     done, failed = sum(each.done for each in buckets), sum(each.failed for each in buckets)
     waited = sum(each.done * (each.mean_wait or 0) for each in buckets)
