@@ -1,0 +1,74 @@
+"""The audit finds what it claims to, in the records of one transaction that are then spoiled."""
+
+import time
+
+import pytest
+from sqlalchemy import create_engine, delete, insert, text, update
+
+from tests.chaos import workload
+from tests.chaos.audit import audit
+from tests.chaos.ledger import Ledger
+from tests.chaos.run import Plan
+from tests.chaos.tables import Base, Effect, Job, Receipt
+
+TRANSACTION = 16
+NUMBERS = workload.contents(TRANSACTION)
+WRITE, BAD_ITEM = NUMBERS["write"][0], NUMBERS["bad_item"][0]
+
+
+@pytest.fixture
+def findings_after(url, tmp_path):
+    ledger, key, now = Ledger(tmp_path), workload.unique_key(TRANSACTION), int(time.time())
+    for event in ("begun", "written", "committed"):
+        ledger.note("producer 0", transaction=TRANSACTION, event=event, unique_ids=[1, 1])
+    ledger.note("faults over", at=now)
+    effects = [("unique", 1), ("tick", now - 2), ("tick", now - 1), ("tick", now)]
+    for kind, numbers in NUMBERS.items():
+        for number in numbers:
+            ledger.started(number)
+            if kind not in (*workload.WITHOUT_SESSION, "bad_item"):
+                effects.append((kind, number))
+
+    engine = create_engine(url)
+    with engine.begin() as connection:
+        Base.metadata.create_all(connection)
+        connection.execute(insert(Receipt).values(transaction=TRANSACTION, unique_key=key))
+        connection.execute(insert(Effect), [effect(*each) | {"key": key} for each in effects])
+
+        def findings():
+            def query(statement):
+                return connection.execute(text(statement)).all()
+
+            return audit(ledger, query, Plan(0, []), stuck=[], silent=[], seconds=0).failures.keys()
+
+        def findings_after(spoil):
+            before = findings()
+            spoil(ledger) if callable(spoil) else connection.execute(spoil)
+            return findings() - before
+
+        yield findings_after
+    engine.dispose()
+
+
+def effect(kind, number):
+    return {"kind": kind, "number": number, "started": 0, "seen": 1}
+
+
+SPOILED = {
+    "lost": delete(Effect).where(Effect.number == WRITE),
+    "doubled effects": insert(Effect).values(effect("write", WRITE)),
+    "jobs from rolled-back transactions": lambda ledger: ledger.started(
+        workload.undone_number(TRANSACTION)
+    ),
+    "dead without cause": insert(Job).values(task="plain", status="dead"),
+    "unique: requests that no run saw": update(Effect).values(seen=0),
+    "cron: ticks doubled or missed": update(Effect)
+    .where(Effect.kind == "tick")
+    .values(number=Effect.number * 2),
+    "batches: too large, or a bad item kept": insert(Effect).values(effect("item", BAD_ITEM)),
+}
+
+
+@pytest.mark.parametrize("finding", SPOILED)
+def test_spoiled_records_give_their_finding_and_no_other(findings_after, finding):
+    assert findings_after(SPOILED[finding]) == {finding}
