@@ -49,7 +49,10 @@ def enqueue(session: AnySession, target: Any, /, *args: Any, **kwargs: Any) -> J
     if isinstance(target, Enqueueable):
         return target.enqueue_in(sync_session(session), args, kwargs)
     if isinstance(target, QueueMixin):
-        _enqueue_row(sync_session(session), target, *args, **kwargs)
+        if args:
+            raise ArgumentError("A row is enqueued with no arguments, and with options by keyword")
+        check.known(kwargs, RowOptions, "enqueue")
+        _enqueue_row(sync_session(session), target, **kwargs)
         return None
     raise _not_a_task(target)
 

@@ -29,7 +29,6 @@ from sqla_queue.errors import ArgumentError
 from sqla_queue.identity import process_name
 from sqla_queue.operations import held, outcomes
 from sqla_queue.operations.admission import admit
-from sqla_queue.operations.held import Lease as Lease
 from sqla_queue.operations.sessions import connection_for, routed_as_write
 from sqla_queue.operations.sqlstate import is_conflict
 from sqla_queue.operations.steering import RESTORED, steered
@@ -80,8 +79,10 @@ def claim_statement(model: type[M], /, **options: Unpack[ClaimOptions]) -> Updat
     c, parameters, where = columns_of(model), _parameters(options), options.get("where")
     conditions = [] if where is None else [filters.as_condition(where)]
     owner = _owner(c)
+    joins = (each.inherit_condition for each in owner.iterate_to_root())
     statement = (
         _lease(c, _limit(options), conditions, parameters, owner)
+        .where(*(join for join in joins if join is not None))
         .returning(owner)
         .options(*_loaders(options))
         .execution_options(synchronize_session=False, populate_existing=True)
@@ -222,7 +223,7 @@ def _statement(c: QueueColumns, limit: int, where: filters.Filter, loads: bool) 
     lease = _lease(c, limit, where.conditions, {}).where(select(is_ready).scalar_subquery())
     order = (c.priority, c.run_at, *c.keys)
     returned = c.table.columns if loads else (c.claim_token, c.attempts, *order)
-    claimed = lease.returning(*returned).cte("claimed")
+    claimed = lease.returning(*returned).cte("_claimed")
     token, attempt, priority, run_at, *keys = (
         claimed.c[column.key] for column in (c.claim_token, c.attempts, *order)
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-from sqlalchemy import Connection, select, tuple_
+from sqlalchemy import Column, Connection, select
 
 from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, Key, QueueColumns
 from sqla_queue.status import Status
@@ -51,6 +51,9 @@ class JobRecord:
     def from_row(cls, c: QueueColumns, row: Mapping[Any, Any]) -> Self:
         """From a mapping of a row of the queue's table or its history."""
         values = {column.key: row[column.key] for column in c.table.columns if column.key in row}
+        for name, column in c.mapper.columns.items():  # attributes that are named otherwise
+            if isinstance(column, Column) and column.table is c.table and column.key in values:
+                values.setdefault(name, values[column.key])
         key = tuple(values[column.key] for column in c.keys)
         is_job = isinstance(c, JobColumns)
         return cls(
@@ -80,7 +83,8 @@ _AS_STORED = (
 
 
 def get(connection: Connection, c: QueueColumns, key: Key) -> JobRecord | None:
-    live = select(c.table).where(tuple_(*c.keys) == key, c.status.is_not(None))
+    is_named = (column == value for column, value in zip(c.keys, key, strict=True))
+    live = select(c.table).select_from(c.mapper).where(*is_named, c.status.is_not(None))
     row = connection.execute(live).mappings().first()
     # In this order, a job that finishes in between is still found.
     if row is None and isinstance(c, JobColumns):

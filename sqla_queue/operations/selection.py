@@ -2,15 +2,20 @@
 
 from collections.abc import Iterable
 from typing import Any
+from uuid import UUID
 
-from sqlalchemy import select, tuple_
+from sqlalchemy import BigInteger, Column, Enum, Integer, SmallInteger, String, Uuid, select, tuple_
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_state
 
+from sqla_queue.codec import jsonb
 from sqla_queue.errors import ArgumentError
 from sqla_queue.operations.handles import JobHandle
-from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
+from sqla_queue.schema.columns import Key, QueueColumns
 from sqla_queue.sql.elements import Condition, key_parameters, key_types, same_row, unnest
+from sqla_queue.sql.filters import as_condition
+
+_BITS = {BigInteger: 64, SmallInteger: 16, Integer: 32}
 
 
 def key_of(session: Session, c: QueueColumns, job: Any) -> Key:
@@ -26,17 +31,21 @@ def selection(
         raise ArgumentError("Name the jobs, or pass where=. To mean all of them, pass where=true()")
     if session.autoflush:
         session.flush()
-    conditions = [] if where is None else [where]
+    conditions = [] if where is None else [as_condition(where)]
     if c.mapper.inherits:  # only the subclass's rows, and `where` may name its own columns
         ours = select(*c.keys).select_from(c.mapper).where(*conditions).correlate(None)
         conditions = [tuple_(*c.keys).in_(ours)]
     if jobs is not None:
-        is_key = isinstance(jobs, tuple) and len(c.keys) > 1 and not isinstance(jobs[0], tuple)
+        is_key = isinstance(jobs, tuple) and len(c.keys) > 1 and not _are_jobs(c, jobs)
         is_one = is_key or isinstance(jobs, str | bytes | c.mapper.class_)
         many = jobs if isinstance(jobs, Iterable) and not is_one else [jobs]
         values = key_parameters("rows", c, list(dict.fromkeys(_key(c, job) for job in many)))
         conditions.append(same_row(c, unnest("rows", key_types(c), values)))
     return conditions
+
+
+def _are_jobs(c: QueueColumns, items: tuple[Any, ...]) -> bool:
+    return all(isinstance(item, tuple | c.mapper.class_) for item in items)
 
 
 def _key(c: QueueColumns, job: Any) -> Key:
@@ -50,14 +59,31 @@ def _key(c: QueueColumns, job: Any) -> Key:
     if len(key) != len(c.keys):
         names = ", ".join(column.name for column in c.keys)
         raise ArgumentError(f"A row of {c.table.name} is named by ({names}), not by {job!r:.80}")
-    if isinstance(c, JobColumns):
-        return (_job_id(key[0]),)
-    return key
+    return tuple(map(_fitted, c.keys, key))
 
 
-def _job_id(value: object) -> int:
-    if isinstance(value, str) and value.strip().isdecimal():  # as it comes from a URL or a form
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, int) or abs(value) >= 2**63:
-        raise ArgumentError(f"A job's id is a 64-bit whole number, not {value!r:.80}")
+def _fitted(column: Column[Any], value: Any) -> Any:
+    """Takes a key as text, and refuses one that would make the server end the transaction."""
+    type_ = column.type
+    try:
+        if isinstance(type_, Integer):
+            bits = next(bits for kind, bits in _BITS.items() if isinstance(type_, kind))
+            value = int(value) if isinstance(value, str) else value
+            fits = type(value) is int and -(2 ** (bits - 1)) <= value < 2 ** (bits - 1)
+        elif isinstance(type_, Uuid):
+            parsed = UUID(str(value).strip())
+            value, fits = parsed if type_.as_uuid else str(parsed), True
+        elif isinstance(type_, String) and not isinstance(type_, Enum):
+            # A cast would cut a longer one short, and so name another row.
+            fits = isinstance(value, str) and len(value) <= (type_.length or len(value))
+            fits = fits and jsonb.is_storable_text(value)
+        else:
+            fits = True
+    except ValueError:
+        fits = False
+    if not fits:
+        raise ArgumentError(
+            f"{value!r:.80} cannot be the {column.name} of a row of {column.table.name}, "
+            f"which is {type_}"
+        )
     return value

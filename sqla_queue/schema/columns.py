@@ -47,13 +47,7 @@ class QueueColumns:
         self.lease_lapsed = self._column("lease_lapsed")
         # Is it running away from other such jobs? Only then can a lapse make it dead.
         self.isolated = self._column("isolated")
-        # Under joined inheritance the mapper's own key may belong to another table.
-        self.keys: tuple[Column[Any], ...] = tuple(
-            column
-            for part in mapper.primary_key
-            for column in mapper.get_property_by_column(part).columns
-            if isinstance(column, Column) and column.table is self.table
-        )
+        self.keys = tuple(map(self._key_column, mapper.primary_key))
         # Pending rows that agree on these columns form a lane, worked oldest first.
         self.lane_columns: tuple[Column[Any], ...] = (self.priority,)
         self.statements: dict[object, Any] = {}
@@ -73,6 +67,16 @@ class QueueColumns:
         return (
             *(self.status, self.attempts, self.run_at, self.finished_at, self.result),
             *(self.claim_token, self.lease_expires_at, self.last_error, self.errors),
+        )
+
+    def _key_column(self, part: Any) -> Column[Any]:
+        """Under joined inheritance, the mapper's own key may belong to another table."""
+        for column in (part, *self.mapper._equivalent_columns.get(part, ())):
+            if isinstance(column, Column) and column.table is self.table:
+                return column
+        raise DefinitionError(
+            f"{self.table.name} lacks {part}, which is part of {self.mapper.class_.__name__}'s "
+            "primary key. Put the mixin on the class whose table has the whole key"
         )
 
     def _column(self, name: str) -> Column[Any]:

@@ -1,6 +1,7 @@
 """The tables that stand beside a queue's table, in the same MetaData and schema."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from sqlalchemy import (
     BigInteger,
@@ -8,6 +9,7 @@ from sqlalchemy import (
     DateTime,
     Identity,
     Index,
+    MetaData,
     PrimaryKeyConstraint,
     Table,
     Text,
@@ -16,6 +18,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.schema import SchemaItem, conv
+from sqlalchemy.types import NullType
 
 from sqla_queue.schema.naming import suffixed
 
@@ -23,6 +26,7 @@ ROLE = "sqla_queue.role"
 """Key in `Table.info`: jobs, rows, history, registry, signals or dependencies."""
 
 _HISTORY = "sqla_queue.history"
+_job_tables: WeakKeyDictionary[MetaData, set[str]] = WeakKeyDictionary()
 _LIVE_ONLY = {
     "claim_token",
     "lease_expires_at",
@@ -60,6 +64,7 @@ def history_table(jobs: Table) -> Table:
         postgresql_partition_by="RANGE (finished_at)",
     )
     jobs.info[_HISTORY] = history.key
+    _job_tables.setdefault(jobs.metadata, set()).add(jobs.key)
     return history
 
 
@@ -115,6 +120,21 @@ def _mirror(column: Column[Any]) -> Column[Any]:
     return Column(
         column.name, column.type, key=column.key, nullable=not required, autoincrement=False
     )
+
+
+@event.listens_for(Table, "after_parent_attach")
+def _mirror_late_types(_: Table, metadata: MetaData) -> None:
+    """A foreign key column has no type until the table that it points to is declared."""
+    for jobs in job_tables(metadata):
+        history = metadata.tables.get(jobs.info[_HISTORY])
+        for kept in () if history is None else history.columns:
+            if isinstance(kept.type, NullType):
+                kept.type = jobs.c[kept.key].type
+
+
+def job_tables(metadata: MetaData) -> list[Table]:
+    tables = map(metadata.tables.get, _job_tables.get(metadata, ()))
+    return [table for table in tables if table is not None and _HISTORY in table.info]
 
 
 @event.listens_for(Column, "after_parent_attach")

@@ -2,17 +2,23 @@
 
 from typing import Any
 
-from sqlalchemy import Column, Connection, Dialect, Table, event
+from sqlalchemy import Column, Connection, Dialect, MetaData, Table, event
 from sqlalchemy.orm import MappedColumn, Mapper
 
 from sqla_queue.errors import DefinitionError
 from sqla_queue.schema.columns import COLUMN_MAP, JobColumns, QueueColumns
-from sqla_queue.schema.companions import ROLE
+from sqla_queue.schema.companions import ROLE, job_tables
 from sqla_queue.schema.indexes import add_indexes
+from sqla_queue.schema.sqlmodel import admit_columns
 from sqla_queue.schema.storage import finish_after_create
 
 QUEUE = "sqla_queue.columns"
 """Key in the `Table.info` of a queue's table: its column map."""
+
+JOBS_LEAVE = (
+    "but a job leaves that table when it finishes. Drop the constraint and keep the id in a plain "
+    "BigInteger column, or use QueueMixin, whose rows stay where they are"
+)
 
 
 def install(mapper: Mapper[Any], kind: type[QueueColumns], mixin: type) -> None:
@@ -24,6 +30,8 @@ def install(mapper: Mapper[Any], kind: type[QueueColumns], mixin: type) -> None:
     if isinstance(columns, JobColumns):
         _check_job_table(columns)
     type.__setattr__(model, COLUMN_MAP, columns)
+    if hasattr(model, "__sqlmodel_relationships__"):
+        admit_columns(model, vars(mixin).keys() & mapper.columns.keys())
     if QUEUE in columns.table.info:  # a subclass that shares its base's table
         return
     columns.table.info[QUEUE] = columns
@@ -32,6 +40,8 @@ def install(mapper: Mapper[Any], kind: type[QueueColumns], mixin: type) -> None:
     for table in columns.tables:
         event.listen(table, "before_create", _before_create)
         finish_after_create(table)
+    for table in columns.table.metadata.tables.values():
+        _refuse_foreign_keys(table, table.metadata)
 
 
 def require_postgresql(dialect: Dialect) -> None:
@@ -44,6 +54,18 @@ def require_postgresql(dialect: Dialect) -> None:
 
 def _before_create(_: Table, connection: Connection, **__: Any) -> None:
     require_postgresql(connection.dialect)
+
+
+@event.listens_for(Table, "after_parent_attach")
+def _refuse_foreign_keys(table: Table, metadata: MetaData) -> None:
+    for jobs in job_tables(metadata):
+        # By name, because resolving a key fails while the table that it points to is undeclared.
+        names = {jobs.fullname, jobs.name if jobs.schema == metadata.schema else None}
+        targets = (key.target_fullname for key in table.foreign_keys)
+        if any(target in names or target.rpartition(".")[0] in names for target in targets):
+            raise DefinitionError(
+                f"{table.fullname} has a foreign key to {jobs.fullname}, {JOBS_LEAVE}"
+            )
 
 
 def _check_columns(mapper: Mapper[Any], mixin: type) -> None:

@@ -17,7 +17,7 @@ def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CT
     whole = select(heads, count.label("take"))
     if not isinstance(c, JobColumns):  # one lane per priority: nothing to interleave
         by_priority = whole.order_by(heads.c[c.priority.name].desc())
-        return pick(c, by_priority.subquery("lanes"), where, count)
+        return pick(c, by_priority.subquery("_lanes"), where, count)
 
     shares = _shares(c, heads, where, count)
     # At each priority, a second round makes up for the rows that other claimers hold.
@@ -26,13 +26,13 @@ def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CT
         whole.add_columns(shares.c.take, constant(2)).outerjoin_from(
             heads, shares, lane_sql.same_lane(c, heads, shares)
         ),
-    ).subquery("rounds")
+    ).subquery("_rounds")
     lanes = select(rounds).order_by(rounds.c.priority.desc(), rounds.c.round, rounds.c.run_at)
-    locked = pick(c, lanes.subquery("lanes"), where, count)
+    locked = pick(c, lanes.subquery("_lanes"), where, count)
     # The second round skips what the first took by counting, so no row may change before both
     # are over. A sort has to see all its input first.
     return (
-        select(locked).order_by(*keys_in(c, locked)).cte("all_picked").prefix_with("MATERIALIZED")
+        select(locked).order_by(*keys_in(c, locked)).cte("_all_picked").prefix_with("MATERIALIZED")
     )
 
 
@@ -40,7 +40,7 @@ def _shares(
     c: QueueColumns, heads: FromClause, where: Sequence[Condition], count: ColumnElement[int]
 ) -> CTE:
     """How many of the first `count` rows stand in each of several lanes. Locks nothing."""
-    peek = lane_sql.due_in_lane(c, heads, where).add_columns(c.run_at).limit(count).lateral("peek")
+    peek = lane_sql.due_in_lane(c, heads, where).add_columns(c.run_at).limit(count).lateral("_peek")
     lane_count = select(func.count()).select_from(heads).correlate(None).scalar_subquery()
     first = (
         select(heads)
@@ -48,6 +48,6 @@ def _shares(
         .where(lane_count > constant(1), lane_sql.is_open(c, heads))
         .order_by(heads.c.priority.desc(), peek.c.run_at, *keys_in(c, peek))
         .limit(count)
-        .subquery("first_rows")
+        .subquery("_first_rows")
     )
-    return select(first, func.count().label("take")).group_by(*first.c).cte("shares")
+    return select(first, func.count().label("take")).group_by(*first.c).cte("_shares")

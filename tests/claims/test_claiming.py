@@ -133,7 +133,6 @@ def test_a_loader_that_hides_claimed_rows_is_refused(rows, session):
 
 
 @pytest.mark.parametrize("options", [[], [selectinload(Email.order)]], ids=["plain", "loaders"])
-@pytest.mark.xfail(reason="lanes select from the table")
 def test_a_session_claims_only_rows_that_its_criteria_let_it_see(rows, session, options):
     hidden, visible = rows.add(tag=1), rows.add(tag=2)
 

@@ -206,7 +206,6 @@ def test_only_claimed_instances_are_taken(rows, session):
             session.complete(wrong)
 
 
-@pytest.mark.xfail(reason="discard does not check")
 def test_a_foreign_key_that_only_the_database_knows_never_cascades(jobs, app, session):
     done, dead, pending = jobs.add(3)
     app.sql("CREATE TABLE exports (job_id bigint REFERENCES jobs ON DELETE CASCADE)")

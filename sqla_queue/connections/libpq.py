@@ -1,0 +1,89 @@
+"""How an engine connects, in words that psycopg understands whatever the engine's driver."""
+
+import inspect
+import math
+import ssl
+from typing import Any
+
+from psycopg import pq
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy import Engine
+
+from sqla_queue.errors import DefinitionError
+
+_KEYWORDS = {option.keyword.decode() for option in pq.Conninfo.parse(b"")}
+
+
+def arguments_like(engine: Engine, record: Any) -> dict[str, Any]:
+    """The arguments of `psycopg.connect()` for the connection that `engine` would make now."""
+    positional, given = _own_arguments(engine, record)
+    arguments: dict[str, Any] = {}
+    for dsn in filter(None, (*positional, given.get("dsn"), given.get("conninfo"))):
+        arguments |= conninfo_to_dict(dsn)
+    if "database" in given:
+        given["dbname"] = given["database"]
+    if engine.dialect.driver == "asyncpg":
+        given |= _from_asyncpg(engine, given)
+    if "prepare_threshold" in given:
+        arguments["prepare_threshold"] = given["prepare_threshold"]
+    return arguments | {name: given[name] for name in _KEYWORDS if given.get(name) is not None}
+
+
+def needs_both_kinds(engine: Engine, reason: str) -> DefinitionError:
+    wanted, maker = ("sync", "") if engine.dialect.is_async else ("async", "_async")
+    return DefinitionError(
+        f"This needs a {wanted} connection, and the queue's engine cannot be copied for that: "
+        f"{reason}. Make one with create{maker}_engine() and give the queue both, "
+        "as in JobQueue(Job, engine, async_engine)"
+    )
+
+
+def _own_arguments(engine: Engine, record: Any) -> tuple[list[Any], dict[str, Any]]:
+    # create_engine() keeps the URL's arguments and `connect_args` nowhere but in this closure.
+    creator = engine.pool._creator
+    is_usual = getattr(creator, "__qualname__", "") == "create_engine.<locals>.connect"
+    if not is_usual:
+        raise needs_both_kinds(engine, "it has a creator or a pool of its own")
+    kept = inspect.getclosurevars(creator).nonlocals
+    positional, named = list(kept.get("cargs_tup") or kept.get("cargs", ())), dict(kept["cparams"])
+    for listener in engine.dialect.dispatch.do_connect:  # which may fetch a fresh password
+        if (connection := listener(engine.dialect, record, positional, named)) is not None:
+            connection.close()
+            raise needs_both_kinds(engine, "a do_connect listener makes its connections")
+    if "async_creator_fn" in named:
+        raise needs_both_kinds(engine, "it has a creator of its own")
+    return positional, named
+
+
+def _from_asyncpg(engine: Engine, given: dict[str, Any]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        name: ",".join(map(str, given[name]))
+        for name in ("host", "port")
+        if isinstance(given.get(name), list | tuple)
+    }
+    if inspect.iscoroutinefunction(password := given.get("password")):
+        raise needs_both_kinds(engine, "its password has to be awaited")
+    if callable(password):
+        arguments["password"] = password()
+    if given.get("timeout"):
+        arguments["connect_timeout"] = math.ceil(float(given["timeout"]))
+    if 0 in (given.get("statement_cache_size"), given.get("prepared_statement_cache_size")):
+        arguments["prepare_threshold"] = None  # the usual sign of a transaction pooler
+    if given.get("ssl") is not None:
+        arguments |= _tls(engine, given["ssl"])
+    settings = dict(given.get("server_settings") or {})
+    arguments["application_name"] = settings.pop("application_name", None)
+    options = (f"-c {name}={_escaped(value)}" for name, value in settings.items())
+    return arguments | {"options": " ".join(options) or None}
+
+
+def _tls(engine: Engine, setting: object) -> dict[str, str]:
+    if isinstance(setting, ssl.SSLContext):
+        raise needs_both_kinds(engine, "libpq cannot use its SSLContext")
+    if setting is True:
+        return {"sslmode": "verify-full", "sslrootcert": "system"}
+    return {"sslmode": str(setting or "disable")}
+
+
+def _escaped(value: object) -> str:
+    return str(value).replace("\\", "\\\\").replace(" ", "\\ ")
