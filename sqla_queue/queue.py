@@ -109,9 +109,15 @@ class JobQueue(BaseQueue):
 
         return register if function is None else register(function)
 
+    @overload
+    def batch_task(self, function: Callable[..., R], /) -> Task[..., ..., R]: ...
+    @overload
     def batch_task(
-        self, *, size: int = 100, **options: Unpack[TaskOptions]
-    ) -> Callable[[Callable[..., R]], Task[..., ..., R]]:
+        self, /, *, size: int = 100, **options: Unpack[TaskOptions]
+    ) -> Callable[[Callable[..., R]], Task[..., ..., R]]: ...
+    def batch_task(
+        self, function: Any = None, /, *, size: int = 100, **options: Unpack[TaskOptions]
+    ) -> Any:
         """Make a function a task that takes a list of up to `size` items, one from each job."""
 
         def register(function: Callable[..., R]) -> Task[..., ..., R]:
@@ -120,7 +126,7 @@ class JobQueue(BaseQueue):
             handler.batch_size = check.count(size, "size")
             return self._add(handler, options)
 
-        return register
+        return register if function is None else register(function)
 
     @overload
     def topic(

@@ -46,6 +46,7 @@ class Enqueueable(Generic[P]):
         options: JobOptions,
     ) -> None:
         self.handler = handler
+        self.columns = labelling.columns
         self._labelling = labelling
         self._hooks = hooks
         self._options = options

@@ -85,13 +85,8 @@ class ArgumentCodec:
     def snapshot(self, arguments: Mapping[str, object]) -> Snapshot:
         self._check_names(arguments)
         values = dict(arguments)
-        instances = {}
-        for name in self.references.keys() & values.keys():
-            try:
-                states = self.references[name].states(values.pop(name))
-            except TypeError as error:
-                raise self.refusal(name, str(error)) from None
-            instances[name] = states
+        names = self.references.keys() & values.keys()
+        instances = {name: self._states(name, values.pop(name)) for name in names}
         encoded = self._encode(values)
         if absent := {name: None for name, states in instances.items() if states is None}:
             encoded = jsonb.encoder.encode({**_FIELDS.decode(encoded), **absent})
@@ -130,6 +125,15 @@ class ArgumentCodec:
             return {**msgspec.json.decode(payload), **arguments}
         return arguments
 
+    def as_decoded(self, arguments: Mapping[str, object]) -> dict[str, object]:
+        """Some of a call's arguments, with keys in the place of instances as `decode` has them."""
+        self._check_names({**dict.fromkeys(self._required), **arguments})
+        decoded = dict(arguments)
+        for name in self.references.keys() & arguments.keys():
+            if (states := self._states(name, arguments[name])) is not None:
+                decoded[name] = self.references[name].stored([s.identity or () for s in states])
+        return decoded
+
     def digest(self, payload: bytes) -> str:
         """The same for equal arguments, whatever their order and whether defaults are spelled."""
         arguments = {
@@ -157,6 +161,12 @@ class ArgumentCodec:
                 )
         for name in self._required - arguments.keys():
             raise self.refusal(name, "is missing")
+
+    def _states(self, name: str, value: object) -> list[InstanceState[Any]] | None:
+        try:
+            return self.references[name].states(value)
+        except TypeError as error:
+            raise self.refusal(name, str(error)) from None
 
     def _encode(self, values: dict[str, object]) -> bytes:
         try:

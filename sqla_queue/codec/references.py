@@ -50,7 +50,7 @@ class Reference:
         for instance in instances:
             if not isinstance(instance, model):
                 raise TypeError(
-                    f"must be a {model.__name__} instance, not {type(instance).__name__}; "
+                    f"must be an instance of {model.__name__}, not {type(instance).__name__}; "
                     "pass the object itself"
                 )
         return [inspect(instance, raiseerr=True) for instance in instances]

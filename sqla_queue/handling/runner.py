@@ -11,7 +11,7 @@ from typing import Any
 from sqla_queue.backoff import delay_after
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure
-from sqla_queue.errors import Abort, DefinitionError, Snooze
+from sqla_queue.errors import Abort, DefinitionError, LeaseLost, Snooze
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.job import ClaimedJob
@@ -115,6 +115,8 @@ class Runner:
             raise TimeoutError
         self._returned(jobs, result)
         if transaction := context._transaction:
+            if any(job.cancelled for job in jobs):  # the rest of a batch runs again without it
+                raise LeaseLost("The job was cancelled or lost its lease, so its writes are undone")
             transaction.commit()
             if transaction.has_enqueued:
                 self._on_enqueue()

@@ -38,6 +38,11 @@ class Setback:
 HANDED_BACK = Setback(free=True)
 
 
+class Outcome(Claim, Protocol):
+    result: str | None
+    setback: Setback | None
+
+
 def claim_parameters(c: QueueColumns, claims: Sequence[Claim]) -> dict[str, Any]:
     parameters = key_parameters("claims", c, [claim.key for claim in claims])
     parameters["claims_token"] = [claim.token for claim in claims]
@@ -60,14 +65,17 @@ def complete(
     return {tuple(row[:-1]): Status(row.outcome) for row in rows}
 
 
-def complete_counting(
-    connection: Connection, c: QueueColumns, claims: Sequence[Claim], results: Sequence[str | None]
-) -> int:
-    """`complete`, for callers that only need to know how many were accepted."""
-    parameters = completion_parameters(c, claims, results)
-    accepted: int = connection.execute(finish.count_completed(c), parameters).scalar_one()
-    if accepted < len(claims):
-        refuse_foreign_keys(connection, c)
+def record(connection: Connection, c: QueueColumns, outcomes: Sequence[Outcome]) -> int:
+    """Complete or requeue each, and return how many were accepted."""
+    accepted = 0
+    if done := [each for each in outcomes if each.setback is None]:
+        parameters = completion_parameters(c, done, [each.result for each in done])
+        accepted = connection.execute(finish.count_completed(c), parameters).scalar_one()
+        if accepted < len(done):
+            refuse_foreign_keys(connection, c)
+    if failed := [each for each in outcomes if each.setback]:
+        setbacks = [each.setback for each in failed if each.setback]
+        accepted += len(requeue(connection, c, failed, setbacks))
     return accepted
 
 

@@ -115,16 +115,8 @@ class OutcomeWriter:
         jobs.clear()
 
     def _write(self, connection: Connection, jobs: list[ClaimedJob]) -> None:
-        c, accepted = self._columns, 0
-        if done := [job for job in jobs if job.setback is None]:
-            accepted += outcomes.complete_counting(
-                connection, c, done, [job.result for job in done]
-            )
-        if failed := [job for job in jobs if job.setback]:
-            setbacks = [job.setback for job in failed if job.setback]
-            accepted += len(outcomes.requeue(connection, c, failed, setbacks))
-        if accepted < len(jobs):
-            self.report_lost(len(jobs) - accepted)
+        if lost := len(jobs) - outcomes.record(connection, self._columns, jobs):
+            self.report_lost(lost)
 
     def _write_troubled(self) -> None:
         self._troubled = self._write_unlocked(self._troubled)

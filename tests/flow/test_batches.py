@@ -6,6 +6,7 @@ import pytest
 
 from sqla_queue import ArgumentError, AsyncContext, Context, DefinitionError, Snooze
 from tests.support.app import Effect, Order
+from tests.support.waiting import wait_until
 
 
 @dataclass
@@ -100,6 +101,23 @@ def test_items_may_be_rows_and_a_deleted_one_fails_alone(app):
     app.work()
     assert app.sql("SELECT receipts FROM orders") == [1, 1]
     assert app.counts() == {"done": 2, "dead": 1}
+
+
+def test_writes_for_a_job_that_was_cancelled_midway_are_undone(app):
+    calls = []
+
+    @app.jobs.batch_task(size=10)
+    def store(ctx: Context, numbers: list[int]):
+        ctx.session.add_all(Effect(number=number) for number in numbers)
+        calls.append(numbers)
+        if len(calls) == 1:
+            with app.Session.begin() as session:
+                app.jobs.cancel(session, ctx.job_ids[1])
+            wait_until(lambda: ctx._jobs[1].cancelled)
+
+    app.enqueue_many(store, ({"item": n} for n in range(3)))
+    app.work()
+    assert (app.effects(), app.counts()) == ([0, 2], {"done": 2, "cancelled": 1})
 
 
 def test_handler_must_take_one_list(app):

@@ -150,7 +150,7 @@ REFUSED = [
     (str, "x" * 2**20, "over the 1,048,576 allowed.*max_payload_size"),
     (list, nested(101), "100 levels"),
     (list, nested(100_000), "100 levels"),
-    (Order, 7, "must be a Order instance|pass the object itself"),
+    (Order, 7, "must be an instance of Order, not int; pass the object itself"),
     (Order, None, "not NoneType"),
     (Order, Order(), "session.add"),
 ]

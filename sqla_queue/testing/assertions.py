@@ -1,0 +1,67 @@
+"""Checking what was enqueued."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from sqla_queue.codec import jsonb
+from sqla_queue.errors import ArgumentError
+from sqla_queue.operations.records import JobRecord
+from sqla_queue.operations.sessions import SessionFunction, connection_for
+from sqla_queue.sql.elements import one_of
+from sqla_queue.task import Enqueueable
+
+_MOST_SHOWN = 10
+
+
+@SessionFunction
+def enqueued(
+    session: Session, task: Enqueueable[...], /, *args: Any, **kwargs: Any
+) -> list[JobRecord]:
+    """The task's jobs that have yet to run and have at least these arguments, oldest first."""
+    if not isinstance(task, Enqueueable):
+        raise ArgumentError(f"Expected a function decorated with @jobs.task, not {task!r:.80}")
+    session.flush()
+    c = task.columns
+    wanted = task.handler.codec.as_decoded(
+        task.handler.bind(args, kwargs) if args or kwargs else {}
+    )
+    unstarted = select(c.table).where(c.task == task.name, one_of(c.status, ["pending", "waiting"]))
+    rows = connection_for(session, c).execute(unstarted.order_by(c.id)).mappings()
+    return [JobRecord.from_row(c, row) for row in rows if _has(task, row["payload"], wanted)]
+
+
+@SessionFunction
+def assert_enqueued(
+    session: Session, task: Enqueueable[...], /, *args: Any, **kwargs: Any
+) -> JobRecord:
+    """Assert that `enqueued()` finds a job, and return the oldest."""
+    __tracebackhide__ = True
+    if found := enqueued(session, task, *args, **kwargs):
+        return found[0]
+    raise AssertionError(
+        f"No job of {task.name} is enqueued with {task.handler.bind(args, kwargs)}. "
+        f"Its jobs: {_listed(enqueued(session, task))}"
+    )
+
+
+@SessionFunction
+def assert_not_enqueued(
+    session: Session, task: Enqueueable[...], /, *args: Any, **kwargs: Any
+) -> None:
+    """Assert that `enqueued()` finds no job."""
+    __tracebackhide__ = True
+    if found := enqueued(session, task, *args, **kwargs):
+        raise AssertionError(f"Jobs of {task.name} are enqueued: {_listed(found)}")
+
+
+def _has(task: Enqueueable[...], payload: object, wanted: Mapping[str, object]) -> bool:
+    arguments = task.handler.codec.decode(jsonb.encoder.encode(payload))
+    return all(name in arguments and arguments[name] == value for name, value in wanted.items())
+
+
+def _listed(jobs: list[JobRecord]) -> str:
+    shown = ", ".join(str(job.payload) for job in jobs[:_MOST_SHOWN])
+    return (shown + ", ..." if len(jobs) > _MOST_SHOWN else shown) or "none"

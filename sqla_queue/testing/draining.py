@@ -1,0 +1,189 @@
+"""Running jobs for real, inside a test's own transaction."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Connection, Text, case, cast, null, select
+from sqlalchemy.ext.asyncio import async_sessionmaker
+from sqlalchemy.orm import Session
+from sqlalchemy.orm.attributes import instance_state
+from sqlalchemy.util import await_only
+
+from sqla_queue import options as check
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.durations import Duration
+from sqla_queue.errors import Snooze
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.runner import Runner
+from sqla_queue.operations import outcomes, records
+from sqla_queue.operations.admission import admit
+from sqla_queue.operations.records import JobRecord
+from sqla_queue.operations.sessions import SessionFunction, connection_for
+from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns
+from sqla_queue.session import AsyncQueueSession, QueueSessionMixin
+from sqla_queue.sql import claim
+from sqla_queue.sql.elements import (
+    NOW,
+    Condition,
+    constant,
+    epoch,
+    from_now,
+    has_status,
+    one_of,
+    update_queue,
+)
+from sqla_queue.sql.ordered import pick_in_order
+
+_LEASE = 3600
+
+
+@SessionFunction
+def drain(
+    session: Session,
+    /,
+    *queues: BaseQueue,
+    advance: Duration = 0,
+    raise_errors: bool = True,
+    max_runs: int = 10_000,
+) -> list[JobRecord]:
+    """Run every job that is due, one at a time, and return each as its run left it.
+
+    Handlers work in savepoints of the session's transaction. With `advance`, that much time
+    passes for the jobs, which run as they come due. A handler's error is recorded as a worker
+    would record it, and then raised unless `raise_errors` is false.
+    """
+    if not queues:
+        raise TypeError("Name the queues to drain: drain(session, jobs)")
+    left = check.seconds(advance, "advance")
+    session.flush()
+    drains = [_Drain(session, queue, raise_errors) for queue in queues]
+    ran: list[JobRecord] = []
+    try:
+        while True:
+            if just_ran := [record for each in drains for record in each.run_next()]:
+                ran += just_ran
+                if len(ran) > max_runs:
+                    raise AssertionError(f"Still draining after {max_runs:,} runs: raise max_runs")
+            elif left > 0:
+                step = min([left, *(gap for each in drains for gap in each.time_to_next())])
+                for each in {each.columns.table: each for each in drains}.values():
+                    each.let_pass(step)
+                left -= step
+            else:
+                return ran
+    finally:
+        _show_changes(session, is_async=drains[0].connection.dialect.is_async)
+
+
+class _Drain:
+    def __init__(self, session: Session, queue: BaseQueue, raise_errors: bool) -> None:
+        self.columns = c = queue.columns
+        self.connection = connection_for(session, c)
+        self._session = session
+        self._definition = queue.definition
+        self._raise_errors = raise_errors
+        self._errors: list[BaseException] = []
+        names = list(queue.definition.handlers)
+        self._task: Any = c.task if isinstance(c, JobColumns) else constant("".join(names))
+        self._is_ours = one_of(self._task, names)
+
+    def run_next(self) -> list[JobRecord]:
+        c, connection = self.columns, self.connection
+        while isinstance(c, JobColumns) and admit(connection, c):
+            pass
+        if not (jobs := self._claim(self._is_ours, 1)):
+            return []
+        handler = self._definition.handlers[jobs[0].task]
+        if handler.batch_size and handler.batch_size > 1:
+            jobs += self._claim(self._task == handler.name, handler.batch_size - 1)
+        hooks = [*self._definition.around, self._noting_errors]
+        runner = Runner(c, handler, hooks, partial(self._open_session, handler.is_async))
+        if not handler.is_async:
+            runner.run(jobs)
+        elif connection.dialect.is_async:
+            await_only(runner.run_async(jobs))
+        else:  # in a thread, in case the test has an event loop running
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(asyncio.run, runner.run_async(jobs)).result()
+        outcomes.record(connection, c, [job for job in jobs if not job.is_stored])
+        if self._errors and self._raise_errors:
+            raise self._errors[0]
+        return [record for job in jobs if (record := records.get(connection, c, job.key))]
+
+    def time_to_next(self) -> Sequence[float]:
+        c = self.columns
+        future = select(epoch(c.run_at) - epoch(NOW)).where(
+            has_status(c, "pending"), c.run_at > NOW
+        )
+        return self.connection.scalars(future.order_by(c.run_at).limit(1)).all()
+
+    def let_pass(self, seconds: float) -> None:
+        """The database's clock cannot be set, so the jobs' due times move the other way."""
+        c = self.columns
+        earlier = update_queue(c, {c.run_at: c.run_at - (from_now(seconds) - NOW)})
+        self.connection.execute(earlier.where(one_of(c.status, ["pending", "waiting"])))
+
+    def _claim(self, where: Condition, limit: int) -> list[ClaimedJob]:
+        c, handlers = self.columns, self._definition.handlers
+        if not handlers:
+            return []
+        caps = case({name: each.max_attempts for name, each in handlers.items()}, self._task)
+        values = claim.lease_values(
+            c, seconds=_LEASE, claimed_by="drain", max_attempts=caps, isolated=False
+        )
+        is_job = isinstance(c, JobColumns)
+        claimed = claim.lease(c, pick_in_order(c, [where], limit), values).returning(
+            c.claim_token,
+            self._task,
+            c.table.c.queue if is_job else constant(DEFAULT_QUEUE),
+            epoch(c.run_at),
+            cast(c.table.c.payload, Text) if is_job else null(),
+            cast(c.headers, Text),
+            c.attempts,
+            c.max_attempts,
+            c.lease_lapsed,
+            *c.keys,
+        )
+        width = len(c.keys)
+        rows = sorted(self.connection.execute(claimed), key=lambda row: (row[3], row[-width:]))
+        return [ClaimedJob(tuple(row[-width:]), *row[:-width]) for row in rows]
+
+    def _open_session(self, is_async: bool) -> Any:
+        """The application's kind of session, on the test's connections."""
+        maker, outer = self._definition.binds.maker(is_async=is_async), self._session
+        options = {**maker.kw, "bind": None, "binds": None, "autobegin": True}
+        options["join_transaction_mode"] = "create_savepoint"
+        base: Any = maker.class_
+        if isinstance(maker, async_sessionmaker):
+            base = options.pop("sync_session_class", None) or base.sync_session_class
+
+        def get_bind(_: Session, mapper: Any = None, **arguments: Any) -> Connection:
+            return outer.connection(bind_arguments={"mapper": mapper, **arguments})
+
+        mixins = () if issubclass(base, QueueSessionMixin) else (QueueSessionMixin,)
+        joined: Any = type(base.__name__, (base, *mixins), {"get_bind": get_bind})
+        return (
+            AsyncQueueSession(sync_session_class=joined, **options)
+            if is_async
+            else joined(**options)
+        )
+
+    @contextmanager
+    def _noting_errors(self, _: object) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Snooze):
+                self._errors.append(error)
+            raise
+
+
+def _show_changes(session: Session, *, is_async: bool) -> None:
+    session.expire_all()
+    if is_async:  # where an expired attribute cannot load itself
+        for state in map(instance_state, list(session)):
+            session.get(state.mapper, state.identity)
