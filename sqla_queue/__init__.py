@@ -16,6 +16,7 @@ from sqla_queue.errors import (
 from sqla_queue.events.broker import Broker, BrokerError, Message
 from sqla_queue.events.groups import GroupRecord
 from sqla_queue.events.kafka import Kafka
+from sqla_queue.events.live import AsyncEvents, Event, Events, listen
 from sqla_queue.events.rabbitmq import RabbitMQ
 from sqla_queue.events.topic import Topic
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
@@ -23,6 +24,12 @@ from sqla_queue.handling.limit import Limit
 from sqla_queue.operations.claims import claim_statement
 from sqla_queue.operations.handles import JobBatch, JobHandle
 from sqla_queue.operations.presence import WorkerRecord
+from sqla_queue.operations.reading.activity import Activity
+from sqla_queue.operations.reading.counts import Counts, Overview
+from sqla_queue.operations.reading.dead_letters import DeadGroup
+from sqla_queue.operations.reading.depths import QueueDepth
+from sqla_queue.operations.reading.finding import JobPage
+from sqla_queue.operations.reading.relatives import Dependencies
 from sqla_queue.operations.records import AttemptError, JobRecord
 from sqla_queue.queue import JobQueue
 from sqla_queue.row_queue import RowQueue
@@ -43,18 +50,26 @@ from sqla_queue.session import (
 from sqla_queue.status import Status
 from sqla_queue.task import Task
 from sqla_queue.worker.health import Health
+from sqla_queue.worker.timetable import ScheduleRecord
 from sqla_queue.worker.worker import Worker
 
 __all__ = [
     "Abort",
+    "Activity",
     "ArgumentError",
     "AsyncContext",
+    "AsyncEvents",
     "AsyncQueueSession",
     "AttemptError",
     "Broker",
     "BrokerError",
     "Context",
+    "Counts",
+    "DeadGroup",
     "DefinitionError",
+    "Dependencies",
+    "Event",
+    "Events",
     "GroupRecord",
     "Health",
     "JobBatch",
@@ -63,18 +78,22 @@ __all__ = [
     "JobHandle",
     "JobMixin",
     "JobNotFound",
+    "JobPage",
     "JobQueue",
     "JobRecord",
     "Kafka",
     "LeaseLost",
     "Limit",
     "Message",
+    "Overview",
+    "QueueDepth",
     "QueueError",
     "QueueMixin",
     "QueueSession",
     "QueueSessionMixin",
     "RabbitMQ",
     "RowQueue",
+    "ScheduleRecord",
     "SchemaError",
     "Snooze",
     "Status",
@@ -90,6 +109,7 @@ __all__ = [
     "enqueue_many",
     "fail",
     "heartbeat",
+    "listen",
     "publish",
     "release",
 ]

@@ -6,6 +6,7 @@ import logging
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 from sqla_queue.backoff import delay_after
@@ -73,25 +74,24 @@ class Runner:
 
     def _call(self, jobs: Jobs, context: Context) -> None:
         handler = self.handler
-        with self._around(context):
-            try:
+        try:
+            with self._around(context):
                 session = context.session if handler.loads_instances else None
                 first = (context,) if handler.takes_context else ()
                 result = handler.function(*first, **handler.arguments(jobs, session))
                 self._finish(jobs, result, context)
-            finally:
-                if context._transaction:
-                    context._transaction.close()
+        finally:
+            if context._transaction:
+                context._transaction.close()
 
     async def _call_async(self, jobs: Jobs, context: AsyncContext) -> None:
         handler = self.handler
-        with self._around(context):
-            try:
+        try:
+            with self._around(context):
                 async with asyncio.timeout(handler.timeout):
                     if handler.loads_instances:
-                        arguments = await context.session.run_sync(
-                            lambda session: handler.arguments(jobs, session)
-                        )
+                        load = partial(handler.arguments, jobs)
+                        arguments = await context.session.run_sync(load)
                     else:
                         arguments = handler.arguments(jobs, None)
                     first = (context,) if handler.takes_context else ()
@@ -100,9 +100,9 @@ class Runner:
                     self._finish(jobs, result, context)
                 else:
                     await context.session.run_sync(lambda _: self._finish(jobs, result, context))
-            finally:
-                if transaction := context._transaction:
-                    await asyncio.shield(context.session.run_sync(lambda _: transaction.close()))
+        finally:
+            if transaction := context._transaction:
+                await asyncio.shield(context.session.run_sync(lambda _: transaction.close()))
 
     def _around(self, context: JobContext[Any]) -> ExitStack:
         with ExitStack() as stack:

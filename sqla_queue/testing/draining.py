@@ -131,7 +131,7 @@ class _Drain:
         c, handlers = self.columns, self._definition.handlers
         if not handlers:
             return []
-        caps = case({name: each.max_attempts for name, each in handlers.items()}, self._task)
+        caps = case({name: each.max_attempts for name, each in handlers.items()}, value=self._task)
         values = claim.lease_values(
             c, seconds=_LEASE, claimed_by="drain", max_attempts=caps, isolated=False
         )
@@ -155,7 +155,7 @@ class _Drain:
     def _open_session(self, is_async: bool) -> Any:
         """The application's kind of session, on the test's connections."""
         maker, outer = self._definition.binds.maker(is_async=is_async), self._session
-        options = {**maker.kw, "bind": None, "binds": None, "autobegin": True}
+        options: dict[str, Any] = {**maker.kw, "bind": None, "binds": None, "autobegin": True}
         options["join_transaction_mode"] = "create_savepoint"
         base: Any = maker.class_
         if isinstance(maker, async_sessionmaker):
