@@ -133,7 +133,7 @@ class _Drain:
             return []
         caps = case({name: each.max_attempts for name, each in handlers.items()}, value=self._task)
         values = claim.lease_values(
-            c, seconds=_LEASE, claimed_by="drain", max_attempts=caps, isolated=False
+            c, seconds=_LEASE, claimed_by=constant("drain"), max_attempts=caps, isolated=False
         )
         is_job = isinstance(c, JobColumns)
         claimed = claim.lease(c, pick_in_order(c, [where], limit), values).returning(
