@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := demo,prometheus,opentelemetry,rabbitmq,kafka,reload,uvloop
 
-.PHONY: demo test test-slow chaos lint bench clean
+.PHONY: demo test test-slow matrix chaos lint bench clean
 
 demo: .venv/demo
 	$(BIN)/sqla-queue demo
@@ -12,6 +12,9 @@ test: .venv/dev
 
 test-slow: .venv/dev
 	$(BIN)/pytest -m slow
+
+matrix: .venv/dev
+	$(BIN)/python -m tests.matrix -n 3 $(ARGS)
 
 chaos: .venv/dev
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -22,8 +22,8 @@ def fetch(
     connection: Connection, c: QueueColumns, statement: AnySelect, parameters: Mapping[str, Any]
 ) -> Rows:
     """`connection.execute(statement, parameters).all()`, for a connection of the worker's own."""
-    # An application's keys may be of types that need SQLAlchemy to read them.
-    if connection.dialect.driver != "psycopg" or not isinstance(c, JobColumns):
+    # An application's own key types and discriminators need SQLAlchemy to process them.
+    if connection.dialect.driver != "psycopg" or not isinstance(c, JobColumns) or c.mapper.inherits:
         return connection.execute(statement, parameters).all()
     if statement not in connection.info:
         connection.info[statement] = _Precompiled(connection, statement)

@@ -77,7 +77,6 @@ def test_a_dataclass_job_model_in_a_translated_schema(engine):
     assert {job.tenant_id for job in finished(engine, Job)} == {None}
 
 
-@pytest.mark.skip(reason="the claimer lacks the discriminator")
 def test_a_subclass_in_the_same_table(engine, Base):
     class Job(JobMixin, Base):
         __tablename__ = "jobs"
