@@ -1,0 +1,75 @@
+"""`sqla-queue doctor`."""
+
+from dataclasses import asdict
+
+import click
+from rich.padding import Padding
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.cli.application import queues_argument
+from sqla_queue.cli.parameters import DURATION, json_option
+from sqla_queue.cli.terminal import console, print_json, table, text
+from sqla_queue.monitoring.doctor import Diagnosis, Severity, Thresholds, diagnose
+from sqla_queue.monitoring.sessions import open_session
+
+_STYLES = {Severity.WARNING: "yellow", Severity.CRITICAL: "bold red"}
+_SIGNS = {True: text("yes", "yellow"), False: "no", None: ""}
+
+
+@click.command("doctor")
+@queues_argument
+@click.option(
+    "--max-wait",
+    type=DURATION,
+    default=Thresholds.waiting,
+    show_default=True,
+    help="How long a due job may wait before that is a finding.",
+)
+@click.option(
+    "--max-snapshot-age",
+    type=DURATION,
+    default=Thresholds.snapshot_age,
+    show_default=True,
+    help="How long anything may hold vacuum back before that is a finding.",
+)
+@json_option
+def command(
+    queues: list[BaseQueue], max_wait: float, max_snapshot_age: float, as_json: bool
+) -> None:
+    """Look for trouble, and say what to do about it.
+
+    It writes nothing. The exit code is 1 if there are findings.
+
+    \b
+    Examples:
+      sqla-queue doctor shop:jobs
+      sqla-queue doctor shop:jobs --json --max-wait 1h
+    """
+    thresholds = Thresholds(waiting=max_wait, snapshot_age=max_snapshot_age)
+    diagnoses = []
+    for queue in queues:
+        with open_session(queue) as session:
+            diagnoses.append(diagnose(session, queue, thresholds))
+    is_healthy = all(each.is_healthy for each in diagnoses)
+    if as_json:
+        documents = [{**asdict(each), "advises_broker": each.advises_broker} for each in diagnoses]
+        print_json({"healthy": is_healthy, "queues": documents})
+    else:
+        for diagnosis in diagnoses:
+            _show(diagnosis)
+    click.get_current_context().exit(0 if is_healthy else 1)
+
+
+def _show(diagnosis: Diagnosis) -> None:
+    out = console()
+    rows = [(each.title, each.summary, _SIGNS[each.is_sign]) for each in diagnosis.readings]
+    out.print(text(diagnosis.table, "bold"))
+    out.print(table(["Check", "Reading", "Sign of outgrowing"], rows))
+    out.print()
+    for finding in diagnosis.findings:
+        out.print(text(f"{finding.severity}: {finding.summary}", _STYLES[finding.severity]))
+        out.print(Padding(text(finding.remedy), (0, 0, 1, 2), expand=False))
+    for line in diagnosis.unseen:
+        out.print(text(f"not seen: {line}", "dim"))
+    if diagnosis.is_healthy:
+        out.print(text("No findings", "green"))

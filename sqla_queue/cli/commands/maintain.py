@@ -1,0 +1,62 @@
+"""`sqla-queue maintain`."""
+
+from contextlib import closing
+
+import click
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.cli.application import queues_argument
+from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option
+from sqla_queue.cli.terminal import print_json, say
+from sqla_queue.connections.link import PATIENCE, Link
+from sqla_queue.monitoring.sessions import engine_for
+from sqla_queue.schema.columns import JobColumns
+from sqla_queue.worker.history_care import hand_over_to_partman
+from sqla_queue.worker.maintenance import maintain
+from sqla_queue.worker.rounds import DEFAULT_PATIENCE, PURPOSE, Report, Round
+
+
+@click.command("maintain")
+@queues_argument
+@click.option(
+    "--patience",
+    type=POSITIVE_DURATION,
+    default=DEFAULT_PATIENCE,
+    show_default=True,
+    help="The longest that one statement may keep finishing jobs waiting.",
+)
+@click.option("--partman", is_flag=True, help="Hand history's partitions over to pg_partman.")
+@json_option
+def command(queues: list[BaseQueue], patience: float, partman: bool, as_json: bool) -> None:
+    """Make and drop history partitions, and rebuild bloated indexes.
+
+    Workers do all this themselves if their role owns the tables. If it doesn't, run this from
+    cron as the owner. The exit code is 1 if anything was left undone.
+
+    \b
+    Examples:
+      sqla-queue maintain shop:jobs
+      sqla-queue maintain shop:jobs --patience 30s
+      sqla-queue maintain shop:jobs --partman
+    """
+    reports = {
+        queue.columns.table.fullname: _maintain(queue, patience, partman) for queue in queues
+    }
+    if as_json:
+        print_json(reports)
+    else:
+        for table, report in reports.items():
+            for line in [*report.done, *report.put_off, *report.refused] or ["Nothing to do"]:
+                say(f"{table}: {line}")
+    if any(report.put_off or report.refused for report in reports.values()):
+        click.get_current_context().exit(1)
+
+
+def _maintain(queue: BaseQueue, patience: float, partman: bool) -> Report:
+    engine = engine_for(queue)
+    with closing(Link(engine, PURPOSE, patience=PATIENCE + patience)) as link:
+        round_ = Round(engine, link, queue.columns, patience, on_request=True)
+        report = maintain(round_)
+        if partman and isinstance(queue.columns, JobColumns):
+            hand_over_to_partman(round_, queue.columns)
+        return report

@@ -1,0 +1,140 @@
+"""Jobs that wait too long, found from the front of each lane, however long the lanes are."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from sqlalchemy import CTE, func, select, true
+
+from sqla_queue.monitoring.doctor.examination import Examination
+from sqla_queue.monitoring.spelling import format_duration
+from sqla_queue.operations.planner import INDEX_PLANS, configure
+from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
+from sqla_queue.sql import lanes as lane_sql
+from sqla_queue.sql.elements import NOW, constant, epoch, from_now, has_status, keys_in
+from sqla_queue.sql.typing import AnyRow, AnySelect
+
+_MOST_LANES = 2_000
+_MOST_ROWS = 10_000
+_ROWS_PER_LANE = 1_000
+_LONG_LAPSED = 60
+
+
+def waiting(exam: Examination) -> None:
+    c, heads = exam.columns, _heads(exam.columns)
+    queue = heads.c.queue if isinstance(c, JobColumns) else constant(DEFAULT_QUEUE)
+    lanes = select(
+        queue.label("queue"),
+        heads.c[c.priority.name].label("priority"),
+        (epoch(NOW) - epoch(heads.c.run_at)).label("seconds"),
+        func.concat_ws(constant(", "), *keys_in(c, heads)).label("job"),
+        lane_sql.is_open(c, heads).label("is_open"),
+    )
+    found = _rows(exam, lanes)
+    if len(found) == _MOST_LANES:
+        exam.cannot_see(f"Only the first {_MOST_LANES:,} lanes were searched for waiting jobs")
+    due = sorted((x for x in found if x.is_open and x.seconds >= 0), key=lambda x: -x.seconds)
+    values = {name: getattr(due[0], name) if due else None for name in ("job", "queue", "seconds")}
+    exam.note("oldest_waiting", "Oldest waiting job", _wait(due[0]) if due else "none", values)
+    late = [lane for lane in due if lane.seconds >= exam.thresholds.waiting]
+    if late:
+        _report_oldest(exam, late[0])
+        _report_starving(exam, late, due)
+
+
+def unknown_tasks(exam: Examination) -> None:
+    """A job that no worker takes ends up at the front of its lane."""
+    c = exam.columns
+    if not isinstance(c, JobColumns) or not (exam.workers or exam.definition.handlers):
+        return
+    heads = _heads(c)
+    share = select(func.greatest(constant(_MOST_ROWS) // func.count(), 1)).select_from(heads)
+    front = lane_sql.in_lane(c, heads, []).add_columns(c.task)
+    limit = func.least(share.correlate(None).scalar_subquery(), constant(_ROWS_PER_LANE))
+    rows = front.limit(limit).lateral("front")
+    pairs = select(heads.c.queue, rows.c.task).join_from(heads, rows, true()).distinct()
+    known = {task for each in exam.workers for task in each.tasks} or set(exam.definition.handlers)
+    unknown, unworked = set(), defaultdict(list)
+    for queue, task in _rows(exam, pairs):
+        takers = (w for w in exam.workers if task in w.tasks and queue in (w.queues or [queue]))
+        if task not in known:
+            unknown.add(task)
+        elif exam.workers and not any(takers):
+            unworked[queue].append(task)
+    if unknown:
+        who = "no live worker knows" if exam.workers else "this application does not define"
+        exam.find(
+            "unknown_task",
+            f"Jobs wait for tasks that {who}: {_some(sorted(unknown))}",
+            "Start a worker that defines them, or cancel their jobs with `sqla-queue cancel`",
+            critical=True,
+        )
+    for queue, tasks in sorted(unworked.items()):
+        exam.find(
+            "unworked_queue",
+            f"No live worker takes {_some(sorted(tasks))} from queue {queue}",
+            f"Start a worker with --queue {queue}, or one without --queue",
+            critical=True,
+        )
+
+
+def lapsed_leases(exam: Examination) -> None:
+    c = exam.columns
+    lapsed = select(epoch(NOW) - epoch(func.min(c.lease_expires_at))).where(
+        has_status(c, "processing"), c.lease_expires_at < from_now(-_LONG_LAPSED)
+    )
+    if seconds := _rows(exam, lapsed)[0][0]:
+        exam.find(
+            "lapsed_lease",
+            f"A job's lease ran out {format_duration(seconds)} ago, and nobody has taken it back",
+            "Start a worker. If one is running, end the transaction that has the job's row locked",
+            critical=True,
+        )
+
+
+def _report_oldest(exam: Examination, lane: AnyRow) -> None:
+    is_worked = any(lane.queue in (each.queues or [lane.queue]) for each in exam.workers)
+    exam.find(
+        "old_job",
+        f"The oldest waiting job is {_wait(lane)}",
+        "Add workers or concurrency, or loosen the task's limit"
+        if is_worked
+        else f"No live worker takes queue {lane.queue}: start one",
+        critical=not is_worked,
+    )
+
+
+def _report_starving(exam: Examination, late: list[AnyRow], due: list[AnyRow]) -> None:
+    """Late jobs starve if newer ones of a higher priority are waiting or running."""
+    c = exam.columns
+    running = select(c.priority, (epoch(NOW) - epoch(c.run_at)).label("seconds"))
+    running = running.where(has_status(c, "processing")).limit(constant(_ROWS_PER_LANE))
+    youngest: dict[int, float] = {}
+    for priority, seconds in [*_rows(exam, running), *((x.priority, x.seconds) for x in due)]:
+        youngest[priority] = min(seconds, youngest.get(priority, seconds))
+    for lane in late:
+        if ahead := [p for p, age in youngest.items() if p > lane.priority and age < lane.seconds]:
+            exam.find(
+                "starving_priority",
+                f"Priority {lane.priority} is starved by newer jobs of priority {max(ahead)}. "
+                f"Its first is {_wait(lane)}",
+                "Add workers, give these jobs a queue with a worker of its own, or pass aging= "
+                "to the queue so that waiting raises priority",
+            )
+            return
+
+
+def _heads(c: QueueColumns) -> CTE:
+    return select(lane_sql.heads(c)).limit(constant(_MOST_LANES)).cte("first_heads")
+
+
+def _rows(exam: Examination, statement: AnySelect) -> Sequence[AnyRow]:
+    configure(exam.connection, INDEX_PLANS, local=True)
+    return exam.connection.execute(statement).all()
+
+
+def _wait(lane: AnyRow) -> str:
+    return f"job {lane.job} in queue {lane.queue}, due for {format_duration(lane.seconds)}"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

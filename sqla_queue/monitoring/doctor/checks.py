@@ -1,0 +1,56 @@
+"""Running the checks, each of which may fail by itself."""
+
+from collections.abc import Callable
+
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.errors import SchemaError
+from sqla_queue.monitoring.doctor import backlog, history, schema, signs, vacuum
+from sqla_queue.monitoring.doctor.examination import Examination, Thresholds
+from sqla_queue.monitoring.doctor.results import Diagnosis, Severity
+from sqla_queue.monitoring.messages import describe
+from sqla_queue.operations.catalog import limit_waits
+from sqla_queue.operations.planner import INDEX_PLANS, configure
+from sqla_queue.operations.sessions import SessionFunction, connection_for
+
+_PATIENCE = 2.0
+_CHECKS: dict[str, Callable[[Examination], None]] = {
+    "the schema": schema.drift,
+    "dead tuples": signs.dead_tuples,
+    "WAL": signs.wal,
+    "connections": signs.connections,
+    "consumer groups": signs.consumer_groups,
+    "what holds vacuum back": vacuum.horizon,
+    "autovacuum": vacuum.autovacuum,
+    "bloat": vacuum.bloated,
+    "waiting jobs": backlog.waiting,
+    "tasks": backlog.unknown_tasks,
+    "leases": backlog.lapsed_leases,
+    "history": history.partitioning,
+    "the claim's plan": schema.claim_plan,
+}
+
+
+@SessionFunction
+def diagnose(session: Session, queue: BaseQueue, thresholds: Thresholds | None = None) -> Diagnosis:
+    """Examine a queue, at a cost that doesn't grow with its tables. Nothing is written."""
+    connection = connection_for(session, queue.columns)
+    exam = Examination(connection, queue, thresholds or Thresholds())
+    for subject, check in _CHECKS.items():
+        # Rolling back ends the check's locks and settings, and spares the caller its errors.
+        savepoint = connection.begin_nested()
+        try:
+            limit_waits(connection, _PATIENCE)
+            configure(connection, {"jit": INDEX_PLANS["jit"]}, local=True)
+            check(exam)
+        except (DBAPIError, SchemaError) as error:
+            if connection.invalidated:
+                raise
+            exam.cannot_see(f"Could not check {subject}. {describe(error)}")
+        finally:
+            savepoint.rollback()
+    signs.advise(exam)
+    exam.diagnosis.findings.sort(key=lambda finding: finding.severity != Severity.CRITICAL)
+    return exam.diagnosis

@@ -1,0 +1,94 @@
+"""What the checks share: the connection, the thresholds, and readings that several need."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from sqlalchemy import Connection
+
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.monitoring.doctor.results import Diagnosis, Finding, Reading, Severity
+from sqla_queue.operations import catalog, presence, readings, samples
+
+TREND_WINDOW = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thresholds:
+    """Where a reading becomes a finding. Times are seconds, and sizes bytes."""
+
+    dead_tuples: int = 100_000
+    wal_rate: float = 16 * 2**20
+    wal_overflow: float = 2
+    """As a multiple of `max_wal_size`."""
+    connection_share: float = 0.8
+    groups_per_topic: int = 5
+    snapshot_age: float = 60
+    waiting: float = 300
+
+
+class Examination:
+    def __init__(self, connection: Connection, queue: BaseQueue, thresholds: Thresholds) -> None:
+        self.connection = connection
+        self.definition = queue.definition
+        self.columns = queue.columns
+        self.thresholds = thresholds
+        self.diagnosis = Diagnosis(queue.columns.table.fullname)
+
+    @cached_property
+    def table(self) -> catalog.Relation:
+        return catalog.locate(self.connection, self.columns.table)
+
+    @cached_property
+    def tuples(self) -> readings.Tuples:
+        return readings.tuples(self.connection, self.columns)
+
+    @cached_property
+    def workers(self) -> list[presence.WorkerRecord]:
+        return [each for each in presence.workers(self.connection, self.columns) if each.is_alive]
+
+    @cached_property
+    def earlier(self) -> list[samples.Sample]:
+        return samples.recorded(self.connection, self.columns)
+
+    @cached_property
+    def present(self) -> samples.Sample:
+        return samples.take(self.connection, self.columns)
+
+    @cached_property
+    def baseline(self) -> samples.Sample | None:
+        """What trends are measured from: the last sample before the window, or else the first."""
+        now = self.present
+        # Counters start again after a crash or a reset.
+        usable = [
+            each
+            for each in self.earlier
+            if each.at < now.at and each.died <= now.died and each.wal_position <= now.wal_position
+        ]
+        before = [each for each in usable if each.at <= now.at - TREND_WINDOW]
+        return before[-1] if before else next(iter(usable), None)
+
+    def note(
+        self,
+        name: str,
+        title: str,
+        summary: str,
+        values: Mapping[str, float | str | None],
+        is_sign: bool | None = None,
+    ) -> None:
+        self.diagnosis.readings.append(Reading(name, title, summary, dict(values), is_sign))
+
+    def find(self, code: str, summary: str, remedy: str, *, critical: bool = False) -> None:
+        severity = Severity.CRITICAL if critical else Severity.WARNING
+        self.diagnosis.findings.append(Finding(code, severity, summary, remedy))
+
+    def cannot_see(self, what: str) -> None:
+        self.diagnosis.unseen.append(what)
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GB"

@@ -1,0 +1,110 @@
+"""Whether the tables are what the models describe, and the claim is planned as it was written."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from sqlalchemy import ClauseElement, Executable, Index, Table, select, text
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+
+from sqla_queue.errors import SchemaError
+from sqla_queue.monitoring.doctor.examination import Examination
+from sqla_queue.operations.catalog import locate
+from sqla_queue.operations.planner import INDEX_PLANS, configure
+from sqla_queue.operations.verify import verify_schema
+from sqla_queue.schema.indexes import OURS
+from sqla_queue.schema.storage import storage_settings
+from sqla_queue.sql import claim
+
+_SMALL_TABLE = 1_000
+_DECORATION = re.compile(r'::\w+|[()"\s]')
+_INDEXES = text("""
+SELECT relname, indisvalid, indisunique, pg_get_expr(indpred, indrelid) AS predicate,
+       ARRAY(SELECT attname::text FROM unnest(indkey) WITH ORDINALITY AS part (number, place)
+             JOIN pg_attribute ON attrelid = indrelid AND attnum = number ORDER BY place) AS parts
+FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = :table""")
+_OPTIONS = text("""
+SELECT option_name FROM pg_class, pg_options_to_table(reloptions)
+WHERE oid = :table""")
+
+
+class _Explain(Executable, ClauseElement):
+    inherit_cache = False
+
+    def __init__(self, statement: ClauseElement) -> None:
+        self.statement = statement
+
+
+@compiles(_Explain)
+def _explain(element: _Explain, compiler: SQLCompiler, **options: Any) -> str:
+    return f"EXPLAIN (FORMAT JSON) {compiler.process(element.statement, **options)}"
+
+
+def drift(exam: Examination) -> None:
+    try:
+        verify_schema(exam.connection, exam.columns)
+    except SchemaError as error:
+        summary, _, remedy = str(error).partition(". ")
+        exam.find("schema_drift", summary, remedy, critical=True)
+        return
+    if problems := [each for table in exam.columns.tables for each in _differences(exam, table)]:
+        exam.find(
+            "schema_drift",
+            f"The database differs from the models: {'; '.join(problems)}",
+            "Run `alembic revision --autogenerate` and `alembic upgrade head`. "
+            "Rebuild an invalid index with REINDEX INDEX CONCURRENTLY",
+        )
+
+
+def claim_plan(exam: Examination) -> None:
+    c, table = exam.columns, exam.table
+    expected = next(index.name for index in c.table.indexes if index.info.get(OURS) == "claim")
+    configure(exam.connection, INDEX_PLANS, local=True)
+    explained = _Explain(select(claim.pick_in_order(c, [], 10)))
+    plan = exam.connection.execute(explained).scalar_one()
+    plan = json.loads(plan) if isinstance(plan, str) else plan
+    scans = [node for node in _nodes(plan[0]["Plan"]) if node.get("Relation Name") == table.name]
+    ways = {node.get("Index Name") for node in scans} - {expected}
+    # On a small table, the planner may fairly take any index to be as good as another.
+    if None in ways or (ways and exam.tuples.live > _SMALL_TABLE):
+        way = "the whole table" if None in ways else f"index {min(map(str, ways))}"
+        exam.find(
+            "bad_claim_plan",
+            f"A claim would read {way} in place of index {expected}",
+            f"Restore {expected} if it is missing or invalid, and run ANALYZE {table.sql}. "
+            "If the planner still prefers an index of your own, make that one partial",
+        )
+
+
+def _differences(exam: Examination, table: Table) -> Iterator[str]:
+    oid = {"table": locate(exam.connection, table).oid}
+    found = {row.relname: row for row in exam.connection.execute(_INDEXES, oid)}
+    ours = [i for i in table.indexes if OURS in i.info or table is not exam.columns.table]
+    for index in sorted(ours, key=lambda index: str(index.name)):
+        if (row := found.get(index.name)) is None:
+            yield f"index {index.name} is missing"
+        elif not row.indisvalid:
+            yield f"index {index.name} is invalid"
+        elif _shape(index) != (row.parts, row.indisunique, _plain(row.predicate)):
+            yield f"index {index.name} has another definition"
+    options = set(exam.connection.scalars(_OPTIONS, oid))
+    if missing := [name for name in storage_settings(table) if name not in options]:
+        yield f"{table.name} lacks the storage settings {', '.join(missing)}"
+
+
+def _shape(index: Index) -> tuple[list[str], bool, str]:
+    predicate = index.dialect_options["postgresql"]["where"]
+    return [column.name for column in index.columns], bool(index.unique), _plain(predicate)
+
+
+def _plain(predicate: object) -> str:
+    """Without the brackets and casts that the server adds."""
+    return "" if predicate is None else _DECORATION.sub("", str(predicate)).lower()
+
+
+def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield node
+    for child in node.get("Plans", ()):
+        yield from _nodes(child)

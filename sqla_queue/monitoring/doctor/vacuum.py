@@ -1,0 +1,129 @@
+"""What keeps vacuum from its work, and the bloat that is left when it has been kept."""
+
+from dataclasses import asdict
+
+from sqlalchemy import text
+
+from sqla_queue.monitoring.doctor.examination import Examination, format_bytes
+from sqla_queue.monitoring.spelling import format_duration
+from sqla_queue.operations import bloat
+from sqla_queue.operations.holders import Holder, holders
+
+_HARMFUL_DEAD = 1_000
+_FAR_BEHIND = 100_000
+_BYTES_PER_VERSION = 200
+_IS_AUTOVACUUMED = text("""
+SELECT current_setting('autovacuum')::bool AND current_setting('track_counts')::bool,
+       coalesce((SELECT option_value::bool FROM pg_options_to_table(reloptions)
+                 WHERE option_name = 'autovacuum_enabled'), true)
+FROM pg_class WHERE oid = :table""")
+_SEES_ALL_SESSIONS = text("SELECT pg_has_role('pg_read_all_stats', 'USAGE')")
+
+
+def horizon(exam: Examination) -> None:
+    found = holders(exam.connection)
+    summary = _describe(exam, found[0]) if found else "none"
+    exam.note("oldest_snapshot", "Oldest snapshot", summary, asdict(found[0]) if found else {})
+    if not exam.connection.scalar(_SEES_ALL_SESSIONS):
+        exam.cannot_see("The age of other roles' transactions needs GRANT pg_monitor to this role")
+    if exam.tuples.dead < _HARMFUL_DEAD:
+        return
+    for holder in found:
+        if _is_old(exam, holder):
+            exam.find(
+                "vacuum_held_back",
+                f"Vacuum is held back by {_describe(exam, holder)}. "
+                f"{exam.table.name} has {exam.tuples.dead:,} dead tuples",
+                _remedy(holder),
+            )
+
+
+def autovacuum(exam: Examination) -> None:
+    row = exam.connection.execute(_IS_AUTOVACUUMED, {"table": exam.table.oid}).one()
+    if not all(row):
+        exam.find(
+            "autovacuum_off",
+            f"Autovacuum is off for {exam.table.name if row[0] else 'the whole server'}",
+            f"ALTER TABLE {exam.table.sql} RESET (autovacuum_enabled)"
+            if row[0]
+            else "Set autovacuum and track_counts to on",
+        )
+
+
+def bloated(exam: Examination) -> None:
+    table, then = exam.table, exam.baseline
+    # Room that the last minutes' work has used will be used again.
+    in_use = (exam.tuples.died - then.died if then else 0) * _BYTES_PER_VERSION
+    size = bloat.table_size(exam.connection, table)
+    exam.note("table_size", "Live table", format_bytes(size.bytes), {"size": size.bytes})
+    if size.is_bloated and size.bytes > bloat.BLOAT_FACTOR * in_use:
+        exam.find(
+            "table_bloat",
+            f"{table.name} takes {format_bytes(size.bytes)} for {exam.tuples.live:,} rows",
+            "Run `sqla-queue maintain`. If the table stays this large, rewrite it online with "
+            f"pg_squeeze or `pg_repack --no-kill-backend --table '{table.sql}'`. "
+            "VACUUM FULL would stop the queue meanwhile",
+        )
+    indexes = bloat.indexes(exam.connection, table)
+    for index in bloat.rebuildable(exam.columns, indexes):
+        if index.is_bloated and index.bytes > in_use:
+            exam.find(
+                "index_bloat",
+                f"Index {index.name} takes {format_bytes(index.bytes)}, nearly all of it empty",
+                f"Run `sqla-queue maintain` as {table.owner}, which rebuilds it online",
+            )
+    if not bloat.is_being_mended(exam.connection, table):
+        for index in bloat.leftovers(exam.columns, indexes):
+            exam.find(
+                "unfinished_index",
+                f"An interrupted rebuild left the invalid index {index.name}",
+                f"Run `sqla-queue maintain` as {table.owner}, which drops it",
+            )
+
+
+def _held_for(exam: Examination, holder: Holder) -> float | None:
+    """Where the server doesn't say, it is at least as old as the first sample that came after."""
+    if holder.seconds is not None:
+        return holder.seconds
+    needed = exam.present.next_transaction - holder.transactions
+    later = (each for each in exam.earlier if each.next_transaction > needed)
+    return next((exam.present.at - each.at for each in later), None)
+
+
+def _is_old(exam: Examination, holder: Holder) -> bool:
+    seconds, vacuumed_at = _held_for(exam, holder) or 0, exam.tuples.vacuumed_at
+    # It has sat idle through a vacuum, and the dead tuples are still there.
+    has_foiled_vacuum = (
+        holder.state == "idle in transaction"
+        and vacuumed_at is not None
+        and exam.present.at - vacuumed_at.timestamp() < seconds
+    )
+    return (
+        seconds >= exam.thresholds.snapshot_age
+        or holder.transactions >= _FAR_BEHIND
+        or holder.state == "inactive"
+        or has_foiled_vacuum
+    )
+
+
+def _describe(exam: Examination, holder: Holder) -> str:
+    name = f"{holder.kind} {holder.name}"
+    if holder.kind == "standby":
+        name = f"standby {holder.application} (sender {holder.name})"
+    details = [holder.user, holder.application if holder.kind == "backend" else None, holder.state]
+    if seconds := _held_for(exam, holder):
+        details.append(f"{'at least ' if holder.seconds is None else ''}{format_duration(seconds)}")
+    details.append(f"{holder.transactions:,} transactions behind")
+    return f"{name} ({', '.join(filter(None, details))})"
+
+
+def _remedy(holder: Holder) -> str:
+    name = "'" + holder.name.replace("'", "''") + "'"
+    return {
+        "backend": f"End its transaction, if need be with SELECT pg_terminate_backend({holder.name})"
+        ", and set idle_in_transaction_session_timeout",
+        "standby": "End the long query on that standby, or turn its hot_standby_feedback off",
+        "slot": "End the long query on the slot's standby. If the standby is gone, run "
+        f"SELECT pg_drop_replication_slot({name})",
+        "prepared transaction": f"Settle it with COMMIT PREPARED or ROLLBACK PREPARED {name}",
+    }[holder.kind]

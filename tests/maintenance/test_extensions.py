@@ -1,0 +1,117 @@
+"""The real pg_partman and pg_repack."""
+
+import subprocess
+from datetime import timedelta
+
+import pytest
+from sqlalchemy import text
+
+from sqla_queue import Context, SchemaError
+from sqla_queue.worker.history_care import hand_over_to_partman
+from tests.support.app import Effect
+from tests.support.maintaining import (
+    a_round,
+    bloat,
+    count,
+    examine,
+    findings,
+    finished,
+    maintain,
+    old_partition,
+    partitions,
+    size,
+)
+from tests.support.roles import as_plain_role
+from tests.support.waiting import wait_until
+
+
+def hand_over(app):
+    with a_round(app.jobs) as round_:
+        hand_over_to_partman(round_, app.jobs.columns)
+    assert round_.report.put_off == round_.report.refused == []
+
+
+@pytest.mark.parametrize("zone", ["UTC", "America/New_York"])
+def test_partman_takes_over_history_with_all_its_rows(app, install, zone):
+    install("pg_partman", "partman")
+    app.sql(f"ALTER DATABASE {app.url.database} SET timezone = '{zone}'")
+    app.engine.dispose()
+    old_partition(app, days_ago=6)
+    maintain(app.jobs)
+    finished(app, days_ago=0)
+    finished(app, days_ago=2)
+    old_partition(app, days_ago=12)
+    hand_over(app)
+    assert (count(app, "jobs_history"), count(app, "jobs_history_default")) == (4, 0)
+
+    app.sql("SELECT partman.run_maintenance()")
+    assert count(app, "jobs_history") == 3
+    theirs = partitions(app)
+    job = app.enqueue(app.jobs.task(name="quick")(lambda: None))
+    app.work()
+    assert app.get(job).status == "done"
+    assert (partitions(app), count(app, "jobs_history_default")) == (theirs, 0)
+    diagnosis = examine(app)
+    assert diagnosis.findings == []
+    assert "managed by pg_partman" in diagnosis.readings[-1].summary
+
+
+def test_nothing_that_partman_keeps_is_touched_even_by_a_role_that_cannot_ask_it(app, install):
+    install("pg_partman", "partman")
+    finished(app, days_ago=20)
+    hand_over(app)
+    app.sql("UPDATE partman.part_config SET retention = '30 days'")
+    app.sql(f"DROP TABLE {partitions(app)[-1]}")
+    before = partitions(app)
+    with as_plain_role(app) as plain:
+        reports = [maintain(app.jobs), maintain(plain.jobs)]
+    assert [each.done + each.refused for each in reports] == [[], []]
+    assert (partitions(app), count(app, "jobs_history")) == (before, 1)
+
+    hand_over(app)
+    assert app.sql("SELECT retention::interval FROM partman.part_config") == [timedelta(days=7)]
+
+
+def test_workers_take_history_back_once_partman_forgets_it(app, install):
+    install("pg_partman", "partman")
+    finished(app, days_ago=10)
+    hand_over(app)
+    app.sql("DELETE FROM partman.part_config")
+    assert maintain(app.jobs).refused == []
+    assert count(app, "jobs_history") == 0
+
+
+def test_handing_over_without_the_extension_says_how_to_get_it(app):
+    with pytest.raises(SchemaError, match="CREATE EXTENSION pg_partman"):
+        hand_over(app)
+
+
+def test_working_jobs_survive_pg_repack(app, install):
+    install("pg_repack")
+    bloat(app, keep="queue = 'default'")
+    assert "pg_repack" in findings(app)["table_bloat"].remedy
+    app.sql("UPDATE jobs SET run_at = now() + interval '1 day'")
+
+    @app.jobs.task
+    def record(ctx: Context, number: int) -> None:
+        ctx.session.add(Effect(number=number))
+        ctx.session.execute(text("SELECT pg_sleep(0.01)"))
+
+    (folder,) = app.sql("SELECT setting FROM pg_config WHERE name = 'BINDIR'")
+    dsn = app.url.set(drivername="postgresql").render_as_string(hide_password=False)
+    command = [f"{folder}/pg_repack", "--no-kill-backend", "--table=jobs", f"--dbname={dsn}"]
+    sent = 0
+    with app.jobs.worker(concurrency=4):
+        wait_until(lambda: size(app, "jobs_claim") < 2**20)  # pg_repack is for the table
+        with subprocess.Popen(command) as repack:
+            while repack.poll() is None:
+                app.enqueue_many(record, [{"number": n} for n in range(sent, sent + 20)])
+                sent += 20
+                wait_until(lambda sent=sent: count(app, "effects") >= sent - 10)
+        assert repack.returncode == 0
+        app.enqueue(record, sent)
+        wait_until(lambda: count(app, "jobs_history") == sent + 1)
+    assert app.effects() == list(range(sent + 1))
+    assert app.sql("SELECT DISTINCT attempts FROM jobs_history") == [1]
+    assert size(app, "jobs") < 2**20
+    assert findings(app).keys() <= {"unknown_task"}

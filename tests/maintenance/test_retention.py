@@ -1,0 +1,201 @@
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sqlalchemy import create_engine
+from sqlalchemy.orm import DeclarativeBase
+
+from sqla_queue import JobMixin, JobQueue
+from sqla_queue.operations.retention import Span, gaps
+from tests.support.maintaining import (
+    count,
+    finished,
+    maintain,
+    old_partition,
+    open_transaction,
+    partitions,
+)
+from tests.support.roles import as_plain_role
+from tests.support.waiting import wait_until
+
+
+def queue_keeping(engine, period, name="jobs", **table_options):
+    class Base(DeclarativeBase):
+        pass
+
+    class Job(JobMixin, Base):
+        __tablename__ = name
+        __table_args__ = table_options
+        __keep_history__ = period
+
+    Base.metadata.create_all(engine)
+    return JobQueue(Job, engine)
+
+
+def quick(app):
+    return app.jobs.task(name="quick")(lambda: None)
+
+
+def test_burst_worker_makes_partitions_before_its_first_job_and_drops_expired_ones(app):
+    expired, kept = old_partition(app, days_ago=8), old_partition(app, days_ago=7)
+    seen = []
+    app.enqueue(app.jobs.task(name="look")(lambda: seen.extend(partitions(app))))
+    app.work()
+    (home,) = app.sql("SELECT tableoid::regclass::text FROM jobs_history WHERE task = 'look'")
+    assert home in seen
+    assert home != "jobs_history_default"
+    wait_until(lambda: app.work() or expired not in partitions(app))
+    assert kept in partitions(app)
+
+
+async def test_worker_on_an_async_engine_makes_partitions(app, async_app):
+    quick(async_app)
+    async with async_app.jobs.worker():
+        assert len(partitions(app)) > 1
+
+
+def test_second_round_has_nothing_to_do(app):
+    assert len(maintain(app.jobs).done) == 4
+    report = maintain(app.jobs)
+    assert report.done == report.put_off == report.refused == []
+
+
+def test_rounds_at_once_make_each_partition_once(app):
+    with ThreadPoolExecutor(4) as pool:
+        reports = list(pool.map(lambda _: maintain(app.jobs, on_request=False), range(4)))
+    reports.append(maintain(app.jobs))
+    assert sum(len(each.done) for each in reports) == len(partitions(app)) - 1 == 4
+    assert [each.refused for each in reports] == [[]] * 5
+
+
+def test_strays_of_weeks_are_moved_into_partitions_or_expire(app):
+    for days in (0, 1, 5, 9, 30):
+        finished(app, days_ago=days, count=10)
+    maintain(app.jobs)
+    assert count(app, "jobs_history_default") == 0
+    assert count(app, "jobs_history") == 30
+
+
+def test_too_many_strays_stay_put_while_new_jobs_get_a_partition(app):
+    finished(app, days_ago=0, count=20_001)
+    finished(app, days_ago=9, count=12_000)
+    wait_until(lambda: not maintain(app.jobs, patience=1).put_off)
+    assert count(app, "jobs_history_default") == 20_001
+    finished(app, days_ago=0)
+    assert count(app, "jobs_history_default") == 20_001
+    maintain(app.jobs, patience=20)
+    assert (count(app, "jobs_history_default"), count(app, "jobs_history")) == (0, 20_002)
+
+
+def test_ddl_gives_way_to_a_long_reader_and_jobs_finish_meanwhile(app):
+    expired = old_partition(app, days_ago=20)
+    with open_transaction(app.engine, "SELECT count(*) FROM jobs_history"):
+        report = maintain(app.jobs)
+        assert "Did not make partitions: another transaction is in the way" in report.put_off
+        job = app.enqueue(quick(app))
+        app.work()
+        assert app.get(job).status == "done"
+        assert expired in partitions(app)
+    assert maintain(app.jobs).put_off == []
+    assert expired not in partitions(app)
+    assert (count(app, "jobs_history_default"), count(app, "jobs_history")) == (0, 1)
+
+
+def test_first_partition_is_made_under_a_busy_writer_without_failing_it(app):
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [finished(app, days_ago=0) for _ in range(300)])
+        wait_until(lambda: count(app, "jobs_history"))
+        wait_until(lambda: not maintain(app.jobs).put_off)
+        writing.result()
+    assert (count(app, "jobs_history_default"), count(app, "jobs_history")) == (0, 300)
+
+
+def test_role_without_ddl_rights_finishes_jobs_and_still_expires_them(app, caplog):
+    finished(app, days_ago=9)
+    awaits_drop = old_partition(app, days_ago=8)
+    with as_plain_role(app) as plain:
+        job = plain.enqueue(quick(plain))
+        plain.work()
+        assert plain.get(job).status == "done"
+        assert "Cannot make partitions: only" in caplog.text
+        assert maintain(plain.jobs).refused
+        assert (count(app, "jobs_history_default"), count(app, awaits_drop)) == (1, 1)
+
+        maintain(app.jobs)
+        second = plain.enqueue(plain.jobs.tasks["quick"])
+        plain.work()
+        assert plain.get(job).status == plain.get(second).status == "done"
+    assert (count(app, "jobs_history_default"), count(app, "jobs_history")) == (0, 2)
+
+
+def test_partitions_belong_to_the_owner_of_history_whoever_makes_them(app):
+    with as_plain_role(app) as plain:
+        app.sql(f"ALTER TABLE jobs_history OWNER TO {plain.url.username}")
+        maintain(app.jobs)
+        owners = "SELECT DISTINCT tableowner FROM pg_tables WHERE tablename ~ 'history_2'"
+        assert app.sql(owners) == [plain.url.username]
+
+
+def test_unfinished_and_dead_jobs_and_rows_of_the_application_never_expire(app):
+    long_ago = "now() - interval '1 year'"
+    app.sql(
+        f"INSERT INTO jobs (task, status, run_at, finished_at) SELECT 'a', s, {long_ago}, "
+        f"{long_ago} FROM unnest(ARRAY['pending', 'waiting', 'processing', 'dead']) s"
+    )
+    app.sql(
+        "INSERT INTO emails (region, status, queue_status, queue_finished_at) "
+        f"VALUES ('eu', 'sent', 'done', {long_ago})"
+    )
+    maintain(app.jobs)
+    maintain(app.emails)
+    assert (count(app, "jobs"), count(app, "emails")) == (4, 1)
+
+
+def test_expiry_never_cascades_to_a_table_that_points_at_history(app):
+    old_partition(app, days_ago=20)
+    finished(app, days_ago=30)
+    app.sql("CREATE TABLE audit AS SELECT id, finished_at FROM jobs_history")
+    app.sql("ALTER TABLE audit ADD FOREIGN KEY (id, finished_at) REFERENCES jobs_history "
+            "ON DELETE CASCADE")
+    assert any("foreign key" in line for line in maintain(app.jobs).refused)
+    assert count(app, "audit") == count(app, "jobs_history") == 2
+
+
+@pytest.mark.parametrize(("period", "left"), [(True, 3), (timedelta(days=2), 1), (False, 0)])
+def test_period_is_the_models(app, period, left):
+    old_partition(app, days_ago=1)
+    old_partition(app, days_ago=4)
+    finished(app, days_ago=4000)
+    assert maintain(queue_keeping(app.engine, period)).refused == []
+    assert count(app, "jobs_history") == left
+    assert (partitions(app) == ["jobs_history_default"]) == (period is False)
+
+
+def test_period_can_change_under_existing_partitions(app):
+    for period in (3600, timedelta(days=7), True, 60):
+        assert maintain(queue_keeping(app.engine, period)).refused == []
+    for days in (0, -0.01, -0.5, -3, -6.9):
+        finished(app, days_ago=days)
+    assert count(app, "jobs_history_default") == 0
+
+
+def test_odd_names_schemas_and_time_zones(app):
+    app.sql('CREATE SCHEMA "Odd Schema"')
+    engine = create_engine(app.url, connect_args={"options": "-c timezone=Asia/Kathmandu"})
+    translated = engine.execution_options(schema_translate_map={"tenant": "Odd Schema"})
+    jobs = queue_keeping(translated, 86_400, 'Jöb"s: ' + "é" * 24, schema="tenant")
+    report = maintain(jobs)
+    assert (len(report.done), report.refused) == (4, [])
+    assert maintain(jobs).done == []
+    engine.dispose()
+
+
+@given(st.lists(st.integers(0, 30), unique=True).map(sorted))
+def test_gaps_are_exactly_what_is_free(edges):
+    taken = [Span(*pair) for pair in zip(edges[::2], edges[1::2], strict=False)]
+    free = list(gaps(Span(10, 20), taken))
+    for moment in range(31):
+        is_wanted = 10 <= moment < 20 and not any(span.holds(moment) for span in taken)
+        assert sum(span.holds(moment) for span in free) == is_wanted

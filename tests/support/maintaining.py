@@ -1,0 +1,107 @@
+"""Maintenance and the doctor, as tests call them."""
+
+from contextlib import closing, contextmanager
+
+from sqlalchemy import text
+
+from sqla_queue.connections.link import Link
+from sqla_queue.monitoring.doctor import Thresholds, diagnose
+from sqla_queue.worker import maintenance
+from sqla_queue.worker.rounds import Round
+from tests.support.waiting import wait_until
+
+INVALID_INDEXES = "SELECT indexrelid::regclass::text FROM pg_index WHERE NOT indisvalid"
+
+
+@contextmanager
+def a_round(queue, **options):
+    engine = queue.definition.binds.engine
+    with closing(Link(engine, "test", patience=60)) as link:
+        yield Round(engine, link, queue.columns, **{"patience": 20, "on_request": True} | options)
+
+
+def maintain(queue, **options):
+    with a_round(queue, **options) as round_:
+        return maintenance.maintain(round_)
+
+
+def examine(app, queue=None, **thresholds):
+    with app.Session() as session:
+        return diagnose(session, queue or app.jobs, Thresholds(**thresholds))
+
+
+def findings(app, queue=None, **thresholds):
+    return {each.code: each for each in examine(app, queue, **thresholds).findings}
+
+
+def partitions(app):
+    return app.sql(
+        "SELECT inhrelid::regclass::text FROM pg_inherits "
+        "WHERE inhparent = 'jobs_history'::regclass ORDER BY 1"
+    )
+
+
+def finished(app, *, days_ago, count=1):
+    """Put jobs into history, as if they had finished then."""
+    app.sql(
+        "INSERT INTO jobs_history (id, task, status, finished_at) "
+        "SELECT nextval('jobs_id_seq'), 'old', 'done', now() - :days * interval '24 hours' "
+        "FROM generate_series(1, CAST(:count AS int))",
+        days=days_ago,
+        count=count,
+    )
+
+
+def old_partition(app, *, days_ago):
+    """A partition for that day, with a job in it."""
+    (day,) = app.sql("SELECT (now() AT TIME ZONE 'UTC')::date - CAST(:n AS int)", n=days_ago)
+    name = f"jobs_history_{day:%Y%m%d}_000000"
+    app.sql(
+        f"CREATE TABLE {name} PARTITION OF jobs_history "
+        f"FOR VALUES FROM ('{day} 0:0Z') TO ('{day} 24:00Z')"
+    )
+    finished(app, days_ago=days_ago)
+    return name
+
+
+def count(app, table):
+    return app.sql(f"SELECT count(*) FROM {table}")[0]
+
+
+def outside_transaction(app, statement):
+    with app.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql(statement)
+
+
+@contextmanager
+def open_transaction(engine, statement="SELECT 1"):
+    """Holds a snapshot and the statement's locks. Gives its backend's process id."""
+    with engine.connect().execution_options(isolation_level="REPEATABLE READ") as connection:
+        connection.execute(text(statement))
+        yield connection.scalar(text("SELECT pg_backend_pid()"))
+
+
+def churn(app, rows, values="'a', 'default'", keep="false"):
+    """Insert jobs and delete them, and wait until the server's statistics say so."""
+    deleted = "SELECT n_tup_del FROM pg_stat_user_tables WHERE relname = 'jobs'"
+    (before,) = app.sql(deleted)
+    with app.engine.connect() as connection:
+        insert = f"INSERT INTO jobs (task, queue) SELECT {values} FROM generate_series(1, {rows}) n"
+        connection.exec_driver_sql(insert)
+        connection.commit()
+        gone = connection.exec_driver_sql(f"DELETE FROM jobs WHERE NOT ({keep})").rowcount
+        connection.commit()
+        connection.invalidate()  # a backend reports when it ends
+    wait_until(lambda: app.sql(deleted)[0] >= before + gone)
+
+
+def bloat(app, keep="false"):
+    """Leave the live table and its claim index at over 32 MB each, and all but empty."""
+    app.sql("ALTER TABLE jobs ALTER queue SET STORAGE PLAIN")
+    noise = "(SELECT string_agg(md5(k::text), '') FROM generate_series(1, 56) k)"
+    churn(app, 20_000, f"'a', CASE WHEN n < 20000 THEN {noise} ELSE 'default' END", keep)
+    outside_transaction(app, "VACUUM ANALYZE jobs")
+
+
+def size(app, relation):
+    return app.sql(f"SELECT pg_relation_size('{relation}')")[0]
