@@ -24,9 +24,10 @@ _SETTINGS = {"jobs": _CHURNING, "signals": _CHURNING, "dependencies": _CHURNING}
 
 def storage_settings(table: Table) -> dict[str, str]:
     """The storage parameters that `table` should carry. An application's table keeps its own."""
-    settings = _SETTINGS.get(table.info.get(ROLE, ""), {})
+    # `info` serves on SQLAlchemy 2.0 too, whose tables take no `postgresql_with`.
+    settings = _SETTINGS.get(table.info.get(ROLE, ""), {}) | table.info.get("storage", {})
     own = table.dialect_kwargs.get("postgresql_with") or {}
-    return {name: value for name, value in settings.items() if name not in own}
+    return {name: str(value).lower() for name, value in settings.items() if name not in own}
 
 
 def default_partition_name(history: Table) -> str:
