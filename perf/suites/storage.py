@@ -49,7 +49,9 @@ def autovacuum_trial(_: URL, is_ours: bool, jobs: int) -> Metrics:
                 with app.Session.begin() as session:
                     session.enqueue_many(app.noop, [{"n": 0, "text": "sixteen letters."}] * WAVE)
                 time.sleep(0.2)
-                dead.append(database.scalar(url, "SELECT pg_stat_get_dead_tuples('jobs'::regclass)"))
+                dead.append(
+                    database.scalar(url, "SELECT pg_stat_get_dead_tuples('jobs'::regclass)")
+                )
             app.jobs.worker(burst=True).run()
         check_count("finished jobs", app.done(), waves * WAVE)
         vacuums = database.scalar(url, "SELECT pg_stat_get_autovacuum_count('jobs'::regclass)")

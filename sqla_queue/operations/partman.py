@@ -74,7 +74,9 @@ def _register(connection: Connection, partman: Partman, history: History) -> Non
     parent = history.table
     run(connection, f"LOCK TABLE {parent.sql}")
     # pg_partman adopts a table that has the name it would give, and insists on making the default.
-    misfits = [each for each in history.partitions if not _rename(connection, partman, history, each)]
+    misfits = [
+        each for each in history.partitions if not _rename(connection, partman, history, each)
+    ]
     if history.default:
         misfits.append(history.default)
     set_aside = []

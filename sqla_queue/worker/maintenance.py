@@ -4,14 +4,10 @@ import random
 import time
 from collections.abc import Sequence
 from concurrent.futures import wait
-from contextlib import closing, suppress
-from functools import partial
+from contextlib import suppress
 
-from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
-from sqla_queue.connections.link import Link, run_blocking
-from sqla_queue.operations import bloat
 from sqla_queue.worker import history_care, table_care
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.rounds import PURPOSE, Report, Round

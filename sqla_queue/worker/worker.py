@@ -26,6 +26,7 @@ from sqla_queue.worker.feed import Feed
 from sqla_queue.worker.health import Health, Vitals
 from sqla_queue.worker.leases import Leases
 from sqla_queue.worker.listener import Listener
+from sqla_queue.worker.maintenance import Maintenance
 from sqla_queue.worker.service import Service, logger
 from sqla_queue.worker.settings import WorkerOptions, WorkerSettings
 from sqla_queue.worker.signals import stopping_on_signals
@@ -185,7 +186,7 @@ class Worker:
 
     def _background_services(self) -> list[Service]:
         """Services that jobs don't wait for, and that the health check leaves out."""
-        return []
+        return [Maintenance(self._definitions)]
 
     def _listeners(self) -> list[Listener]:
         feeds_of: dict[Engine, list[Feed]] = {}

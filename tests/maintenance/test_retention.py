@@ -157,8 +157,10 @@ def test_expiry_never_cascades_to_a_table_that_points_at_history(app):
     old_partition(app, days_ago=20)
     finished(app, days_ago=30)
     app.sql("CREATE TABLE audit AS SELECT id, finished_at FROM jobs_history")
-    app.sql("ALTER TABLE audit ADD FOREIGN KEY (id, finished_at) REFERENCES jobs_history "
-            "ON DELETE CASCADE")
+    app.sql(
+        "ALTER TABLE audit ADD FOREIGN KEY (id, finished_at) REFERENCES jobs_history "
+        "ON DELETE CASCADE"
+    )
     assert any("foreign key" in line for line in maintain(app.jobs).refused)
     assert count(app, "audit") == count(app, "jobs_history") == 2
 
