@@ -9,7 +9,8 @@ from sqlalchemy import Connection, text
 _HOLDERS = text("""
 SELECT * FROM (
     SELECT CASE WHEN datid IS NULL THEN 'standby' ELSE 'backend' END, pid::text, usename::text,
-           nullif(application_name, ''), state, greatest(age(backend_xmin), age(backend_xid)) AS age,
+           nullif(application_name, ''), state,
+           greatest(age(backend_xmin), age(backend_xid)) AS age,
            CASE WHEN datid IS NOT NULL
                 THEN date_part('epoch', statement_timestamp() - xact_start) END AS seconds
     FROM pg_stat_activity

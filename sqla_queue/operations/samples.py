@@ -46,7 +46,8 @@ def record(connection: Connection, c: QueueColumns, sample: Sample) -> None:
 def recorded(connection: Connection, c: QueueColumns) -> list[Sample]:
     """Oldest first."""
     entries = connection.execute(registry.entries(c, registry.Kind.SAMPLE))
-    return [msgspec.convert(each.data, Sample) for each in entries if each.name.startswith(_PREFIX)]
+    found = (msgspec.convert(e.data, Sample) for e in entries if e.name.startswith(_PREFIX))
+    return sorted(found, key=lambda sample: sample.at)
 
 
 def take_turn(connection: Connection, c: QueueColumns, name: str) -> bool:

@@ -98,12 +98,14 @@ def test_working_jobs_survive_pg_repack(app, install):
         ctx.session.execute(text("SELECT pg_sleep(0.01)"))
 
     (folder,) = app.sql("SELECT setting FROM pg_config WHERE name = 'BINDIR'")
-    dsn = app.url.set(drivername="postgresql").render_as_string(hide_password=False)
-    command = [f"{folder}/pg_repack", "--no-kill-backend", "--table=jobs", f"--dbname={dsn}"]
+    _, server = app.engine.dialect.create_connect_args(app.url)  # it takes no URL
+    address = [f"--{name}={server[name]}" for name in ("host", "port", "dbname")]
+    command = [f"{folder}/pg_repack", "--no-kill-backend", "--table=jobs", *address]
+    login = {"PGUSER": app.url.username, "PGPASSWORD": app.url.password or ""}
     sent = 0
     with app.jobs.worker(concurrency=4):
         wait_until(lambda: size(app, "jobs_claim") < 2**20)  # pg_repack is for the table
-        with subprocess.Popen(command) as repack:
+        with subprocess.Popen(command, env=login) as repack:
             while repack.poll() is None:
                 app.enqueue_many(record, [{"number": n} for n in range(sent, sent + 20)])
                 sent += 20

@@ -16,7 +16,7 @@ from sqla_queue.operations.planner import INDEX_PLANS, configure
 from sqla_queue.operations.verify import verify_schema
 from sqla_queue.schema.indexes import OURS
 from sqla_queue.schema.storage import storage_settings
-from sqla_queue.sql import claim
+from sqla_queue.sql.ordered import pick_in_order
 
 _SMALL_TABLE = 1_000
 _DECORATION = re.compile(r'::\w+|[()"\s]')
@@ -62,7 +62,7 @@ def claim_plan(exam: Examination) -> None:
     c, table = exam.columns, exam.table
     expected = next(index.name for index in c.table.indexes if index.info.get(OURS) == "claim")
     configure(exam.connection, INDEX_PLANS, local=True)
-    explained = _Explain(select(claim.pick_in_order(c, [], 10)))
+    explained = _Explain(select(pick_in_order(c, [], 10)))
     plan = exam.connection.execute(explained).scalar_one()
     plan = json.loads(plan) if isinstance(plan, str) else plan
     scans = [node for node in _nodes(plan[0]["Plan"]) if node.get("Relation Name") == table.name]

@@ -120,8 +120,8 @@ def _describe(exam: Examination, holder: Holder) -> str:
 def _remedy(holder: Holder) -> str:
     name = "'" + holder.name.replace("'", "''") + "'"
     return {
-        "backend": f"End its transaction, if need be with SELECT pg_terminate_backend({holder.name})"
-        ", and set idle_in_transaction_session_timeout",
+        "backend": "End its transaction, if need be with "
+        f"SELECT pg_terminate_backend({holder.name}), and set idle_in_transaction_session_timeout",
         "standby": "End the long query on that standby, or turn its hot_standby_feedback off",
         "slot": "End the long query on the slot's standby. If the standby is gone, run "
         f"SELECT pg_drop_replication_slot({name})",
