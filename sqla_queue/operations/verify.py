@@ -5,7 +5,7 @@ from sqlalchemy.dialects.postgresql import REGCLASS
 
 from sqla_queue.errors import SchemaError
 from sqla_queue.schema.columns import JobColumns, QueueColumns
-from sqla_queue.schema.install import require_postgresql
+from sqla_queue.schema.install import JOBS_LEAVE, require_postgresql
 from sqla_queue.sql.elements import TableOid
 from sqla_queue.sql.finish import referencing_tables
 
@@ -39,7 +39,5 @@ def refuse_foreign_keys(connection: Connection, c: QueueColumns) -> None:
     names = connection.scalars(select(cast(cast(oids.c.tgconstrrelid, REGCLASS), Text))).all()
     if names:
         raise SchemaError(
-            f"{', '.join(sorted(set(names)))} has a foreign key to {c.table.fullname}, but a job "
-            "leaves that table when it finishes. Drop the constraint and keep the id in a plain "
-            "BigInteger column, or use QueueMixin, whose rows stay where they are"
+            f"{', '.join(sorted(set(names)))} has a foreign key to {c.table.fullname}, {JOBS_LEAVE}"
         )
