@@ -10,7 +10,7 @@ import click
 from tests.chaos import faults, hosts
 from tests.chaos.run import Plan, carry_out
 
-SCENARIOS = ["faults", "hosts", "failover", "unfenced"]
+SCENARIOS = ["faults", "hosts", "failover", "supervised", "unfenced"]
 RESUMES_WITHIN = 5
 
 
@@ -24,11 +24,16 @@ def plan_of(scenario, jobs, fault_count, seed):
             return Plan(side_jobs, cuts, seed, on_hosts=True)
         case "failover":
             return Plan(side_jobs, [faults.kill_worker, faults.promote_standby], seed)
+        case "supervised":
+            deaths = [faults.kill_supervised_process] * 2 + [faults.kill_worker]
+            outages = [faults.freeze_worker, faults.stall_connections, faults.crash_server]
+            options = ("--processes=1", "--max-jobs=3000")
+            return Plan(side_jobs, deaths + outages + deaths, seed, worker_options=options)
         case "unfenced":
             return Plan(side_jobs, [faults.freeze_worker] * 6, seed, without="fencing")
 
 
-def passes(plan):
+def passes(plan, keep):
     folder = tempfile.mkdtemp(prefix="sqla-queue-chaos-")
     click.echo(f"The ledger and the logs are in {folder}, and stay there if this fails.")
     report = carry_out(plan, folder)
@@ -38,7 +43,7 @@ def passes(plan):
         has_passed = "doubled effects" in report.failures
     else:
         has_passed = not report.failures and max(report.resumptions, default=0) <= RESUMES_WITHIN
-    if has_passed:
+    if has_passed and not keep:
         shutil.rmtree(folder)
     click.echo("Passed.\n" if has_passed else "Failed.\n")
     return has_passed
@@ -49,19 +54,21 @@ def passes(plan):
 @click.option("--jobs", type=click.IntRange(10_000), default=1_000_000, help="At least this many.")
 @click.option("--faults", "fault_count", type=click.IntRange(0), default=200)
 @click.option("--seed", default=1)
+@click.option("--keep", is_flag=True, help="Keep the ledger and the logs of a run that passes.")
 @click.option("--in-private-network", is_flag=True, hidden=True)
-def main(scenarios, jobs, fault_count, seed, in_private_network):
+def main(scenarios, jobs, fault_count, seed, keep, in_private_network):
     """Run the given scenarios, or all of them."""
     results = []
     for scenario in scenarios or SCENARIOS:
         plan = plan_of(scenario, jobs, fault_count, seed)
         if plan.on_hosts and not in_private_network:
             options = [f"--jobs={jobs}", f"--seed={seed}", "--in-private-network"]
+            options += ["--keep"] * keep
             again = [sys.executable, "-m", "tests.chaos", scenario, *options]
             results.append(subprocess.call(hosts.in_private_network(again)) == 0)
         else:
             click.echo(f"Scenario {scenario}, seed {seed}")
-            results.append(passes(plan))
+            results.append(passes(plan, keep))
     sys.exit(not all(results))
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 
 from tests.chaos import flow_audit, workload
 from tests.chaos.evidence import Evidence
@@ -37,7 +37,8 @@ class Report:
         return "\n".join(lines + [f"FAILED {name}: {c}" for name, c in self.failures.items()])
 
 
-def audit(ledger, query, plan, *, stuck, silent, seconds):
+def audit(ledger, query, plan, seen, seconds):
+    """`seen` has the findings that only the live system could show."""
     evidence = Evidence(ledger, query)
     effects = list(chain.from_iterable(evidence.effects.values()))
     written = Counter((effect.kind, effect.number) for effect in effects)
@@ -45,11 +46,10 @@ def audit(ledger, query, plan, *, stuck, silent, seconds):
     faults = Counter(entry["kind"] for entry in ledger.entries("faults"))
     findings = {
         "lost": _lost(evidence, written),
-        "stuck": stuck,
         "doubled effects": [job for job, times in written.items() if times > 1],
         "jobs from rolled-back transactions": sorted(evidence.starts.keys() - owed),
         "dead without cause": query(_DEAD),
-        "workers that never came back": silent,
+        **seen,
         "faults that never struck": list(Counter(f.__name__ for f in plan.faults) - faults),
         **flow_audit.findings(evidence, has_faults=bool(plan.faults)),
     }
@@ -57,6 +57,7 @@ def audit(ledger, query, plan, *, stuck, silent, seconds):
     in_doubt = events["begun"].keys() - events["committed"].keys() - events["rolled back"].keys()
     figures = {
         "seconds": round(seconds),
+        "most seconds without any job starting": round(_longest_lull(evidence), 1),
         "jobs committed": len(owed),
         "  writing through ctx.session": len(owed)
         - sum(len(evidence.owed[kind]) for kind in workload.WITHOUT_SESSION),
@@ -81,6 +82,11 @@ def _lost(evidence, written):
 
     owed = ((kind, number) for kind, numbers in evidence.owed.items() for number in numbers)
     return [job for job in owed if not has_run(*job)]
+
+
+def _longest_lull(evidence):
+    starts = sorted(chain.from_iterable(evidence.starts.values()))
+    return max((later - earlier for earlier, later in pairwise(starts)), default=0)
 
 
 def _resumption(effects, returned):

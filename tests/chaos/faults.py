@@ -24,11 +24,18 @@ def kill_producer(run, rng):
     return _kill(run.producers, rng)
 
 
+def kill_supervised_process(run, rng):
+    with _one_of(run.workers, rng) as worker:
+        if children := worker.children():
+            rng.choice(children).kill()
+        return children
+
+
 def freeze_worker(run, rng):
     with _one_of(run.workers, rng) as worker:
-        worker.process.send_signal(signal.SIGSTOP)
+        worker.signal_all(signal.SIGSTOP)
         time.sleep(_past_the_lease(rng))
-        worker.process.send_signal(signal.SIGCONT)
+        worker.signal_all(signal.SIGCONT)
         return worker.process.poll() is None
 
 
@@ -98,7 +105,7 @@ def cut_off_host_until_the_end(run, rng):
     """At the worst moment: a handler has completed its job, locking it, and has yet to commit."""
     with _one_of(run.workers, rng) as worker:
         for _ in range(_LOOKS):
-            worker.process.send_signal(signal.SIGSTOP)
+            worker.signal_all(signal.SIGSTOP)
             caught = run.query(
                 f"SELECT pid FROM pg_stat_activity WHERE client_addr = '{worker.route.address}' "
                 "AND state = 'idle in transaction' AND query LIKE '%finished AS%' "
@@ -106,7 +113,7 @@ def cut_off_host_until_the_end(run, rng):
             )
             if caught:
                 worker.route.unplug()
-            worker.process.send_signal(signal.SIGCONT)
+            worker.signal_all(signal.SIGCONT)
             if caught:
                 return True
             time.sleep(rng.uniform(0, 0.05))

@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 _PROJECT = Path(__file__).parents[2]
 
@@ -19,6 +22,7 @@ class Member:
         """Held by the fault that is aimed at it."""
         self._command = [*getattr(route, "prefix", ()), sys.executable, "-m", *map(str, arguments)]
         self._ledger = ledger
+        self._bereaved = []
         self._environment = os.environ | {
             "CHAOS_NAME": name,
             "CHAOS_URL": route.url.render_as_string(hide_password=False),
@@ -32,6 +36,9 @@ class Member:
 
     def __exit__(self, *_):
         self.kill()
+        for orphan in self.orphans():
+            with suppress(psutil.NoSuchProcess):
+                orphan.kill()
 
     def start(self):
         with (self._ledger.folder / f"{self.name}.log").open("ab") as log:
@@ -44,7 +51,25 @@ class Member:
                 stderr=log,
             )
 
+    def children(self):
+        with suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def signal_all(self, number):
+        """Its children too, as one of them would go on renewing the leases of a frozen worker."""
+        self.process.send_signal(number)
+        for child in self.children():
+            with suppress(psutil.NoSuchProcess):
+                child.send_signal(number)
+
+    def orphans(self):
+        return list(filter(_is_alive, self._bereaved))
+
     def kill(self):
+        """Kill it alone. Its children have to notice by themselves."""
+        self._bereaved += self.children()
         self.process.kill()
         self.process.wait()
         self.process.stdin.close()
@@ -60,3 +85,10 @@ class Member:
                 self.kill()
                 self.start()
             self.in_use.release()
+
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -45,6 +45,7 @@ class Plan:
     seed: int = 1
     backlog: int = 10_000
     on_hosts: bool = False
+    worker_options: tuple[str, ...] = ()
     without: str | None = None
     """What to take out, "fencing" or "flow-control", to see the audit notice."""
 
@@ -59,8 +60,9 @@ class Run:
         self._plan, self._ledger, self._stack = plan, ledger, stack
         self.server_in_use = threading.Lock()
         self._start_servers()
+        arguments = ["tests.chaos.worker", *plan.worker_options]
         self.workers = [
-            self._member(f"worker {index}", ["tests.chaos.worker"], self._route(index))
+            self._member(f"worker {index}", arguments, self._route(index))
             for index in range(WORKERS)
         ]
         self.producers = []
@@ -84,8 +86,14 @@ class Run:
         silent = self._call_the_roll()
         for member in self.workers + self.producers:
             member.kill()
+        self._wait(lambda: not any(worker.orphans() for worker in self.workers), revives=False)
+        seen = {
+            "stuck": stuck,
+            "workers that never came back": silent,
+            "orphaned processes": [each for worker in self.workers for each in worker.orphans()],
+        }
         (self._ledger.folder / "server.log").write_text(self.server.log())
-        return audit(self._ledger, self.query, plan, stuck=stuck, silent=silent, seconds=seconds)
+        return audit(self._ledger, self.query, plan, seen, seconds)
 
     def query(self, statement):
         with connect(self.server.url) as connection:
@@ -165,11 +173,11 @@ class Run:
         self._wait(lambda: not silent())
         return silent()
 
-    def _wait(self, condition, every=0.02):
+    def _wait(self, condition, every=0.02, revives=True):
         """Keep the processes going until `condition()`. False if the jobs stop moving first."""
         starts, moved_at = None, 0.0
         while not condition():
-            for member in self.workers + self.producers:
+            for member in self.workers + self.producers if revives else ():
                 member.revive()
             if starts != (starts := self._ledger.count_starts()):
                 moved_at = time.monotonic()

@@ -39,7 +39,7 @@ def findings_after(url, tmp_path):
             def query(statement):
                 return connection.execute(text(statement)).all()
 
-            return audit(ledger, query, Plan(0, []), stuck=[], silent=[], seconds=0).failures.keys()
+            return audit(ledger, query, Plan(0, []), seen={}, seconds=0).failures.keys()
 
         def findings_after(spoil):
             before = findings()

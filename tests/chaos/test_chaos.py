@@ -21,21 +21,11 @@ def test_flow_control_holds_across_processes_without_faults(tmp_path):
 
 
 @pytest.mark.slow
-def test_nothing_is_lost_when_a_synchronous_standby_takes_over(tmp_path):
-    assert carry_out(Plan(20_000, [faults.promote_standby]), tmp_path).failures == {}
-
-
-@pytest.mark.slow
-def test_other_hosts_finish_the_jobs_of_one_that_is_cut_off():
-    if subprocess.call(hosts.in_private_network(["true"])):
+@pytest.mark.parametrize("scenario", ["hosts", "failover", "supervised", "unfenced"])
+def test_the_audit_finds_what_it_should(scenario):
+    if scenario == "hosts" and subprocess.call(hosts.in_private_network(["true"])):
         pytest.skip("This user may not make network namespaces")
-    subprocess.run([sys.executable, "-m", "tests.chaos", "hosts"], check=True)
-
-
-@pytest.mark.slow
-def test_the_audit_fails_without_fencing(tmp_path):
-    report = carry_out(Plan(20_000, [faults.freeze_worker] * 6, without="fencing"), tmp_path)
-    assert "doubled effects" in report.failures
+    subprocess.run([sys.executable, "-m", "tests.chaos", scenario], check=True)
 
 
 @pytest.mark.slow

@@ -28,4 +28,4 @@ if __name__ == "__main__":
     if app.WITHOUT == "fencing":
         take_out_fencing()
     options = [f"--concurrency={workload.CONCURRENCY}", f"--lease={workload.LEASE}"]
-    main(["worker", "tests.chaos.app:jobs", "tests.chaos.app:parcels", *options])
+    main(["worker", "tests.chaos.app:jobs", "tests.chaos.app:parcels", *options, *sys.argv[1:]])
