@@ -17,18 +17,18 @@ def complete(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> 
     if queue_table.create or queue_table.drop:
         if settings := storage_settings(table) if queue_table.create else catalog.storage(table):
             after_creating(upgrade, queue_table, execute(SetStorage(table, settings)))
-    elif queue_table.is_declared and queue_table.role != "rows":
+    elif queue_table.is_declared:
         _compare(catalog, upgrade, queue_table)
 
 
 def _compare(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:
     """A setting that neither the library nor the model names is the administrator's, and stays."""
     table = queue_table.table
-    own = table.dialect_kwargs.get("postgresql_with") or {}
+    own = table.dialect_kwargs.get("postgresql_with") if queue_table.role == "jobs" else None
     found = catalog.storage(table)
     changed = {
         name: _spelled(value)
-        for name, value in (storage_settings(table) | own).items()
+        for name, value in (storage_settings(table) | (own or {})).items()
         if name not in found or _spelled(found[name]) != _spelled(value)
     }
     if not changed:

@@ -60,6 +60,15 @@ def test_enum_and_custom_types_added_later(project):
     project.migrate(TYPES, JOB + TYPED_COLUMNS)
 
 
+def test_an_enum_in_the_models_schema(project):
+    project.sql("CREATE SCHEMA work")
+    plan = "    plan = mapped_column(Enum(Plan, name='plan', schema='work'))\n"
+    project.install(JOB, metadata="schema='work'")
+    project.migrate(TYPES, JOB + plan, metadata="schema='work'")
+    mail = JOB.replace("class Job", "class Mail").replace("jobs", "mail")
+    project.migrate(TYPES, JOB + plan, mail + plan, metadata="schema='work'")
+
+
 def test_an_enum_that_another_table_already_uses(project):
     project.install(TYPES, ACCOUNT)
     project.migrate(TYPES, ACCOUNT, JOB + ENUM_COLUMNS)
