@@ -133,11 +133,21 @@ def test_settings_that_the_library_does_not_name_are_left_alone(project):
     project.alembic("check")
 
 
-@pytest.mark.skipif(
-    "with" not in dict(PGDialect.construct_arguments)[Table], reason="needs SQLAlchemy 2.1"
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "{'info': {'storage': {'autovacuum_vacuum_threshold': %d}}}",
+        pytest.param(
+            "{'postgresql_with': {'autovacuum_vacuum_threshold': %d}}",
+            marks=pytest.mark.skipif(
+                "with" not in dict(PGDialect.construct_arguments)[Table], reason="needs 2.1"
+            ),
+        ),
+    ],
+    ids=["info", "postgresql_with"],
 )
-def test_the_models_own_storage_settings_win(project):
-    own = JOB + "    __table_args__ = {'postgresql_with': {'autovacuum_vacuum_threshold': %d}}\n"
+def test_the_models_own_storage_settings_win(project, arguments):
+    own = f"{JOB}    __table_args__ = {arguments}\n"
     project.migrate(own % 7)
     assert "autovacuum_vacuum_threshold = 8" in project.migrate(own % 8)
 
