@@ -49,14 +49,16 @@ def reconnecting(
     when: Callable[[BaseException], bool] = _is_mendable,
 ) -> Retrying:
     """Retries with jitter until `stop()` is true, and then raises the last error."""
-    warn_at = 0.0
+    warn_at, warned_of = 0.0, None
 
     def warn(state: RetryCallState) -> None:
-        nonlocal warn_at
+        nonlocal warn_at, warned_of
         error = state.outcome and state.outcome.exception()
         is_routine = error and is_about_locks(error) and state.attempt_number < 5
-        if error and not is_routine and time.monotonic() >= warn_at:
-            warn_at = time.monotonic() + _REMIND_EVERY
+        if not error or is_routine:
+            return
+        if time.monotonic() >= warn_at or sqlstate(error) not in (None, warned_of):
+            warn_at, warned_of = time.monotonic() + _REMIND_EVERY, sqlstate(error)
             is_unexpected = not (is_transient(error) or isinstance(error, DBAPIError))
             message = "The %s failed and will try again: %s"
             logger.warning(message, what, brief(error), exc_info=error if is_unexpected else None)

@@ -1,10 +1,14 @@
 from types import SimpleNamespace
 
 import pytest
+from sqlalchemy import Engine, create_engine
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from tests.chaos.proxy import Proxy
 from tests.faults import workload
 from tests.faults.processes import APP, Command
+
+DRIVERS = ["psycopg", "psycopg2", "asyncpg", pytest.param("psycopg async", marks=pytest.mark.slow)]
 
 
 @pytest.fixture
@@ -48,3 +52,32 @@ def open_gate(tmp_path):
 def proxy(app):
     with Proxy(app.url) as proxy:
         yield proxy
+
+
+@pytest.fixture(params=DRIVERS)
+def driver(request):
+    return request.param
+
+
+@pytest.fixture
+def make_queue(app):
+    """A queue on the tables of `app`, reached at another URL or by another driver."""
+    engines = []
+
+    def make_queue(url, driver="psycopg", **options):
+        name, _, kind = driver.partition(" ")
+        make = create_async_engine if name == "asyncpg" or kind else create_engine
+        engine = make(url.set(drivername=f"postgresql+{name}"), **options)
+        engines.append(engine)
+        return workload.define(engine)
+
+    yield make_queue
+    for engine in engines:
+        if isinstance(engine, Engine):
+            engine.dispose()
+
+
+@pytest.fixture
+def in_folder(tmp_path, monkeypatch):
+    """For the handlers of workload.py that use files, when they run in this process."""
+    monkeypatch.chdir(tmp_path)

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from sqla_queue.cli import main
 from tests.faults.processes import is_gone
+from tests.faults.workload import idle_queue
 from tests.support.waiting import wait_until
 
 either_way = pytest.mark.parametrize(
@@ -33,12 +34,8 @@ def test_burst_works_its_queues_and_logs_only_failures(app, tasks, run):
 
 @either_way
 def test_handler_that_holds_the_gil_past_its_lease_keeps_its_job(app, tasks, run, traces, mode):
-    @app.jobs.task
-    def anything():
-        """Makes `app` a worker that takes back expired leases."""
-
     job = app.enqueue(tasks.crunch, 3)
-    with app.jobs.worker(lease=0.3):
+    with idle_queue(app.engine).worker(lease=0.3):
         assert run("worker", "--lease", 1.2, "--burst", *mode).exit_code() == 0
 
     assert (app.get(job).status, app.get(job).attempts) == ("done", 1)
@@ -82,10 +79,6 @@ def test_locks_of_a_stopped_worker_do_not_hold_up_the_next_attempt(
 
 @pytest.mark.slow
 def test_claim_that_the_worker_does_not_know_of_is_not_kept_alive(app, tasks, run, traces):
-    @app.jobs.task
-    def anything():
-        pass
-
     app.enqueue(tasks.crunch, 600)
     run("worker", "--lease", 1)
     wait_until(lambda: traces("crunch"))
@@ -94,7 +87,7 @@ def test_claim_that_the_worker_does_not_know_of_is_not_kept_alive(app, tasks, ru
         " lease_expires_at) SELECT 'anything', status, 1, 7, claimed_by, now() - interval '1 min',"
         " now() + interval '1 s' FROM jobs RETURNING id"
     )
-    with app.jobs.worker(lease=1):
+    with idle_queue(app.engine).worker(lease=1):
         wait_until(lambda: app.get(stray).status == "done")
     assert app.counts() == {"done": 1, "processing": 1}
 

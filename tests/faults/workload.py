@@ -14,6 +14,11 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqla_queue import AsyncContext, Context, JobQueue
 from tests.support.app import Effect, Job, Order
 
+LISTENERS = (
+    "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
+    " AND application_name = 'sqla_queue listener' AND query = 'SELECT 1'"
+)
+
 _hoard = []
 
 
@@ -92,6 +97,13 @@ def define(engine):
     def connect_elsewhere():
         raise RuntimeError("Could not reach amqp://shop:hunter2@broker/orders")
 
+    return jobs
+
+
+def idle_queue(engine):
+    """Its worker runs none of the tasks above, but takes back their expired leases."""
+    jobs = JobQueue(Job, engine)
+    jobs.task(name="anything")(lambda: None)
     return jobs
 
 

@@ -1,0 +1,95 @@
+"""Deadlines and reconnects of the library's own connections, on each driver."""
+
+import time
+from contextlib import closing
+
+import pytest
+from sqlalchemy import text
+from sqlalchemy.exc import DBAPIError
+
+from sqla_queue.connections import tracking
+from sqla_queue.connections.link import Link, run_blocking
+from sqla_queue.connections.retrying import brief, is_transient
+
+
+@pytest.fixture
+def with_link(make_queue, proxy, driver):
+    def with_link(use, **options):
+        engine = make_queue(proxy.url, driver).definition.binds.engine
+
+        def main():
+            with closing(Link(engine, "test", **options)) as link:
+                use(link)
+
+        run_blocking(main, with_async_driver=engine.dialect.is_async)
+
+    return with_link
+
+
+def ask(link, query="SELECT pg_backend_pid()"):
+    with link.statement() as connection:
+        return connection.scalar(text(query))
+
+
+def test_half_open_connection_is_given_up_and_replaced(with_link, proxy):
+    def use(link):
+        first = ask(link)
+        proxy.stall()
+        with pytest.raises(TimeoutError, match="no answer"):
+            ask(link)
+        assert ask(link) != first
+
+    with_link(use, patience=0.3)
+
+
+@pytest.mark.slow
+def test_connecting_to_a_silent_host_has_a_deadline(with_link, proxy):
+    def use(link):
+        proxy.stall(new_too=True)
+        with pytest.raises((DBAPIError, TimeoutError)) as raised:
+            ask(link)
+        assert is_transient(raised.value)
+        proxy.restore()
+        assert ask(link)
+
+    with_link(use)
+
+
+def test_statement_that_is_only_slow_gets_more_time(with_link):
+    def use(link):
+        with pytest.raises(DBAPIError, match="statement timeout"):
+            ask(link, "SELECT 1 FROM pg_sleep(0.31)")
+        assert ask(link, "SHOW statement_timeout") == "600ms"
+
+    with_link(use, patience=0.3)
+
+
+@pytest.mark.slow
+def test_deadline_is_for_each_statement_and_not_for_idle_time(with_link):
+    def use(link):
+        first = ask(link)
+        with link.transaction() as connection:
+            for _ in range(12):
+                connection.execute(text("SELECT pg_sleep(0.2)"))
+        time.sleep(2)
+        assert ask(link) == first
+
+    with_link(use, patience=1)
+
+
+def test_applications_own_connections_get_no_deadline(app):
+    with closing(Link(app.engine, "test")) as link, link.statement() as connection:
+        assert f"connect_timeout={tracking.CONNECT_TIMEOUT}" in _dsn(connection)
+    app.engine.dispose()
+    with app.engine.connect() as connection:
+        assert "connect_timeout" not in _dsn(connection)
+
+
+def _dsn(connection):
+    return connection.connection.driver_connection.info.dsn
+
+
+def test_password_with_an_unescaped_at_sign_stays_out_of_the_log():
+    error = OSError("failed to resolve host 'ter2@db': Name or service not known")
+
+    assert brief(error) == "failed to resolve host '***@db': Name or service not known"
