@@ -39,10 +39,10 @@ class _OurTimeout(int):
 def track(engine: Engine) -> None:
     """Make an engine fit for poolers and for fork(). Calling it again changes nothing."""
     dialect = engine.dialect
+    _engines.add(engine)
     if dialect in _entries:
         return
     _entries[dialect] = WeakSet()
-    _engines.add(engine)
     event.listen(engine, "do_connect", _limit_connecting, insert=True)
     event.listen(engine.pool, "connect", _examine_new, insert=True)
     event.listen(engine.pool, "checkout", _on_checkout, insert=True)

@@ -4,18 +4,20 @@ import traceback
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
+from typing import Any
 
 from sqlalchemy import Connection, Engine, event, exc
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 
 from sqla_queue.connections.tracking import expire_pool
 from sqla_queue.errors import LeaseLost, TransactionError
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.operations import outcomes
 from sqla_queue.operations.announce import has_announced
-from sqla_queue.operations.sessions import connection_for
+from sqla_queue.operations.sessions import connection_for, engine_for
 from sqla_queue.operations.sqlstate import READ_ONLY_TRANSACTION, is_conflict, sqlstate
-from sqla_queue.schema.columns import Key, QueueColumns
+from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
+from sqla_queue.schema.mixins import QueueMixin
 from sqla_queue.sql import heartbeat
 from sqla_queue.status import Status
 
@@ -29,6 +31,7 @@ class JobTransaction:
         self._columns = c
         self._jobs = jobs
         self._engine: Engine | None = None
+        self._deleted_row: InstanceState[Any] | None = None
         self.has_connected = False
         self.is_completing = False
         self.has_enqueued = False
@@ -46,7 +49,10 @@ class JobTransaction:
             connection_for(session, c), c, done, [job.result for job in done]
         )
         for job in done:
-            if statuses.get(job.key) in (None, Status.CANCELLED):
+            status = statuses.get(job.key)
+            if status is None and not isinstance(c, JobColumns):
+                self._require_own_deletion()
+            elif status in (None, Status.CANCELLED):
                 job.cancelled = True
         if any(job.cancelled for job in done):
             raise LeaseLost("The job was cancelled or lost its lease, so its writes are undone")
@@ -54,6 +60,22 @@ class JobTransaction:
         session.commit()
         for job in done:
             job.is_stored = True
+
+    def deleting(self, connection: Connection, row: InstanceState[Any]) -> None:
+        """No row will be left to fence the completion, so check the claim now, under a lock."""
+        c, job = self._columns, self._jobs[0]
+        if row.mapper.isa(c.mapper) and row.identity == job.key:
+            lock = heartbeat.lock(c, skip_locked=False)
+            if connection.execute(lock, outcomes.claim_parameters(c, [job])).first():
+                self._deleted_row = row
+
+    def _require_own_deletion(self) -> None:
+        if not (self._deleted_row and self._deleted_row.deleted):  # a savepoint may have undone it
+            # If the claim holds after the rollback, this counts as a failure, so it cannot loop.
+            raise LeaseLost(
+                "The row lost its lease, or its handler deleted it by other means than "
+                "ctx.session.delete(), so the handler's writes are undone"
+            )
 
     def close(self) -> None:
         del self._session.info[_TRANSACTION]
@@ -88,7 +110,7 @@ class JobTransaction:
         level = (level or connection.default_isolation_level or "").upper().replace("_", " ")
         c = self._columns
         has_snapshot = level in ("REPEATABLE READ", "SERIALIZABLE")
-        if has_snapshot and connection.engine is self._session.get_bind(c.mapper).engine:
+        if has_snapshot and connection.engine is engine_for(self._session, c):
             # A heartbeat after the snapshot would fail the completion. The lock keeps the claim.
             lock = heartbeat.lock(c, skip_locked=False)
             connection.execute(lock, outcomes.claim_parameters(c, self._jobs))
@@ -109,6 +131,12 @@ def _came_while_connecting(error: BaseException) -> bool:
 def _after_begin(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
     if _TRANSACTION in session.info and transaction.parent is None:
         session.info[_TRANSACTION].began(connection)
+
+
+@event.listens_for(QueueMixin, "before_delete", propagate=True, raw=True)
+def _before_delete(_: object, connection: Connection, row: InstanceState[Any]) -> None:
+    if row.session and (ours := row.session.info.get(_TRANSACTION)):
+        ours.deleting(connection, row)
 
 
 @event.listens_for(Session, "before_commit")

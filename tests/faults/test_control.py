@@ -123,10 +123,7 @@ def test_progress_shows_while_the_job_runs(app):
     app.enqueue(export)
     app.work(lease=600)
 
-    assert [(each.done, each.total, each.message) for each in seen] == [
-        (1, 2, "rows"),
-        (2, 2, "rows"),
-    ]
+    assert seen == [{"done": done, "total": 2, "message": "rows"} for done in (1, 2)]
 
 
 def test_wait_returns_the_result_or_says_why_there_is_none(app):

@@ -73,10 +73,10 @@ def test_handler_on_a_half_open_connection_is_not_stuck(app, make_queue, proxy, 
         await ctx.session.run_sync(write)
 
     job = app.enqueue(awaited if jobs.definition.binds.engine.dialect.is_async else sync)
-    jobs.worker(burst=True).run()
+    with jobs.worker():
+        assert finish(app, job) == ("done", 1)
 
     assert traps[0].done()
-    assert finish(app, job) == ("done", 1)
     assert app.effects() == [1]
 
 

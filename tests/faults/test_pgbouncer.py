@@ -32,7 +32,8 @@ default_pool_size = {backends}
 server_round_robin = 1
 """
 SESSION_STATE = """
-SELECT name FROM pg_settings WHERE source = 'session' AND name <> 'application_name'
+SELECT name FROM pg_settings WHERE source = 'session' AND name NOT IN
+    ('application_name', 'client_encoding')  -- which PgBouncer sets for each client
 UNION ALL SELECT statement FROM pg_prepared_statements
 UNION ALL SELECT pg_listening_channels()
 UNION ALL SELECT locktype FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()
