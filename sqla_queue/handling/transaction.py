@@ -84,7 +84,7 @@ class JobTransaction:
     def excuses(self, error: BaseException) -> bool:
         """Was the error the database's doing, so that the attempt shouldn't count?
 
-        A job may itself be what breaks its connection, so each is excused only a few times.
+        A job may itself be what breaks its connection, so an attempt gets only a few excuses.
         """
         if isinstance(error, exc.TimeoutError):  # the pool was full
             return not self.has_connected
@@ -97,7 +97,8 @@ class JobTransaction:
         is_unreachable = not self.has_connected and _came_while_connecting(error)
         if not (is_lost or is_unreachable or is_read_only or is_conflict(error)):
             return False
-        return next(_excuses(self._columns, self._jobs[0].key, self._session.bind)) < MOST_EXCUSES
+        c, job = self._columns, self._jobs[0]
+        return next(_excuses(engine_for(self._session, c), c, job.key, job.attempt)) < MOST_EXCUSES
 
     def began(self, connection: Connection) -> None:
         self.has_connected, self._engine = True, connection.engine
@@ -117,7 +118,7 @@ class JobTransaction:
 
 
 @lru_cache(maxsize=10_000)
-def _excuses(c: QueueColumns, key: Key, bind: object) -> "count[int]":
+def _excuses(engine: Engine, c: QueueColumns, key: Key, attempt: int) -> "count[int]":
     return count()
 
 

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from sqlalchemy import func, select
-
 from sqla_queue.connections.link import Link
 from sqla_queue.connections.retrying import LONGEST_PAUSE, brief, is_transient, reconnecting
 from sqla_queue.connections.stalls import StallWatch
@@ -51,7 +49,6 @@ class Upkeep(Service):
         self.stall_watches = {engine: StallWatch() for engine in self.links}
         self._claimer = claimer
         self._settings = settings
-        self.search_paths: dict[Feed, str] = {}
         self._chores: list[_Scheduled] = []
         for feed in claimer.feeds:
             own = (self._show_presence, self._reclaim, _end_abandoned, _tidy_registry)
@@ -82,8 +79,6 @@ class Upkeep(Service):
         for feed in self._claimer.feeds:
             with self._link(feed).statement() as connection:
                 verify_schema(connection, feed.columns)
-                search_path = select(func.current_setting("search_path"))
-                self.search_paths[feed] = connection.execute(search_path).scalar_one()
         self.step()
 
     def step(self) -> float:

@@ -18,7 +18,7 @@ from sqla_queue.connections.retrying import brief, is_transient
 from sqla_queue.errors import DefinitionError
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.runner import AroundHook, Runner
-from sqla_queue.operations.sessions import sync_session
+from sqla_queue.operations.sessions import engine_for, sync_session
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import LoopExecutor, own_event_loop
@@ -200,22 +200,20 @@ class Worker:
         return [self._vitals.timing] if handler.timeout else []
 
     def _prepare_handlers(self, stack: ExitStack, loop: asyncio.AbstractEventLoop | None) -> None:
-        claimer, upkeep, shares_event_loop = self._claimer, self._upkeep, loop is not None
+        claimer, upkeep = self._claimer, self._upkeep
         used_engines = {engine: {engine} for engine in claimer.links}
         stack.callback(claimer.threads.close)
         all_sessions = []
         for feed in claimer.feeds:
             definition = feed.definition
-            sessions = HandlerSessions(
-                definition.binds, upkeep.search_paths[feed], shares_event_loop=shares_event_loop
-            )
+            sessions = HandlerSessions(definition.binds)
             stack.callback(sessions.dispose)
             all_sessions.append(sessions)
             kinds = {handler.is_async for handler in definition.handlers.values()}
             factories = {is_async: sessions.factory(is_async=is_async) for is_async in kinds}
             for open_session in factories.values():
-                used = sync_session(open_session()).get_bind(definition.columns.mapper)
-                used_engines[definition.binds.engine].add(used.engine)
+                used = engine_for(sync_session(open_session()), definition.columns)
+                used_engines[definition.binds.engine].add(used)
             claimer.runners[feed] = {
                 name: Runner(
                     definition.columns,

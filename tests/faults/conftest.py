@@ -8,7 +8,12 @@ from tests.chaos.proxy import Proxy
 from tests.faults import workload
 from tests.faults.processes import APP, Command
 
-DRIVERS = ["psycopg", "psycopg2", "asyncpg", pytest.param("psycopg async", marks=pytest.mark.slow)]
+DRIVERS = [
+    "psycopg",
+    "asyncpg",
+    pytest.param("psycopg2", marks=pytest.mark.slow),
+    pytest.param("psycopg async", marks=pytest.mark.slow),
+]
 
 
 @pytest.fixture

@@ -92,6 +92,7 @@ def test_claim_that_the_worker_does_not_know_of_is_not_kept_alive(app, tasks, ru
     assert app.counts() == {"done": 1, "processing": 1}
 
 
+@pytest.mark.slow
 @either_way
 def test_first_sigterm_waits_for_jobs_and_a_second_hands_them_back(app, tasks, run, traces, mode):
     job = app.enqueue(tasks.gated, 1)

@@ -12,6 +12,7 @@ def numbers(count):
     return [{"number": number} for number in range(count)]
 
 
+@pytest.mark.slow
 def test_killed_child_is_replaced_and_its_jobs_run_before_their_lease_ends(
     app, tasks, run, traces, open_gate
 ):
@@ -55,6 +56,7 @@ def test_job_that_kills_its_process_ends_dead_and_its_neighbours_do_not(app, tas
     assert app.effects() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_child_is_recycled_after_so_many_jobs(app, tasks, run):
     jobs = app.enqueue_many(tasks.write, numbers(5))
 
@@ -143,6 +145,7 @@ def test_sigterm_while_children_start_leaves_nothing_behind(app, tasks, run):
     assert "Traceback" not in supervisor.output
 
 
+@pytest.mark.slow
 def test_supervisor_exits_non_zero_if_its_workers_cannot_start(app, run):
     app.sql("DROP TABLE jobs_registry")
     supervisor = run("worker", "--processes", 1)

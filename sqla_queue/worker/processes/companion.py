@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
 from sqla_queue.worker.processes.keeper import Keeper
@@ -30,8 +31,9 @@ def run_with_companion(sources: Sequence[Workable], options: WorkerOptions) -> N
     try:
         worker.run()
     finally:
-        os.kill(companion, signal.SIGKILL)
-        os.waitpid(companion, 0)
+        with suppress(ProcessLookupError, ChildProcessError):  # the application may reap children
+            os.kill(companion, signal.SIGKILL)
+            os.waitpid(companion, 0)
 
 
 def _accompany(

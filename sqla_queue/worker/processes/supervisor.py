@@ -107,6 +107,8 @@ class Supervisor:
         pid, code = child.process.pid, child.process.returncode
         if child.hello:
             self._failed_starts = 0
+        if child.retiring and self._kill_at == math.inf:
+            self._wanted = max(1, self._wanted)  # in a burst, its last jobs may have enqueued more
         if code != 0:
             self._keeper.settle(child, child.timed_out, is_blameless=child.was_killed)
             if not child.was_killed:
