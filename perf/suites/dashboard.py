@@ -40,6 +40,7 @@ PAGES = {
     "dead": {"dead": "TimeoutError"},
     "workers": {"workers": "Workers", "schedules": "0 3 * * *"},
     "topics": {"topics": "warehouse"},
+    "doctor": {"doctor": "Readings"},
 }
 
 

@@ -1,6 +1,7 @@
 """The pages. Each asks the queue's own operations, and hands the answers to its template."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from heapq import nlargest
 
@@ -12,6 +13,8 @@ from sqla_queue.dashboard.rendering import render
 from sqla_queue.dashboard.search import Search, column_names
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.errors import ArgumentError, JobNotFound
+from sqla_queue.monitoring.doctor import diagnose
+from sqla_queue.operations.reading.activity import Activity
 from sqla_queue.operations.reading.typed import key_from_text
 from sqla_queue.queue import JobQueue
 from sqla_queue.sql.registry import ALL_QUEUES
@@ -23,9 +26,17 @@ _DEAD_GROUPS = 50
 
 def overview(visit: Visit) -> Response:
     queue, task = (visit.query.get(name, "").strip() or None for name in ("queue", "task"))
-    activity_over = partial(visit.queue.activity, visit.session, queue=queue, task=task)
-    period, activity = trends.read(visit.query.get("period", ""), activity_over)
-    now = visit.queue.overview(visit.session)
+
+    def chart() -> tuple[float, Activity]:
+        with visit.brief_session() as session:
+            activity_over = partial(visit.queue.activity, session, queue=queue, task=task)
+            return trends.read(visit.query.get("period", ""), activity_over)
+
+    # Side by side. Neither holds a connection while it waits for the other.
+    with ThreadPoolExecutor(1) as thread, visit.brief_session() as session:
+        charting = thread.submit(chart)
+        now = visit.queue.overview(session)
+    period, activity = charting.result()
     fullest = nlargest(_QUEUES, now.queues, lambda each: (each.is_paused, each.due + each.dead))
     return render(
         visit,
@@ -102,6 +113,10 @@ def topics(visit: Visit) -> Response:
     return render(visit, "topics", topics=by_topic)
 
 
+def doctor(visit: Visit) -> Response:
+    return render(visit, "doctor", diagnosis=diagnose(visit.session, visit.queue))
+
+
 def _job_queue(visit: Visit) -> JobQueue:
     if not isinstance(visit.queue, JobQueue):
         raise HTTPException(404, "Only a JobQueue has schedules and topics")
@@ -110,5 +125,5 @@ def _job_queue(visit: Visit) -> JobQueue:
 
 PAGES: dict[str, Callable[[Visit], Response]] = {
     "": overview,
-    **{page.__name__: page for page in (jobs, job, dead, workers, schedules, topics)},
+    **{page.__name__: page for page in (jobs, job, dead, workers, schedules, topics, doctor)},
 }

@@ -1,6 +1,7 @@
 """One request for one queue: who asks, where the other pages are, and a session to answer from."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -49,10 +50,14 @@ class Visit:
 
     @cached_property
     def session(self) -> QueueSession:
-        session = self._closing.enter_context(open_session(self.queue))
-        # Behind a migration's lock, pages would pile up and take all of the application's threads.
-        configure(session.connection(), {"lock_timeout": "5s"}, local=True)
-        return session
+        return self._closing.enter_context(self.brief_session())
+
+    @contextmanager
+    def brief_session(self) -> Iterator[QueueSession]:
+        with open_session(self.queue) as session:
+            # Behind a migration's lock, pages would pile up and take all of the server's threads.
+            configure(session.connection(), {"lock_timeout": "5s"}, local=True)
+            yield session
 
     @cached_property
     def now(self) -> datetime:

@@ -1,6 +1,5 @@
 """The dashboard's flows in headless Chromium."""
 
-import re
 import shutil
 import threading
 
@@ -107,7 +106,7 @@ def test_a_running_job_shows_its_progress_and_is_cancelled(app, page):
             press(page, "Yes, cancel")
             expect(page.get_by_role("status")).to_have_text("Cancelled 1 job.")
             page.mouse.move(0, 0)
-            expect(page.locator(".badge")).to_have_text(re.compile("cancelled|done"))
+            expect(page.locator(".badge")).to_have_text("cancelled")
         finally:
             over.set()
 

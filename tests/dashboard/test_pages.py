@@ -13,6 +13,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from sqla_queue import Abort, JobQueue, QueueMixin, RowQueue
 from sqla_queue.dashboard import Dashboard
 from sqla_queue.dashboard.charts import JOBS, SECONDS, bar_chart
+from sqla_queue.monitoring.doctor import diagnose
 from tests.dashboard.support import PAGES, Client, dead_jobs, served, text_of
 from tests.support.app import AsyncApp, Job
 from tests.support.waiting import wait_until
@@ -111,6 +112,16 @@ def test_workers_schedules_and_topics_are_listed(app, client):
     with app.jobs.worker(queues=["default"], concurrency=7):
         wait_until(lambda: "alive default 0 of 7" in text_of(client.page("jobs/workers")))
         wait_until(lambda: "prune on time" in text_of(client.page("jobs/schedules")))
+
+
+def test_the_doctor_s_findings_come_with_their_remedies(app, client):
+    app.sql("DROP INDEX jobs_claim")
+    with app.Session() as session:
+        findings = diagnose(session, app.jobs).findings
+    page = unescape(client.page("jobs/doctor"))
+    assert "jobs_claim" in page
+    assert all(each.summary in page and each.remedy in page for each in findings)
+    assert "Readings" in client.page("emails/doctor")
 
 
 def test_what_cannot_be_undone_waits_for_confirmation(app, client, greet):
