@@ -168,6 +168,16 @@ def test_the_theme_follows_the_system_until_it_is_switched(page):
     expect(page.locator("html")).to_have_css("color-scheme", "light")
 
 
+def test_changes_need_no_script(app, browser, client):
+    [job] = dead_jobs(app, "no")
+    with browser.new_context(java_script_enabled=False) as context:
+        page = context.new_page()
+        page.goto(f"{client.base_url}jobs/jobs")
+        page.get_by_label(f"Select job {job}").check()
+        press(page, "Retry")
+        expect(page.get_by_role("status")).to_have_text("Retried 1 job.")
+
+
 def test_a_form_on_another_site_changes_nothing(app, client, page):
     [job] = dead_jobs(app, "no")
     page.goto("")

@@ -208,6 +208,15 @@ def test_a_database_that_is_down_spoils_only_its_own_pages(app, mount):
     assert "Overview" in client.page("asia")
 
 
+@pytest.mark.slow
+def test_a_page_gives_up_behind_a_lock(app, client):
+    with app.engine.begin() as migration:
+        migration.exec_driver_sql("LOCK TABLE jobs")
+        response = client.get("")
+    assert (response.status_code, "lock timeout" in response.text) == (503, True)
+    assert "Overview" in client.page("")
+
+
 @pytest.mark.parametrize(
     ("values", "unit", "labels", "heights"),
     [

@@ -5,6 +5,8 @@ const root = document.documentElement;
 const THEME = "sqla_queue.theme";
 const PAUSED = "sqla_queue.paused";
 const PATIENCE_MS = 20000;
+const REST_RATIO = 20; // a database that struggles is asked less often
+const LONGEST_REST_MS = 60000;
 
 // This runs before the first paint, so that a chosen theme never flashes.
 root.dataset.theme = localStorage.getItem(THEME) ?? "";
@@ -99,8 +101,11 @@ document.addEventListener("DOMContentLoaded", async () => {
   live.addEventListener("click", switchLive);
   document.addEventListener("visibilitychange", refresh);
   show(isPaused() ? "paused" : "live");
-  for (;;) {
-    await new Promise((resolve) => setTimeout(resolve, live.dataset.seconds * 1000));
+  for (let took = 0; ; ) {
+    const rest = Math.min(Math.max(live.dataset.seconds * 1000, took * REST_RATIO), LONGEST_REST_MS);
+    await new Promise((resolve) => setTimeout(resolve, rest));
+    const started = performance.now();
     await refresh();
+    took = performance.now() - started;
   }
 });
