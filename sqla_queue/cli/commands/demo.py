@@ -47,7 +47,7 @@ def _give_tour() -> None:
 
     with _shop() as shop:
         Tour(shop, terminal.console()).run()
-    terminal.say("\nTo watch the shop in a browser: sqla-queue demo --dashboard")
+    click.echo("\nTo watch the shop in a browser: sqla-queue demo --dashboard")
 
 
 def _serve_dashboard(port: int) -> None:
