@@ -120,7 +120,7 @@ class _Census:
             return
         ascending = sorted(guessed, key=guessed.__getitem__)
         totals = accumulate(guessed[group] for group in ascending)
-        budget = EXACT_UP_TO // 2
+        budget = EXACT_UP_TO // 5
         large = {group for group, total in zip(ascending, totals, strict=True) if total > budget}
         for state, is_so in ((DUE, c.run_at <= NOW), (SCHEDULED, c.run_at > NOW)):
             short = [row[0] for row in surveyed if (row[0], state) not in large]

@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from sqlalchemy import BigInteger, Column, Enum, Integer, SmallInteger, TypeDecorator, Uuid
-from sqlalchemy.types import TypeEngine
+from sqlalchemy.types import JSON, TypeEngine
 
 from sqla_queue.codec.jsonb import storable_text
 from sqla_queue.errors import ArgumentError
@@ -93,6 +93,8 @@ def _as_text(value: object) -> str:
 
 
 def _python_type(type_: TypeEngine[Any]) -> type | None:
+    if isinstance(type_, JSON):
+        return dict
     try:
         return None if type_.python_type is object else type_.python_type
     except NotImplementedError:
