@@ -3,14 +3,12 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from sqlalchemy import Engine, func, select
+from sqlalchemy import Engine
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.connections import engines
-from sqla_queue.connections.link import run_blocking
 from sqla_queue.session import QueueSession
 
 T = TypeVar("T")
@@ -47,23 +45,5 @@ def engine_for(queue: BaseQueue) -> Engine:
 
 def _own_engine(engine: Engine) -> Engine:
     if engine.dialect.is_async:
-        engine = engines.twin(engine, _search_path(engine))
+        engine = engines.twin(engine)
     return engines.with_own_pool(engine, keep_listeners=False)
-
-
-def _search_path(async_engine: Engine) -> str:
-    """Connect once the application's way, which also shows its twin how to connect."""
-    found: list[str] = []
-
-    def ask() -> None:
-        engine = engines.with_own_pool(async_engine, keep_listeners=False)
-        try:
-            with engine.connect() as connection:
-                setting = select(func.current_setting("search_path"))
-                found.append(connection.execute(setting).scalar_one())
-        finally:
-            engine.dispose()
-
-    with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop running
-        thread.submit(run_blocking, ask, with_async_driver=True).result()
-    return found[0]
