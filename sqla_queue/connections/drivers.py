@@ -25,6 +25,11 @@ def duplicate_socket(dialect: Dialect, connection: Any) -> socket.socket:
     return socket.socket(fileno=socket.dup(owner.fileno()))
 
 
+def cut(dialect: Dialect, connection: Any) -> None:
+    with duplicate_socket(dialect, connection) as handle:
+        handle.shutdown(socket.SHUT_RDWR)
+
+
 def backend_pid(dialect: Dialect, connection: Any) -> int:
     """The process id that the other end gave when the connection was opened."""
     driver = dialect.get_driver_connection(connection)

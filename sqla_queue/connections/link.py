@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -27,7 +27,7 @@ SETTINGS = {
 }
 _SESSION_SETTINGS = {"default_transaction_isolation": "read committed", **tracking.KEEPALIVES}
 
-PATIENCE = 3.0
+PATIENCE = 2.5
 """Seconds that a statement gets."""
 _ANSWER_MARGIN = 0.5
 _MOST_PATIENCE = 600.0
@@ -61,6 +61,9 @@ class Link:
         self.is_pooled = False
         """Whether it leads to a pooler. Known inside a block."""
         self.on_reconnect: Callable[[], None] = lambda: None
+        self.siblings: Collection[Link] = ()
+        """If this one goes half-open, they most likely have too, and needn't each wait to see."""
+        self._connected_at = 0.0
         event.listen(self._engine.pool, "connect", self._watch, insert=True)
         event.listen(self._engine, "after_cursor_execute", self._restart_deadline)
 
@@ -156,6 +159,9 @@ class Link:
             self._was_lost = True
             self.close()
         if is_silent:
+            for sibling in self.siblings:
+                if sibling._connected_at < time.monotonic() - self._patience:
+                    sibling.interrupt()
             raise TimeoutError(f"The database gave no answer in {self._patience:g} s") from None
 
     def _timed_settings(self) -> dict[str, str]:
@@ -163,6 +169,7 @@ class Link:
 
     def _watch(self, connection: Any, _: object) -> None:
         self._unwatch()
+        self._connected_at = time.monotonic()
         handle = drivers.duplicate_socket(self._engine.dialect, connection)
         self._deadline = Deadline(handle, min(self._patience, PATIENCE) + _ANSWER_MARGIN)
 

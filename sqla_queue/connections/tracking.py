@@ -3,6 +3,7 @@
 import os
 import secrets
 import time
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -55,9 +56,7 @@ def is_pooled(connection: ConnectionPoolEntry | PoolProxiedConnection) -> bool:
 
 def direct_connections(dialect: Dialect) -> list[Any]:
     """The open connections of an engine and its copies that lead straight to PostgreSQL."""
-    references = _entries[dialect].data.copy()  # type: ignore[attr-defined]  # atomic
-    entries = [entry for reference in references if (entry := reference())]
-    connections = [entry.dbapi_connection for entry in entries if not is_pooled(entry)]
+    connections = [entry.dbapi_connection for entry in _entries_of(dialect) if not is_pooled(entry)]
     return [connection for connection in connections if connection is not None]
 
 
@@ -69,6 +68,21 @@ def handlers_name() -> str:
 def expire_pool(engine: Engine) -> None:
     """Have each of its present connections replaced when it is next checked out."""
     engine.pool._invalidate_time = time.time()
+    if engine.dialect.driver == "asyncpg":  # whose close() would wait for a half-open one
+        for entry in _entries_of(engine.dialect):
+            connection = entry.dbapi_connection
+            if _pool_of(entry) is engine.pool and not entry.in_use:
+                with suppress(AttributeError, OSError):  # it is closed already
+                    drivers.cut(engine.dialect, connection)
+
+
+def _entries_of(dialect: Dialect) -> list[ConnectionPoolEntry]:
+    references = _entries[dialect].data.copy()  # type: ignore[attr-defined]  # atomic
+    return [entry for reference in references if (entry := reference())]
+
+
+def _pool_of(entry: Any) -> Any:
+    return entry._ConnectionRecord__pool
 
 
 def _limit_connecting(dialect: Dialect, _: object, __: object, arguments: dict[str, Any]) -> None:
@@ -80,8 +94,8 @@ def _limit_connecting(dialect: Dialect, _: object, __: object, arguments: dict[s
         arguments.pop(name, None)
 
 
-def _examine_new(connection: Any, entry: Any) -> None:
-    dialect = entry._ConnectionRecord__pool._dialect
+def _examine_new(connection: Any, entry: ConnectionPoolEntry) -> None:
+    dialect = _pool_of(entry)._dialect
     entry.info[_IS_POOLED] = drivers.leads_to_pooler(dialect, connection)
     if is_pooled(entry):
         drivers.stop_preparing(dialect, connection)

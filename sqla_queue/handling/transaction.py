@@ -4,10 +4,10 @@ import traceback
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
-from typing import Any
 
 from sqlalchemy import Connection, Engine, event, exc
-from sqlalchemy.orm import InstanceState, Session, SessionTransaction
+from sqlalchemy.orm import Session, SessionTransaction, object_session
+from sqlalchemy.orm.attributes import instance_state
 
 from sqla_queue.connections.tracking import expire_pool
 from sqla_queue.errors import LeaseLost, TransactionError
@@ -31,7 +31,7 @@ class JobTransaction:
         self._columns = c
         self._jobs = jobs
         self._engine: Engine | None = None
-        self._deleted_row: InstanceState[Any] | None = None
+        self._deleted_row: object = None
         self.has_connected = False
         self.is_completing = False
         self.has_enqueued = False
@@ -61,16 +61,17 @@ class JobTransaction:
         for job in done:
             job.is_stored = True
 
-    def deleting(self, connection: Connection, row: InstanceState[Any]) -> None:
+    def deleting(self, connection: Connection, row: object) -> None:
         """No row will be left to fence the completion, so check the claim now, under a lock."""
-        c, job = self._columns, self._jobs[0]
-        if row.mapper.isa(c.mapper) and row.identity == job.key:
+        c, job, state = self._columns, self._jobs[0], instance_state(row)
+        if state.mapper.isa(c.mapper) and state.identity == job.key:
             lock = heartbeat.lock(c, skip_locked=False)
             if connection.execute(lock, outcomes.claim_parameters(c, [job])).first():
                 self._deleted_row = row
 
     def _require_own_deletion(self) -> None:
-        if not (self._deleted_row and self._deleted_row.deleted):  # a savepoint may have undone it
+        row = self._deleted_row
+        if row is None or not instance_state(row).deleted:  # a savepoint may have undone it
             # If the claim holds after the rollback, this counts as a failure, so it cannot loop.
             raise LeaseLost(
                 "The row lost its lease, or its handler deleted it by other means than "
@@ -134,9 +135,9 @@ def _after_begin(session: Session, transaction: SessionTransaction, connection: 
         session.info[_TRANSACTION].began(connection)
 
 
-@event.listens_for(QueueMixin, "before_delete", propagate=True, raw=True)
-def _before_delete(_: object, connection: Connection, row: InstanceState[Any]) -> None:
-    if row.session and (ours := row.session.info.get(_TRANSACTION)):
+@event.listens_for(QueueMixin, "before_delete", propagate=True)
+def _before_delete(_: object, connection: Connection, row: object) -> None:
+    if (session := object_session(row)) and (ours := session.info.get(_TRANSACTION)):
         ours.deleting(connection, row)
 
 

@@ -162,7 +162,9 @@ class Worker:
                     return
                 raise
             self._is_working = True
-            others = [self._leases, *self._listeners(), *self._background_services()]
+            listeners = self._listeners()
+            _make_siblings([claimer, claimer.completer, self._leases, upkeep, *listeners])
+            others = [self._leases, *listeners, *self._background_services()]
             stack.enter_context(_running(others))
             self._prepare_handlers(stack, loop)
             self._on_ready()
@@ -253,6 +255,12 @@ def _running(services: Sequence[Service]) -> Iterator[None]:
         for service in services:  # so that they all stop at the same time
             stack.callback(service.ask_to_stop)
         yield
+
+
+def _make_siblings(services: Sequence[Service]) -> None:
+    for service in services:
+        for engine, link in service.links.items():
+            link.siblings = [each.links[engine] for each in services if engine in each.links]
 
 
 def _expire_pools(engines: set[Engine]) -> None:
