@@ -174,6 +174,8 @@ class JobQueue(BaseQueue):
         defaults["max_attempts"] = handler.max_attempts
         if handler.limit or handler.batch_size:
             self._labelling.own_lanes[handler.name] = divider
+        if handler.limit:
+            self._labelling.limited.add(handler.name)
         task: Task[..., ..., Any] = Task(handler, self._labelling, self._enqueue_hooks, defaults)
         update_wrapper(task, handler.function, updated=())
         self.tasks[handler.name] = task

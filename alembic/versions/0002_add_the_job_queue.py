@@ -101,7 +101,7 @@ def upgrade() -> None:
         "jobs",
         ["task"],
         unique=False,
-        postgresql_where=sa.text("status = 'processing' AND lane <> ''"),
+        postgresql_where=sa.text("status = 'processing' AND starts_with(lane, 'tl')"),
     )
     op.create_index(
         op.f("jobs_serial"),
@@ -243,7 +243,7 @@ def downgrade() -> None:
     op.drop_index(
         op.f("jobs_running"),
         table_name="jobs",
-        postgresql_where=sa.text("status = 'processing' AND lane <> ''"),
+        postgresql_where=sa.text("status = 'processing' AND starts_with(lane, 'tl')"),
     )
     op.drop_index(
         op.f("jobs_leases"), table_name="jobs", postgresql_where=sa.text("status = 'processing'")

@@ -11,6 +11,10 @@ OURS = "sqla_queue.index"
 
 HOLDS_UNIQUE_KEY = "unique_key IS NOT NULL AND (started_at IS NULL OR unique_until_finished)"
 
+LIMITED_LANE = "tl"
+"""Begins the lane label of a task with a limit. Only such jobs pay for being counted."""
+_RUNS_UNDER_LIMIT = f"status = 'processing' AND starts_with(lane, '{LIMITED_LANE}')"
+
 
 def add_indexes(c: QueueColumns) -> None:
     def add(purpose: str, *parts: ColumnElement[object], where: str, unique: bool = False) -> None:
@@ -23,7 +27,7 @@ def add_indexes(c: QueueColumns) -> None:
     add("dead", c.finished_at, where=f"{status} = 'dead'")
     if isinstance(c, JobColumns):
         add("unique", c.task, c.unique_key, where=HOLDS_UNIQUE_KEY, unique=True)
-        add("running", c.task, where="status = 'processing' AND lane <> ''")
+        add("running", c.task, where=_RUNS_UNDER_LIMIT)
         # "waiting" sorts last, so a key's first entry is its active job, or else its next one.
         add(
             "serial",

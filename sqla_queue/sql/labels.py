@@ -9,6 +9,7 @@ from uuid import UUID
 from sqlalchemy import Boolean, Column, ColumnElement, Text, case, cast, func, null
 
 from sqla_queue.schema.columns import JobColumns
+from sqla_queue.schema.indexes import LIMITED_LANE
 from sqla_queue.sql.elements import Condition, constant, one_of
 
 _LENGTH = 16
@@ -20,6 +21,10 @@ def holds_one_task(c: JobColumns) -> Condition:
     return func.starts_with(c.lane, constant(_ONE_TASK), type_=Boolean)
 
 
+def is_limited(c: JobColumns) -> Condition:
+    return func.starts_with(c.lane, constant(LIMITED_LANE), type_=Boolean)
+
+
 @dataclass
 class Labelling:
     """The rule, in SQL for workers, which put stray jobs right, and in Python to spare them it."""
@@ -28,6 +33,8 @@ class Labelling:
     fair_by: Column[Any] | None = None
     own_lanes: dict[str, Column[Any] | None] = field(default_factory=dict)
     """Tasks that share no lane with others, each with the column that divides it further."""
+    limited: set[str] = field(default_factory=set)
+    """Those of them that have a limit."""
 
     def __bool__(self) -> bool:
         return self.fair_by is not None or bool(self.own_lanes)
@@ -46,7 +53,8 @@ class Labelling:
             parts.append("" if value is None else str(value))
         text = _SEPARATOR.join(parts).encode()
         digest = hashlib.sha256(text).hexdigest()[:_LENGTH]
-        return _ONE_TASK + digest if task in self.own_lanes else digest
+        prefix = LIMITED_LANE if task in self.limited else _ONE_TASK
+        return prefix + digest if task in self.own_lanes else digest
 
     def expression(self) -> ColumnElement[str]:
         task, separator = self.columns.task, constant(_SEPARATOR)
@@ -56,7 +64,18 @@ class Labelling:
         digest = func.encode(func.sha256(func.convert_to(text, constant("UTF8"))), constant("hex"))
         label = func.left(digest, constant(_LENGTH), type_=Text)
         shared = constant("") if self.fair_by is None else label
-        return case((has_own_lane, constant(_ONE_TASK) + label), else_=shared)
+        # Most labels depend on the task alone, and need no hashing for each row.
+        fixed = [
+            (task == constant(name), constant(self.label(name, {})))
+            for name, column in self.own_lanes.items()
+            if column is None and self.fair_by is None
+        ]
+        return case(
+            *fixed,
+            (one_of(task, sorted(self.limited)), constant(LIMITED_LANE) + label),
+            (has_own_lane, constant(_ONE_TASK) + label),
+            else_=shared,
+        )
 
     def divider(self) -> ColumnElement[Any]:
         """The value that the job's limit is counted by, as text."""

@@ -40,7 +40,7 @@ from sqla_queue.sql.elements import (
     unnest,
     update_queue,
 )
-from sqla_queue.sql.labels import Labelling, holds_one_task
+from sqla_queue.sql.labels import Labelling, holds_one_task, is_limited
 from sqla_queue.sql.typing import AnySelect
 
 RELABEL_BATCH = 5_000
@@ -119,7 +119,7 @@ class WorkStatements:
         """How many jobs run under each limit."""
         assert self._labelling
         c, divider = self._labelling.columns, self._labelling.divider().label("divider")
-        jobs = select(c.task, divider).where(has_status(c, "processing"), c.lane != constant(""))
+        jobs = select(c.task, divider).where(has_status(c, "processing"), is_limited(c))
         limited = jobs.where(one_of(c.task, self._labelling.own_lanes)).subquery("_limited")
         return select(limited, func.count()).group_by(*limited.c)
 
