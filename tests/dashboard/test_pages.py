@@ -118,7 +118,7 @@ def test_the_doctor_s_findings_come_with_their_remedies(app, client):
     app.sql("DROP INDEX jobs_claim")
     with app.Session() as session:
         findings = diagnose(session, app.jobs).findings
-    page = unescape(client.page("jobs/doctor"))
+    page = unescape(re.sub("</?code[^>]*>", "`", client.page("jobs/doctor")))
     assert "jobs_claim" in page
     assert all(each.summary in page and each.remedy in page for each in findings)
     assert "Readings" in client.page("emails/doctor")
