@@ -104,4 +104,6 @@ def bloat(app, keep="false"):
 
 
 def size(app, relation):
-    return app.sql(f"SELECT pg_relation_size('{relation}')")[0]
+    """Asks again if a rebuild has just dropped what the name stood for."""
+    query = f"SELECT s FROM pg_relation_size('{relation}') s WHERE s IS NOT NULL"
+    return wait_until(lambda: app.sql(query))[0]
