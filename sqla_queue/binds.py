@@ -85,9 +85,7 @@ class HandlerSessions:
     A handler of the kind that the application has no engine for gets a twin of the other.
     """
 
-    def __init__(
-        self, binds: Binds, _search_path: str = "", *, shares_event_loop: bool = False
-    ) -> None:
+    def __init__(self, binds: Binds) -> None:
         self._binds = binds
         # Each engine has a dialect of its own, which its `execution_options()` copies share.
         self._pooled: dict[tuple[Dialect, bool], Engine] = {}

@@ -56,8 +56,9 @@ def fate_of(session: Session) -> Fate:
 def remember(
     state: InstanceState[Any], token: int, attempt: int, seconds: float, claimed_in: Fate
 ) -> None:
-    key = state.identity or ()
-    state.info[LEASE] = Lease(key, token, attempt, seconds, state.dict.copy(), claimed_in)
+    values = state.dict.copy()
+    del values[state.manager.STATE_ATTR]  # a cycle, which only the garbage collector could free
+    state.info[LEASE] = Lease(state.identity or (), token, attempt, seconds, values, claimed_in)
 
 
 def lease_of(row: object) -> Lease:
@@ -75,9 +76,9 @@ def holders(session: Session, c: QueueColumns) -> dict[Key, InstanceState[Any]]:
     return {
         lease.key: state
         for state in session.identity_map.all_states()
-        if state.mapper.base_mapper is c.mapper.base_mapper
-        and (lease := state.info.get(LEASE))
+        if (lease := state.info.get(LEASE))
         and lease.is_open
+        and state.mapper.base_mapper is c.mapper.base_mapper
     }
 
 
