@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import sqla_queue
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- fragment -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -32,3 +34,8 @@ def test_code_runs(page, url, tmp_path):
 def test_links_lead_to_files():
     links = [(page, link) for page in PAGES for link in LINK.findall(page.read_text())]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_reference_names_everything_public():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    assert [name for name in sqla_queue.__all__ if not re.search(rf"`{name}\b", reference)] == []

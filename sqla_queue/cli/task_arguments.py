@@ -43,7 +43,7 @@ def arguments_for(
 def _annotation(codec: ArgumentCodec, name: str) -> Any:
     if name in codec.references:
         return codec.references[name].stored_type
-    parameter = codec._parameters.get(name)
+    parameter = codec.parameters.get(name)
     return Any if not parameter or parameter.annotation is Parameter.empty else parameter.annotation
 
 

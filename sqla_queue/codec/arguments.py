@@ -48,7 +48,7 @@ class ArgumentCodec:
         self._max_size = max_size
         named = [each for each in parameters if each.kind is not Parameter.VAR_KEYWORD]
         self._takes_any_keyword = len(named) < len(parameters)
-        self._parameters = {each.name: each for each in named}
+        self.parameters = {each.name: each for each in named}
         self._positional = [each.name for each in named if each.kind is not Parameter.KEYWORD_ONLY]
         self.references = {
             each.name: reference
@@ -95,7 +95,7 @@ class ArgumentCodec:
 
     def encode_plain(self, many: Sequence[Mapping[str, object]]) -> list[bytes] | None:
         """Encode many calls at once, or return `None` if they need `snapshot`'s closer look."""
-        if self.references or self._takes_any_keyword or len(self._typed) < len(self._parameters):
+        if self.references or self._takes_any_keyword or len(self._typed) < len(self.parameters):
             return None
         try:
             payloads = list(map(jsonb.encoder.encode, many))
@@ -139,7 +139,7 @@ class ArgumentCodec:
         arguments = {
             name: value
             for name, value in self.decode(payload).items()
-            if name not in self._parameters or value != self._parameters[name].default
+            if name not in self.parameters or value != self.parameters[name].default
         }
         canonical = msgspec.json.encode(arguments, enc_hook=jsonb.encoder.enc_hook, order="sorted")
         return hashlib.sha256(canonical).hexdigest()
@@ -154,8 +154,8 @@ class ArgumentCodec:
                 f"not {type(arguments).__name__}"
             )
         if not self._takes_any_keyword:
-            for name in arguments.keys() - self._parameters.keys():
-                known = ", ".join(self._parameters) or "no arguments"
+            for name in arguments.keys() - self.parameters.keys():
+                known = ", ".join(self.parameters) or "no arguments"
                 raise self.refusal(
                     name, f"does not exist: it takes {known}. Job options go in task.using(...)"
                 )

@@ -4,8 +4,7 @@ A queue's table swings between empty and huge, so its statistics are usually wro
 statement keeps whatever plan suited the empty table. Every one of ours is written for an index.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cache
 
 from sqlalchemy import Connection, Text, bindparam, false, func, select, true
@@ -22,14 +21,6 @@ def configure(
     """Change settings, for the transaction if `local`, and return what they were."""
     row = connection.execute(_swap(tuple(settings), local), dict(settings)).one()
     return dict(zip(settings, row, strict=False))
-
-
-@contextmanager
-def index_plans(connection: Connection) -> Iterator[None]:
-    """Apply `INDEX_PLANS` to a few statements in the middle of the application's transaction."""
-    before = configure(connection, INDEX_PLANS, local=True)
-    yield
-    configure(connection, before, local=True)
 
 
 @cache

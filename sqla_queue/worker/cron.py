@@ -21,12 +21,12 @@ _LONGEST_SLEEP = 30.0  # in case the database's clock is stepped
 class Cron:
     def __init__(self, c: JobColumns, task: Enqueueable[[]], schedule: Schedule) -> None:
         self._columns = c
-        self._task = task
-        self._schedule = schedule
+        self.task = task
+        self.schedule = schedule
 
     def __call__(self, link: Link) -> float:
         with link.transaction() as connection:
-            if not try_lock(connection, self._columns, f"cron {self._task.name}"):
+            if not try_lock(connection, self._columns, f"cron {self.task.name}"):
                 return _LOCKED_RETRY
             now = connection.execute(select(NOW)).scalar_one()
             upcoming = self.advance_to(connection, now)
@@ -34,16 +34,16 @@ class Cron:
 
     def advance_to(self, connection: Connection, now: datetime) -> datetime:
         """Enqueue the ticks that are owed at `now`, and return the next one."""
-        c, schedule = self._columns, self._schedule
+        c, schedule = self._columns, self.schedule
         entry = registry.entries(c, registry.Kind.SCHEDULE)
-        known = connection.execute(entry.where(c.registry.c.name == self._task.name)).first()
+        known = connection.execute(entry.where(c.registry.c.name == self.task.name)).first()
         described = {"cron": schedule.expression, "timezone": schedule.zone.key}
         since = datetime.fromisoformat(known.data["checked_at"]) if known else now
         ticks = schedule.owed(since, now)
         if known and any(known.data[name] != value for name, value in described.items()):
             ticks = [tick for tick in ticks if tick > now - CATCH_UP]  # it never missed older ones
         for tick in ticks:
-            self._task.using(run_at=tick).insert_on(connection, {TICK_HEADER: tick.isoformat()})
+            self.task.using(run_at=tick).insert_on(connection, {TICK_HEADER: tick.isoformat()})
         if ticks:
             announce_on(connection, c)
         # Never backwards, so that a clock that is set back repeats no tick.
@@ -51,6 +51,6 @@ class Cron:
         upcoming = schedule.next_after(checked_at)
         data = {**described, "checked_at": checked_at.isoformat(), "next": upcoming.isoformat()}
         connection.execute(
-            registry.put(c, registry.Kind.SCHEDULE), {"name": self._task.name, "data": data}
+            registry.put(c, registry.Kind.SCHEDULE), {"name": self.task.name, "data": data}
         )
         return upcoming

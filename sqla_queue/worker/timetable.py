@@ -36,7 +36,7 @@ def schedules(connection: Connection, definition: QueueDefinition) -> list[Sched
     records = []
     for chore in definition.chores:
         if isinstance(chore, Cron):
-            task, schedule = chore._task, chore._schedule
+            task, schedule = chore.task, chore.schedule
             entry = known.get(task.name)
             checked_at = datetime.fromisoformat(entry["checked_at"]) if entry else None
             records.append(

@@ -21,10 +21,10 @@ from sqlalchemy import (
 from sqlalchemy.sql.selectable import FromClause
 
 from sqla_queue.errors import ArgumentError
-from sqla_queue.operations.planner import index_plans
 from sqla_queue.operations.reading import depths, filters, sampling
 from sqla_queue.operations.reading.filters import JobFilter
 from sqla_queue.operations.reading.sampling import Sample
+from sqla_queue.operations.steering import steered
 from sqla_queue.schema.columns import JobColumns, QueueColumns
 from sqla_queue.sql.elements import NOW, constant, epoch, one_of
 from sqla_queue.sql.typing import AnySelect
@@ -158,7 +158,7 @@ class _Chart:
         dead = select(self._index(c.finished_at).label("bucket")).where(*where)
         dead = dead.where(c.finished_at >= self.since).order_by(c.finished_at.desc())
         index = dead.limit(constant(most + 1)).subquery("dead").c.bucket
-        with index_plans(self._connection):
+        with steered(self._connection, generic=False):
             tally = self._connection.execute(select(index, func.count()).group_by(index)).all()
         for number, jobs in tally:
             self.activity.buckets[number].dead = jobs

@@ -7,10 +7,10 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from sqla_queue import options as check
-from sqla_queue.operations.planner import index_plans
 from sqla_queue.operations.reading import depths, filters
 from sqla_queue.operations.reading.filters import JobFilter
 from sqla_queue.operations.records import JobRecord
+from sqla_queue.operations.steering import steered
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.sql.elements import constant, has_status
 
@@ -57,7 +57,7 @@ def dead_letters(connection: Connection, c: QueueColumns, limit: int) -> list[De
         .limit(check.count(limit, "limit"))
     )
     found = []
-    with index_plans(connection):
+    with steered(connection, generic=False):
         for name, words, count, first_at, last_at, total in connection.execute(groups).all():
             wanted: JobFilter = {"status": "dead", "task": name, "error_pattern": words}
             last = select(c.table).where(*filters.conditions(c, c.table, wanted))

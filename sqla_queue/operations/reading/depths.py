@@ -15,9 +15,9 @@ from typing import Any
 from sqlalchemy import Connection, case, func, select, true, union_all
 from sqlalchemy.sql.selectable import FromClause
 
-from sqla_queue.operations.planner import index_plans
 from sqla_queue.operations.reading.filters import DUE, SCHEDULED, own_rows, queue_in
 from sqla_queue.operations.reading.sampling import sample_of
+from sqla_queue.operations.steering import steered
 from sqla_queue.schema.columns import JobColumns, QueueColumns
 from sqla_queue.sql import lanes, registry
 from sqla_queue.sql.elements import NOW, Condition, constant, has_status, looks_up, still_has_status
@@ -51,7 +51,7 @@ class QueueDepth:
 def depths(connection: Connection, c: QueueColumns, *, exact: bool = False) -> list[QueueDepth]:
     """One for each queue that has live jobs or is paused, by name."""
     census = _Census(connection, c, None if exact else EXACT_UP_TO)
-    with index_plans(connection):
+    with steered(connection, generic=False):
         for status in (Status.WAITING, Status.PENDING, Status.PROCESSING, Status.DEAD):
             census.count(status)
     paused = {entry.name for entry in connection.execute(registry.entries(c, registry.Kind.PAUSE))}

@@ -7,11 +7,11 @@ from typing import Any
 from sqlalchemy import Connection, Table, Tuple, literal, select, tuple_
 
 from sqla_queue import options as check
-from sqla_queue.operations.planner import index_plans
 from sqla_queue.operations.reading import filters
 from sqla_queue.operations.reading.filters import JobFilter
 from sqla_queue.operations.reading.typed import key_as_text, key_from_text
 from sqla_queue.operations.records import JobRecord
+from sqla_queue.operations.steering import steered
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
 from sqla_queue.sql.elements import Condition, constant, has_status
 from sqla_queue.status import Status
@@ -44,7 +44,7 @@ def find(
         _Search(c, table, status, ceiling, filters.conditions(c, table, wanted))
         for table in _tables(c, status)
     ]
-    with index_plans(connection):
+    with steered(connection, generic=False):
         floors = [floor for search in searches if (floor := search.floor(connection))]
         floor = max(floors, default=None)
         # History comes last, so a job that finishes in between is found, in its later state.

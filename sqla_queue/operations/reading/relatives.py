@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, select, true, union_all
 
-from sqla_queue.operations.planner import index_plans
+from sqla_queue.operations.steering import steered
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
 from sqla_queue.sql.elements import constant
 from sqla_queue.status import Status
@@ -33,7 +33,7 @@ def dependencies(connection: Connection, c: QueueColumns, key: Key, limit: int) 
     if not isinstance(c, JobColumns):
         return Dependencies()
     edge = c.dependencies.c
-    with index_plans(connection):
+    with steered(connection, generic=False):
         parents = _relatives(connection, c, edge.parent_id, edge.child_id, key[0], limit + 1)
         children = _relatives(connection, c, edge.child_id, edge.parent_id, key[0], limit + 1)
     return Dependencies(parents[:limit], children[:limit], max(len(parents), len(children)) > limit)
