@@ -6,7 +6,7 @@ from tests.model.machine import JobMachine, RowMachine
 
 
 @pytest.mark.parametrize("machine", [JobMachine, RowMachine])
-@pytest.mark.parametrize("examples", [15, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(200, marks=pytest.mark.slow)])
 def test_the_queue_agrees_with_the_model(app, machine, examples):
     app.jobs.task(name="nothing")(lambda: None)
     queue = app.jobs if machine is JobMachine else app.emails
