@@ -49,6 +49,7 @@ class Member:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
+                start_new_session=True,
             )
 
     def children(self):
