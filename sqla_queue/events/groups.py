@@ -56,18 +56,20 @@ def task_name(topic: str, group: str) -> str:
     return f"{topic}:{group}"
 
 
-def register(c: JobColumns, group: Group, link: Link) -> float:
+def register(c: JobColumns, groups: Sequence[Group], link: Link) -> float:
     """A chore for a worker's start alone: repeated, it would undo a removal."""
-    entry = {"name": group.task, "data": msgspec.to_builtins(group)}
+    by_task = {each.task: each for each in sorted(groups, key=lambda each: each.task)}
+    entries = [{"name": task, "data": msgspec.to_builtins(each)} for task, each in by_task.items()]
     with link.transaction() as connection:
-        if _forget(connection, c, Kind.REMOVED_GROUP, group.task):
-            logger.warning(
-                "Group %r of topic %r was removed, but this worker has its subscriber, "
-                "so it gets events again from now on",
-                group.group,
-                group.topic,
-            )
-        connection.execute(registry.put(c, Kind.GROUP), entry)
+        connection.execute(registry.put(c, Kind.GROUP), entries)
+        revived = _forget(connection, c, Kind.REMOVED_GROUP, list(by_task))
+    for task in revived:
+        logger.warning(
+            "Group %r of topic %r was removed, but this worker has its subscriber, "
+            "so it gets events again from now on",
+            by_task[task].group,
+            by_task[task].topic,
+        )
     return LONGEST
 
 
@@ -103,8 +105,8 @@ def remove_group(
         )
     # The marker keeps publishers that still declare the subscriber from delivering to it.
     marker = {"name": task, "data": msgspec.to_builtins(found)}
+    _forget(connection, c, Kind.GROUP, [task])
     connection.execute(registry.put(c, Kind.REMOVED_GROUP), marker)
-    _forget(connection, c, Kind.GROUP, task)
     ours = [c.task == task]
     return manage.cancel(session, c, ours) + manage.discard(session, c, ours)
 
@@ -114,5 +116,6 @@ def _entries(connection: Connection, c: JobColumns, kind: Kind) -> dict[str, Gro
     return {entry.name: msgspec.convert(entry.data, Group) for entry in entries}
 
 
-def _forget(connection: Connection, c: JobColumns, kind: Kind, task: str) -> bool:
-    return bool(connection.execute(registry.remove(c, kind, c.registry.c.name == task)).rowcount)
+def _forget(connection: Connection, c: JobColumns, kind: Kind, tasks: list[str]) -> Sequence[str]:
+    name = c.registry.c.name
+    return connection.scalars(registry.remove(c, kind, name.in_(tasks)).returning(name)).all()

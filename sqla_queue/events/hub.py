@@ -68,7 +68,7 @@ class Hub(Service):
 
     def step(self) -> float:
         try:
-            notifications = self._notifications or self._connect()
+            notifications = self._notifications or self._reconnect()
             while self._changes:
                 self._change(notifications, *self._changes[0])
                 self._changes.popleft()
@@ -103,9 +103,18 @@ class Hub(Service):
             mailbox.report_gap()
         return self._notifications
 
+    def _reconnect(self) -> Notifications:
+        try:
+            return self._connect()
+        except Exception as error:
+            self._turn_away(error)
+            raise
+
     def _change(
         self, notifications: Notifications, mailbox: Mailbox, listening: Future[None] | None
     ) -> None:
+        if listening is not None and listening.done():  # it was turned away
+            return
         with self._link.bare():
             if listening is None:
                 self._remove(notifications, mailbox)
@@ -135,11 +144,15 @@ class Hub(Service):
         """Leave nobody waiting on a hub that could not connect, or that failed for good."""
         with self._lock:
             self._retire()
-        for _, listening in list(self._changes):
-            if listening is not None:
-                listening.set_exception(ended.exception() or ConnectionError("No longer listening"))
+        self._turn_away(ended.exception() or ConnectionError("No longer listening"))
         for mailbox in list(self._members):
             mailbox.close()
+
+    def _turn_away(self, error: BaseException) -> None:
+        """Fail the blocks that are being entered. Those already inside wait for a connection."""
+        for _, listening in list(self._changes):
+            if listening is not None and not listening.done():
+                listening.set_exception(error)
 
     def _retire(self) -> None:
         if self._running.get(self._engine) is self:

@@ -166,17 +166,13 @@ class _Publisher:
             self._early.append(batch)
             return
         route = self._route
+        # One object serves all, as each message is encoded at once.
+        properties = self._pika.BasicProperties("application/json", delivery_mode=_PERSISTENT)
         for index, message in enumerate(batch.messages):
-            headers = message.headers
+            properties.message_id, properties.type = message.id, message.type
+            properties.headers = message.headers or None
             if message.key is not None:
-                headers = {**headers, "key": message.key}
-            properties = self._pika.BasicProperties(
-                content_type="application/json",
-                delivery_mode=_PERSISTENT,
-                message_id=message.id,
-                type=message.type,
-                headers=headers or None,
-            )
+                properties.headers = {**message.headers, "key": message.key}
             try:
                 routing_key = choose(route.routing_key, message)
                 self._channel.basic_publish(

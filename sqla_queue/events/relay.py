@@ -25,7 +25,7 @@ from sqla_queue.sql.typing import AnySelect
 
 logger = logging.getLogger("sqla_queue.events")
 
-DEFAULT_SIZE = 500
+DEFAULT_SIZE = 1_000
 KEY_HEADER = "event_key"
 
 _FIRST_PAUSE = 0.25

@@ -164,8 +164,9 @@ class Topic(Publishable[E]):
         lane = labelling.label(task.name, {}) if is_settled else ""
         priority = options.get("priority", 0)
         group = Group(self.name, name, task.name, task.queue, priority, lane, bool(ordered))
+        if not self.groups:
+            host.definition.chores.append(partial(groups.register, labelling.columns, self.groups))
         self.groups.append(group)
-        host.definition.chores.append(partial(groups.register, labelling.columns, group))
 
 
 _SET_BY_GROUP = ("task", "queue", "lane")

@@ -1,0 +1,1 @@
+"""Order updates, pushed to a browser as they commit."""
