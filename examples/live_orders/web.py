@@ -11,8 +11,9 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from examples.live_orders.orders import CHANNEL, Base, Order, Session, engine, jobs, place
 from sqla_queue import listen
+
+from .orders import CHANNEL, Base, Order, Session, engine, jobs, place
 
 KEEP_ALIVE = 15
 SHOWN = 50
