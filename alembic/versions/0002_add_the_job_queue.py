@@ -123,7 +123,7 @@ def upgrade() -> None:
         "jobs_dependencies",
         sa.Column("child_id", sa.BigInteger(), nullable=False),
         sa.Column("parent_id", sa.BigInteger(), nullable=False),
-        sa.Column("state", sa.Text(), server_default="new", nullable=False),
+        sa.Column("state", sa.Text(), server_default="waiting", nullable=False),
         sa.Column(
             "result", postgresql.JSONB(none_as_null=True, astext_type=sa.Text()), nullable=True
         ),
@@ -133,13 +133,6 @@ def upgrade() -> None:
         "ALTER TABLE jobs_dependencies SET (autovacuum_vacuum_scale_factor = 0.01, "
         "autovacuum_vacuum_threshold = 5000, autovacuum_analyze_scale_factor = 0.05, "
         "autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false)"
-    )
-    op.create_index(
-        op.f("jobs_dependencies_new"),
-        "jobs_dependencies",
-        ["parent_id"],
-        unique=False,
-        postgresql_where=sa.text("state = 'new'"),
     )
     op.create_index(
         op.f("jobs_dependencies_parent"), "jobs_dependencies", ["parent_id"], unique=False
@@ -222,11 +215,6 @@ def downgrade() -> None:
     op.drop_table("jobs_registry")
     op.drop_table("jobs_history")
     op.drop_index(op.f("jobs_dependencies_parent"), table_name="jobs_dependencies")
-    op.drop_index(
-        op.f("jobs_dependencies_new"),
-        table_name="jobs_dependencies",
-        postgresql_where=sa.text("state = 'new'"),
-    )
     op.drop_table("jobs_dependencies")
     op.drop_index(
         op.f("jobs_unique"),

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import NoneType, UnionType
 from typing import Annotated, Any, Self, Union, get_args, get_origin
 
-from sqlalchemy import ColumnElement, TypeDecorator, inspect
+from sqlalchemy import ColumnElement, Executable, TypeDecorator, bindparam, inspect, select
 from sqlalchemy.orm import InstanceState, Mapper, Session
 
 from sqla_queue.errors import Abort
@@ -66,10 +67,19 @@ class Reference:
             return [self._load_one(session, key) for key in stored]
         return self._load_one(session, stored)
 
+    @cached_property
+    def _by_key(self) -> Executable:
+        """Kept, as `session.get()` would build it again for every job."""
+        keys = enumerate(self.mapper.primary_key)
+        return select(self.mapper).where(*(part == bindparam(f"key{n}") for n, part in keys))
+
     def _load_one(self, session: Session, key: object) -> object:
-        instance = session.get(self.mapper, key)
+        parts = key if isinstance(key, tuple | list) else (key,)
+        values = {f"key{index}": part for index, part in enumerate(parts)}
+        instance = session.execute(self._by_key, values).scalars().unique(id).one_or_none()
         if instance is None:
-            raise Abort(f"{self.mapper.class_.__name__} {key} no longer exists: it was deleted")
+            name = f"{self.mapper.class_.__name__} {', '.join(map(str, parts))}"
+            raise Abort(f"{name} no longer exists: it was deleted")
         return instance
 
 

@@ -83,7 +83,7 @@ def behaving_like(engine: Engine, pooled: Engine) -> Engine:
     return copy
 
 
-def twin(engine: Engine, _search_path: str = "") -> Engine:
+def twin(engine: Engine) -> Engine:
     """A sync psycopg engine for an async one, or the reverse, that connects in the same way.
 
     Where that way cannot be carried over, connecting raises a `DefinitionError`.

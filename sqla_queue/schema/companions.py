@@ -14,7 +14,6 @@ from sqlalchemy import (
     Table,
     Text,
     event,
-    text,
 )
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.schema import SchemaItem, conv
@@ -81,17 +80,16 @@ def signals_table(jobs: Table) -> Table:
 
 
 def dependencies_table(jobs: Table) -> Table:
-    """Which job waits for which. `state` is new, watching, done or failed."""
+    """Which job waits for which. `state` is "waiting" until it is how the parent ended."""
     name = suffixed(jobs.name, "dependencies")
     return _companion(
         jobs,
         "dependencies",
         Column("child_id", BigInteger, nullable=False),
         Column("parent_id", BigInteger, nullable=False),
-        Column("state", Text, nullable=False, server_default="new"),
+        Column("state", Text, nullable=False, server_default="waiting"),
         Column("result", JSONB(none_as_null=True)),
         Index(conv(suffixed(name, "parent")), "parent_id"),
-        Index(conv(suffixed(name, "new")), "parent_id", postgresql_where=text("state = 'new'")),
         key=("child_id", "parent_id"),
     )
 
