@@ -57,6 +57,13 @@ class ArgumentCodec:
         }
         self._typed = {each.name for each in named if each.annotation is not Parameter.empty}
         self._required = {each.name for each in named if each.default is Parameter.empty}
+        self._look_alikes = {
+            each.name: other
+            for each in named
+            for kind, other in ((str, bytes), (bytes, str))
+            if each.annotation in (kind, kind | None)
+        }
+        """JSON has bytes as text, so either would pass for the other and arrive garbled."""
         try:
             stored = self._struct(named)
             plain = self._struct([each for each in named if each.name not in self.references])
@@ -104,11 +111,14 @@ class ArgumentCodec:
                 return None
             joined = b"[%b]" % b",".join(payloads)
             self._validate_many(joined)
+            for name, other in self._look_alikes.items():
+                if other in {type(arguments.get(name)) for arguments in many}:
+                    return None
             if jsonb.may_hide_trouble(joined) or longest > 2 * jsonb.MAX_DEPTH:
                 for arguments, payload in zip(many, payloads, strict=True):
                     if jsonb.may_hide_trouble(payload) or jsonb.may_be_too_deep(payload):
                         jsonb.encode(arguments, self._max_size)
-        except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
+        except (AttributeError, TypeError, ValueError, RecursionError, msgspec.MsgspecError):
             return None
         return payloads
 
@@ -169,6 +179,9 @@ class ArgumentCodec:
             raise self.refusal(name, str(error)) from None
 
     def _encode(self, values: dict[str, object]) -> bytes:
+        for name, other in self._look_alikes.items():
+            if isinstance(values.get(name), other):
+                raise self.refusal(name, f"is {other.__name__}: encode or decode it first")
         try:
             encoded = jsonb.encode(values, self._max_size)
         except jsonb.Unstorable as error:

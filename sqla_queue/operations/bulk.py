@@ -1,11 +1,12 @@
 """Enqueueing any number of jobs, in linear time and bounded memory."""
 
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
-from itertools import chain, islice
+from itertools import islice
 
 import msgspec
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec.arguments import ArgumentCodec, Snapshot
@@ -36,14 +37,22 @@ def enqueue_many(
     session.flush()
     connection = connection_for(session, template.columns)
     batch, parents = JobBatch(), template.parent_ids()
-    chunks = _chunks(_payloads(session, codec, calls, snapshot))
-    first = list(islice(chunks, 2))
-    with connection.begin_nested() if len(first) > 1 else nullcontext():
-        for chunk in chain(first, chunks):
+    inserted = array("q")
+    try:
+        for chunk in _chunks(_payloads(session, codec, calls, snapshot)):
             if _needs_own_values(template):
-                batch.ids.extend(_insert_singly(connection, template, codec, chunk, headers))
+                handles = _insert_singly(connection, template, codec, chunk, headers)
+                batch.ids.extend(each.id for each in handles if each.id)
+                inserted.extend(each.id for each in handles if each.id and not each.duplicate)
             else:
-                batch.ids.extend(_insert_together(connection, template, chunk, parents, headers))
+                ids = _insert_together(connection, template, chunk, parents, headers)
+                batch.ids.extend(ids)
+                inserted.extend(ids)
+    except Exception as error:
+        # Not a SAVEPOINT, whose rollback would also undo what `calls` did with the session.
+        if inserted and session.is_active and not isinstance(error, DBAPIError):
+            connection.execute(enqueue_sql.take_back(template.columns), {"rows_key0": inserted})
+        raise
     if batch:
         announce(session, template.columns)
     return batch
@@ -103,14 +112,14 @@ def _insert_singly(
     codec: ArgumentCodec,
     payloads: list[bytes],
     headers: dict[str, str] | None,
-) -> list[int]:
+) -> list[JobHandle]:
     task = template.values["task"]
     jobs = [
         enqueue.NewJob(template, Snapshot(codec, payload, {}), JobHandle(task), headers)
         for payload in payloads
     ]
     enqueue.insert(connection, template.columns, jobs)
-    return [job.handle.id for job in jobs if job.handle.id is not None]
+    return [job.handle for job in jobs]
 
 
 def _insert_together(

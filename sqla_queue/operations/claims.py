@@ -128,7 +128,8 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
 
     with steered(connection, generic=not where.conditions) as steering:
         claimed = execute(caught_up=False)
-        if not claimed and _catch_up(connection, c):
+        if not claimed:  # perhaps for arrears, even if somebody else has cleared them since
+            _catch_up(connection, c)
             claimed = execute(caught_up=True)
         steering.is_restored = bool(claimed)
 
@@ -253,11 +254,10 @@ def _is_behind(c: QueueColumns) -> AnySelect:
     return select(*_arrears(c))
 
 
-def _catch_up(connection: Connection, c: QueueColumns) -> bool:
-    """Do what a worker would have done by now. Was there anything?"""
+def _catch_up(connection: Connection, c: QueueColumns) -> None:
+    """Do what a worker would have done by now."""
     has_expired, has_signals = connection.execute(_is_behind(c)).one()
     if has_expired:
         outcomes.reclaim(connection, c)
     if isinstance(c, JobColumns) and (has_signals or has_expired):
         admit(connection, c)
-    return bool(has_expired or has_signals)

@@ -1,5 +1,6 @@
 """Writing enqueued jobs."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -58,6 +59,10 @@ def insert(connection: Connection, c: JobColumns, jobs: Iterable[NewJob]) -> Non
     for dependant, neighbours in groupby(jobs, lambda job: job.template.after and job.template):
         parents = dependant.parent_ids() if dependant else []
         rows = [(job.handle, job.parameters() | waiting_for(parents)) for job in neighbours]
+        if dependant and dependant.is_unique:  # a job that waits for others is no duplicate
+            lineage = hashlib.sha256(repr(parents).encode()).hexdigest()
+            for _, row in rows:
+                row["unique_key"] += f" after {lineage}"
         for _, alike in groupby(rows, lambda row: tuple(row[1])):
             _insert_alike(connection, c, list(alike))
         new = [(handle.id, row) for handle, row in rows if handle.id and not handle.duplicate]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from sqlalchemy import Connection
 
@@ -36,6 +36,12 @@ class Setback:
 
 
 HANDED_BACK = Setback(free=True)
+
+
+class Renewal(NamedTuple):
+    cancel_requested: bool
+    is_renewed: bool
+    """False if somebody has the row locked."""
 
 
 class Outcome(Claim, Protocol):
@@ -113,11 +119,11 @@ def renew(
     claims: Sequence[Claim],
     lease: float,
     progress: Sequence[str | None] = (),
-) -> dict[int, bool]:
-    """Renew leases. For the index of each claim that holds: was its job asked to cancel?"""
+) -> dict[int, Renewal]:
+    """Renew leases. The answer has the index of each claim that holds."""
     parameters = claim_parameters(c, claims) | {"claims_progress": progress, "lease_seconds": lease}
     holding = connection.execute(heartbeat.heartbeat(c), parameters)
-    return {position - 1: cancel_requested for position, cancel_requested in holding}
+    return {position - 1: Renewal(*state) for position, *state in holding}
 
 
 def _settle(connection: Connection, c: QueueColumns, rows: Sequence[AnyRow]) -> dict[Key, Status]:

@@ -52,10 +52,11 @@ def heartbeat(session: Session, rows: Rows, *, lease: Duration | None = None) ->
         connection = connection_for(session, c)
         for seconds, leases in by_length.items():
             with steered(connection):
-                cancelled = outcomes.renew(connection, c, leases, seconds)
+                holding = outcomes.renew(connection, c, leases, seconds)
             for index, held in enumerate(leases):
-                if index in cancelled:
-                    set_committed_value(batch[held], c.cancel_requested.name, cancelled[index])
+                if index in holding:
+                    is_cancelled = holding[index].cancel_requested
+                    set_committed_value(batch[held], c.cancel_requested.name, is_cancelled)
                 elif not held.has_ended:
                     lost.append(batch[held])
     _raise_if_lost(lost)

@@ -39,18 +39,24 @@ def new_token() -> int:
 
 
 def pick(
-    c: QueueColumns, lanes: FromClause, where: Sequence[Condition], limit: ColumnElement[int]
+    c: QueueColumns,
+    lanes: FromClause,
+    where: Sequence[Condition],
+    limit: ColumnElement[int],
+    *,
+    despite_duplicates: bool = False,
 ) -> CTE:
     """Lock up to `limit` rows, going through `lanes` in order and taking `take` rows from each.
 
     Rows are locked only as they are read, so no more than `limit` ever are. Without
-    MATERIALIZED, the planner could run this again for every row that it updates.
+    MATERIALIZED, the planner could run this again for every row that it updates. The lock
+    that a duplicate keeps on a unique job holds off a claim, but need not hold off other updates.
     """
     locked = (
         lane_sql.due_in_lane(c, lanes, where)
         .add_columns(*(_system(c, name).label(f"at_{name}") for name in _ADDRESS))
         .limit(limit)
-        .with_for_update(of=c.table, skip_locked=True)
+        .with_for_update(of=c.table, skip_locked=True, key_share=despite_duplicates)
         .lateral("_locked")
     )
     share = select(locked).limit(lanes.c.take).offset(lanes.c.get("skip")).correlate(lanes)

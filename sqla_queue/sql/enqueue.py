@@ -5,12 +5,15 @@ from typing import Any
 from sqlalchemy import (
     BigInteger,
     Double,
+    Enum,
     Insert,
+    String,
     Text,
     Update,
     bindparam,
     case,
     cast,
+    delete,
     false,
     func,
     null,
@@ -29,10 +32,12 @@ from sqla_queue.sql.elements import (
     from_now,
     json_text,
     key_types,
+    labelled_keys,
     same_row,
     unnest,
     update_queue,
 )
+from sqla_queue.sql.finish import after_leaving, flow_columns
 from sqla_queue.sql.typing import AnySelect
 
 _DUE = from_now(bindparam("delay_seconds", type_=Double))
@@ -64,9 +69,20 @@ def insert_bulk(c: JobColumns, shared: tuple[str, ...]) -> AnySelect:
             values["run_at"] = from_now(bindparam(f"shared_{key}", type_=Double))
         else:
             type_ = c.table.c[key].type
-            values[key] = cast(bindparam(f"shared_{key}", type_=type_), type_)
+            # A cast to VARCHAR(n) would cut text that is too long, where an assignment refuses it.
+            is_text = isinstance(type_, String) and not isinstance(type_, Enum)
+            value = bindparam(f"shared_{key}", type_=Text if is_text else type_)
+            values[key] = cast(value, Text if is_text else type_)
     inserted = insert(c.table).from_select(list(values), select(*values.values())).returning(c.id)
     return select(cast(func.json_agg(inserted.cte("_inserted").c.id), Text))
+
+
+@per_model
+def take_back(c: JobColumns) -> AnySelect:
+    """Delete jobs that this transaction has inserted."""
+    jobs = delete(c.table).where(same_row(c, unnest("rows", key_types(c))))
+    deleted = jobs.returning(*labelled_keys(c), *flow_columns(c)).cte("_taken_back")
+    return select(func.count()).select_from(deleted).add_cte(*after_leaving(c, deleted))
 
 
 @per_model

@@ -2,6 +2,7 @@
 
 from sqlalchemy import Double, Text, Update, bindparam, cast, func, select, true
 from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.sql.selectable import FromClause
 
 from sqla_queue.schema.columns import QueueColumns, per_model
 from sqla_queue.sql.elements import (
@@ -18,13 +19,13 @@ from sqla_queue.sql.typing import AnySelect
 
 @per_model
 def heartbeat(c: QueueColumns) -> AnySelect:
-    """Renew leases and store progress. Returns the claims that still hold.
+    """Renew leases and store progress. Returns `holding`, and whether each was renewed.
 
     It never waits. A row that somebody has locked is passed over, and cannot be reclaimed either.
     """
     held = claims(c, progress=Text())
     free = (
-        select(*labelled_keys(c), held.c.progress)
+        select(*labelled_keys(c), held.c.progress, held.c.position)
         .where(fenced(c, held))
         .with_for_update(of=c.table, key_share=True, skip_locked=True)
         .cte("_unlocked")
@@ -36,13 +37,17 @@ def heartbeat(c: QueueColumns) -> AnySelect:
             c.progress: func.coalesce(cast(free.c.progress, JSONB), c.progress),
         },
     ).where(same_row(c, free))
-    return holding(c).add_cte(renewed.cte("_renewed"))
+    is_renewed = held.c.position.in_(select(free.c.position))
+    return _holding(c, held).add_columns(is_renewed).add_cte(renewed.cte("_renewed"))
 
 
 @per_model
 def holding(c: QueueColumns) -> AnySelect:
     """The position of each claim that holds, and whether its job was asked to cancel."""
-    held = claims(c)
+    return _holding(c, claims(c))
+
+
+def _holding(c: QueueColumns, held: FromClause) -> AnySelect:
     return select(held.c.position, c.cancel_requested).where(fenced(c, held))
 
 

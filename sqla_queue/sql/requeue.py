@@ -69,7 +69,7 @@ def reclaim(c: QueueColumns) -> AnySelect:
             cast(constant(LEASE_EXPIRED), Text).label("error"),
             cast(null(), Text).label("traceback"),
         )
-        .where(has_status(c, "processing"), c.lease_expires_at < NOW)
+        .where(_is_expired(c))
         .order_by(c.lease_expires_at)
         .limit(constant(RECLAIM_BATCH))
         .with_for_update(skip_locked=True)
@@ -77,6 +77,17 @@ def reclaim(c: QueueColumns) -> AnySelect:
         .prefix_with("MATERIALIZED")
     )
     return _requeue(c, expired, {c.lease_lapsed: true()})
+
+
+@per_model
+def has_expired(c: QueueColumns) -> AnySelect:
+    """Whether `reclaim` would find a row."""
+    expired = select(true()).where(_is_expired(c)).order_by(c.lease_expires_at)
+    return expired.limit(constant(1)).with_for_update(of=c.table, skip_locked=True)
+
+
+def _is_expired(c: QueueColumns) -> Condition:
+    return and_(has_status(c, "processing"), c.lease_expires_at < NOW)
 
 
 def failure_values(c: QueueColumns, error: ColumnElement[str], traceback: Any) -> Values:

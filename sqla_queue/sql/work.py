@@ -111,8 +111,26 @@ class WorkStatements:
         """Move the first due jobs of the given lanes to the lanes that they belong in."""
         assert self._labelling
         c, label = self._labelling.columns, self._labelling.expression()
-        strays = claim.pick(c, self._lanes, [*self._ours, label != c.lane], constant(RELABEL_BATCH))
+        strays = claim.pick(
+            c,
+            self._lanes,
+            [*self._ours, label != c.lane],
+            constant(RELABEL_BATCH),
+            despite_duplicates=True,
+        )
         return update_queue(c, {c.lane: label}).where(claim.is_picked(c, strays))
+
+    @cached_property
+    def free_unique_keys(self) -> Update:
+        """Let the first jobs of the given lanes count as started, which frees their unique keys.
+
+        Duplicates whose transactions keep overlapping would otherwise hold a job back for ever.
+        """
+        c = self._c
+        assert isinstance(c, JobColumns)
+        first = claim.pick(c, self._lanes, [], constant(100), despite_duplicates=True)
+        holds_key = (c.unique_key.is_not(None), c.started_at.is_(None))
+        return update_queue(c, {c.started_at: NOW}).where(claim.is_picked(c, first), *holds_key)
 
     @cached_property
     def running(self) -> AnySelect:

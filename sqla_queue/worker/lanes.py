@@ -1,5 +1,6 @@
 """Which lanes a worker claims from next, and how much from each. No I/O."""
 
+import math
 from bisect import insort
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -28,6 +29,11 @@ class Lane:
     rank: float = 0
     turn: int = 0
     take: int = 0
+    was_read: bool = False
+
+    @property
+    def priority(self) -> int:
+        return int(self.identity[-1])
 
     @property
     def batching(self) -> Handler | None:
@@ -39,7 +45,6 @@ class Lanes:
 
     def __init__(self, aging: float | None) -> None:
         self._aging = aging
-        self._now = 0.0
         self._lanes: list[Lane] = []
         self._turns = count(1)
         self._last_turn: dict[tuple[Any, ...], int] = {}
@@ -48,10 +53,10 @@ class Lanes:
         return bool(self._lanes)
 
     def replace(self, lanes: Iterable[Lane], now: float) -> None:
-        self._now = now
         self._lanes = list(lanes)
+        ranks = self._ranks(now)
         for lane in self._lanes:
-            lane.rank = self._rank(lane)
+            lane.rank = ranks[lane.priority]
             lane.turn = self._last_turn.get(lane.identity, 0)
         self._last_turn = {lane.identity: lane.turn for lane in self._lanes}
         self._lanes.sort(key=_order)
@@ -82,21 +87,23 @@ class Lanes:
         del self._lanes[: len(chosen)]
         has_run_dry = False
         for lane, jobs in zip(chosen, taken, strict=True):
+            lane.was_read |= limit > 0 and lane.take > 0
             limit -= jobs
             if jobs:
                 lane.turn = self._last_turn[lane.identity] = next(self._turns)
-                lane.rank = self._rank(lane)
             if jobs < lane.take and limit > 0:
                 has_run_dry = True
             elif lane.take:  # one that its limit allows nothing is left for a later survey
                 insort(self._lanes, lane, key=_order)
         return has_run_dry
 
-    def _rank(self, lane: Lane) -> float:
-        priority: int = lane.identity[-1]
-        if self._aging is None:
-            return priority
-        return priority + max(0.0, self._now - max(lane.due, _OLDEST)) // self._aging
+    def _ranks(self, now: float) -> dict[int, float]:
+        """A priority ages with its oldest job, so that its lanes go on taking turns."""
+        waited: dict[int, float] = {}
+        for lane in self._lanes:
+            waited[lane.priority] = max(now - max(lane.due, _OLDEST), waited.get(lane.priority, 0))
+        aging = self._aging or math.inf
+        return {priority: priority + seconds // aging for priority, seconds in waited.items()}
 
 
 def _order(lane: Lane) -> tuple[Any, ...]:

@@ -2,12 +2,15 @@
 
 import time
 
+from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.operations import outcomes
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.feed import Feed
 from sqla_queue.worker.service import Service
 
 _PROGRESS_EVERY = 0.25
+LOCKED_ROWS_EVERY = 0.1
+"""A lease can run out while its row is locked, so it is renewed as soon as the lock is gone."""
 
 
 class Leases(Service):
@@ -18,6 +21,7 @@ class Leases(Service):
         self._claimer = claimer
         self._lease = lease
         self._renew_at = 0.0
+        self._locked: dict[Feed, set[ClaimedJob]] = {}
 
     def renew_now(self) -> None:
         """A renewal also finds out which jobs were asked to cancel."""
@@ -34,10 +38,12 @@ class Leases(Service):
         except BaseException:
             self._renew_at = 0.0
             raise
-        return min(_PROGRESS_EVERY, self._lease / 12, self._renew_at - time.monotonic())
+        longest = LOCKED_ROWS_EVERY if self._locked else _PROGRESS_EVERY
+        return min(longest, self._lease / 12, self._renew_at - time.monotonic())
 
     def _renew(self, feed: Feed, *, everything: bool) -> None:
-        jobs = [job for job in list(feed.held) if everything or job.progress]
+        locked = self._locked.pop(feed, ())
+        jobs = [job for job in list(feed.held) if everything or job.progress or job in locked]
         if not jobs:
             return
         progress = [job.progress for job in jobs]
@@ -46,5 +52,11 @@ class Leases(Service):
         for job, stored in zip(jobs, progress, strict=True):
             if job.progress is stored:
                 job.progress = None
-        told_to_stop = (job for index, job in enumerate(jobs) if holding.get(index, True))
+        if passed_over := {jobs[index] for index, each in holding.items() if not each.is_renewed}:
+            self._locked[feed] = passed_over
+        told_to_stop = (
+            job
+            for index, job in enumerate(jobs)
+            if index not in holding or holding[index].cancel_requested
+        )
         self._claimer.cancel([job for job in told_to_stop if not job.is_ending])

@@ -4,10 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from sqlalchemy import Update
+from sqlalchemy.exc import DBAPIError
+
 from sqla_queue.connections.link import Link
 from sqla_queue.operations.admission import admit
 from sqla_queue.operations.announce import announce_on
-from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
+from sqla_queue.operations.sqlstate import is_about_locks
+from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, Key, QueueColumns
 from sqla_queue.sql.elements import key_parameters
 from sqla_queue.sql.typing import AnyRow
 from sqla_queue.sql.work import RELABEL_BATCH, WorkStatements
@@ -15,6 +19,9 @@ from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.lanes import Lane, Lanes
 from sqla_queue.worker.limits import Limits
 from sqla_queue.worker.pacing import FIRST_POLL, Pacing
+
+_LOCKED_ADMISSION_PAUSE = 1.0
+_LONGEST_PASSED_OVER = 2.0
 
 
 class Surveyor:
@@ -30,6 +37,9 @@ class Surveyor:
         self.has_waiting_lanes = False
         """Whether due jobs are held back by a limit, or have yet to be sorted or released."""
         self._is_fruitless = False
+        self._admit_at = 0.0
+        self._passed_over: dict[tuple[object, Key], float] = {}
+        self._surveyed: dict[Lane, Key] = {}
 
     @property
     def due_at(self) -> float:
@@ -77,9 +87,18 @@ class Surveyor:
     def _admit(self) -> bool:
         c = self._definition.columns
         assert isinstance(c, JobColumns)
-        with self._link.transaction() as connection:
-            if has_admitted := admit(connection, c):
-                announce_on(connection, c)
+        if time.monotonic() < self._admit_at:
+            return False
+        try:
+            with self._link.transaction() as connection:
+                if has_admitted := admit(connection, c):
+                    announce_on(connection, c)
+        except DBAPIError as error:
+            if not is_about_locks(error):
+                raise
+            # Somebody has a waiting job locked. That is no reason to stop claiming the others.
+            self._admit_at = time.monotonic() + _LOCKED_ADMISSION_PAUSE
+            return False
         return has_admitted
 
     def _sort(self, rows: Sequence[AnyRow]) -> None:
@@ -97,13 +116,34 @@ class Surveyor:
             else:
                 ready.append(lane)
         self.lanes.replace(ready, now)
+        if jammed := self._jammed(ready, clock):
+            self._update(self._statements.free_unique_keys, jammed)
         if strays:
-            self._wait_for(clock + (0 if self._relabel(strays) else FIRST_POLL))
+            has_moved = self._update(self._statements.relabel, strays)
+            self._wait_for(clock + (0 if has_moved else FIRST_POLL))
 
-    def _relabel(self, lanes: list[Lane]) -> bool:
+    def _jammed(self, lanes: list[Lane], clock: float) -> list[Lane]:
+        """The lanes whose first job claims have been passing over, as somebody has it locked."""
+        if not isinstance(self._definition.columns, JobColumns):
+            return []
+        read = [(lane.identity, head) for lane, head in self._surveyed.items() if lane.was_read]
+        since = dict.fromkeys(read, clock) | self._passed_over
+        self._surveyed = {lane: lane.key for lane in lanes}
+        self._passed_over, jammed = {}, []
+        for lane in lanes:
+            if (head := (lane.identity, lane.key)) not in since:
+                continue
+            if clock - since[head] > _LONGEST_PASSED_OVER:
+                jammed.append(lane)
+            else:
+                self._passed_over[head] = since[head]
+                self.pacing.expect(since[head] + _LONGEST_PASSED_OVER)
+        return jammed
+
+    def _update(self, statement: Update, lanes: list[Lane]) -> bool:
         parameters = lane_parameters(self._definition.columns, lanes)
         with self._link.statement() as connection:
-            return bool(connection.execute(self._statements.relabel, parameters).rowcount)
+            return bool(connection.execute(statement, parameters).rowcount)
 
     def _wait_for(self, moment: float) -> None:
         self.has_waiting_lanes = True

@@ -13,10 +13,11 @@ from sqla_queue.connections.tracking import handlers_name
 from sqla_queue.operations import backends, outcomes, presence
 from sqla_queue.operations.announce import announce_on
 from sqla_queue.operations.verify import verify_schema
-from sqla_queue.sql.requeue import RECLAIM_BATCH
+from sqla_queue.sql.requeue import has_expired
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.definition import Chore
 from sqla_queue.worker.feed import Feed
+from sqla_queue.worker.leases import LOCKED_ROWS_EVERY
 from sqla_queue.worker.service import Service, logger
 from sqla_queue.worker.settings import WorkerSettings
 
@@ -49,6 +50,7 @@ class Upkeep(Service):
         self.stall_watches = {engine: StallWatch() for engine in self.links}
         self._claimer = claimer
         self._settings = settings
+        self._expired_in: set[Feed] = set()
         self._chores: list[_Scheduled] = []
         for feed in claimer.feeds:
             own = (self._show_presence, self._reclaim, _end_abandoned, _tidy_registry)
@@ -108,14 +110,21 @@ class Upkeep(Service):
             link.ping()
             self._reclaimed_at[feed] = time.monotonic()
             return 1.5 * LONGEST_PAUSE
+        reclaimed, were_seen = {}, feed in self._expired_in
         with link.transaction() as connection:
-            if reclaimed := outcomes.reclaim(connection, feed.columns):
+            if were_seen and (reclaimed := outcomes.reclaim(connection, feed.columns)):
                 announce_on(connection, feed.columns)
+            has_more = connection.scalar(has_expired(feed.columns))
         self._reclaimed_at[feed] = time.monotonic()
         if reclaimed:
             logger.warning("Took back %d jobs whose lease ran out", len(reclaimed))
             self._claimer.hint(feed)
-        return 0.0 if len(reclaimed) == RECLAIM_BATCH else min(1.0, self._settings.lease / 3)
+        if not has_more:
+            self._expired_in.discard(feed)
+            return min(1.0, self._settings.lease / 3)
+        # A row that was locked until just now may have a live worker, who gets time to renew it.
+        self._expired_in.add(feed)
+        return 3 * LOCKED_ROWS_EVERY
 
     def _show_presence(self, feed: Feed, link: Link) -> float:
         settings, claimer = self._settings, self._claimer

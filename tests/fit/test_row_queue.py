@@ -80,7 +80,6 @@ def test_a_row_enqueued_while_its_handler_runs_is_handled_again(app, rows):
     assert seen == ["", "us"]
 
 
-@pytest.mark.skip(reason="the completion finds no row")
 @pytest.mark.parametrize("flushes", [False, True])
 def test_a_handler_may_delete_its_row(app, rows, flushes):
     @app.emails.handler

@@ -109,3 +109,16 @@ def test_claim_api_releases_them_without_a_worker(app):
             claimed = session.claim(Job, limit=10)
             assert [job.id for job in claimed] == [expected]
             session.complete(claimed)
+
+
+def test_open_cancel_of_a_waiting_job_stalls_no_other_job(app):
+    @app.jobs.task
+    def step(): ...
+
+    waiting, plain = app.enqueue(step.using(serial="k")), app.enqueue(step)
+    with app.Session() as session:
+        app.jobs.cancel(session, waiting)
+        with app.jobs.worker():
+            wait_until(lambda: app.get(plain).status == "done")
+            session.rollback()
+            wait_until(lambda: app.get(waiting).status == "done")

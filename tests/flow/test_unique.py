@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import func, select
 
-from sqla_queue import ArgumentError, Context, QueueSession
+from sqla_queue import ArgumentError, Context, Limit, QueueSession
 from tests.support.app import Job, Order
 from tests.support.waiting import wait_until
 
@@ -177,3 +177,34 @@ def test_dead_job_frees_its_key(app):
 def test_key_of_an_unsaved_object_is_refused(sync):
     with pytest.raises(ArgumentError, match="flush"):
         sync.using(unique=Order().id)
+
+
+def test_job_that_duplicates_hold_back_for_long_stops_attracting_more(app, sync):
+    busy = sync.using(unique="a")
+    job = app.enqueue(busy)
+    with app.Session() as holder:
+        holder.enqueue(busy)
+        holder.flush()
+        with app.jobs.worker():
+            wait_until(lambda: app.enqueue(busy) != job)
+            assert app.get(job).status == "pending"
+            holder.commit()
+            wait_until(lambda: app.get(job).status == "done")
+
+
+def test_job_with_other_parents_is_no_duplicate(app, sync):
+    first, second = app.enqueue(sync), app.enqueue(sync)
+    ids = [app.enqueue(sync.using(unique=True, after=parent)) for parent in (first, second, first)]
+    assert ids[0] == ids[2] != ids[1]
+
+
+def test_held_job_of_a_limited_task_blocks_no_plain_job(app, sync):
+    limited = app.jobs.task(name="limited", limit=Limit(running=1))(lambda: None)
+    held = limited.using(unique="a", delay=0.001)
+    app.enqueue(held)
+    plain = app.enqueue(sync.using(delay=0.001))
+    with app.Session.begin() as session:
+        session.enqueue(held)
+        session.flush()
+        app.work()
+        assert app.get(plain).status == "done"

@@ -138,6 +138,8 @@ REFUSED = [
     (Point, {"x": 1}, "missing required field `at`"),
     (Customer, {"id": 1}, "validation error"),
     (Login, Login(password="secret"), "changes on its way"),
+    (str, b"hello", "is bytes"),
+    (bytes | None, "test", "is str"),
     (str, "a\x00b", "NUL"),
     (dict[str, int], {"\x00": 1}, "NUL"),
     (str, "\ud800", "surrogate"),

@@ -3,8 +3,11 @@
 import tracemalloc
 
 import pytest
+from sqlalchemy import String
+from sqlalchemy.exc import DataError
+from sqlalchemy.orm import DeclarativeBase, mapped_column
 
-from sqla_queue import ArgumentError
+from sqla_queue import ArgumentError, JobMixin, JobQueue
 from tests.support.app import Order
 
 
@@ -83,3 +86,31 @@ def test_unsaved_rows_as_arguments(app):
         session.enqueue_many(send, calls())
     app.work()
     assert app.sql("SELECT receipts FROM orders") == [1] * 40
+
+
+def test_refusal_keeps_what_the_generator_itself_wrote(app, note):
+    with app.Session.begin() as session:
+
+        def calls():
+            yield from ({"number": n} for n in range(12_000))
+            session.add(Order())
+            session.flush()
+            yield {"number": "x"}
+
+        with pytest.raises(ArgumentError):
+            session.enqueue_many(note, calls())
+    assert app.sql("SELECT count(*) FROM orders UNION ALL SELECT count(*) FROM jobs") == [1, 0]
+
+
+def test_text_that_is_too_long_for_its_column_is_not_cut(app):
+    class Base(DeclarativeBase):
+        pass
+
+    class Short(JobMixin, Base):
+        __tablename__ = "short"
+        region = mapped_column(String(3))
+
+    Base.metadata.create_all(app.engine)
+    task = JobQueue(Short, app.engine).task(name="any")(lambda: None)
+    with pytest.raises(DataError, match="too long"):
+        app.enqueue_many(task.using(columns={"region": "europe"}), [{}])

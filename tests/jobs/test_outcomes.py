@@ -156,3 +156,24 @@ def test_row_that_somebody_has_locked_holds_up_no_other(app):
         is_locked.set()
         wait_until(lambda: app.sql(failed) == [2, 3, 4, 5, 6])
     assert app.sql(failed) == [1, 2, 3, 4, 5, 6]
+
+
+def test_row_that_was_locked_past_its_lease_is_not_run_twice(app):
+    attempts, may_finish = [], threading.Event()
+
+    @app.emails.handler
+    def deliver(ctx: Context, email: Email):
+        attempts.append(ctx.attempt)
+        may_finish.wait()
+
+    with app.Session.begin() as session:
+        session.enqueue(Email())
+    is_expired = "SELECT queue_lease_expires_at < now() FROM emails"
+    with app.emails.worker(lease=1.5):
+        wait_until(lambda: attempts)
+        with app.Session.begin() as session:
+            session.get(Email, 1, with_for_update=True)
+            wait_until(lambda: app.sql(is_expired) == [True])
+        wait_until(lambda: app.sql(is_expired) == [False])
+        may_finish.set()
+    assert app.sql("SELECT queue_attempts FROM emails") == attempts == [1]
