@@ -33,7 +33,17 @@ def passes(run, arguments):
     uv("venv", "--allow-existing", "--python", sys.executable, folder)
     project = ["--editable", ".", "--requirements", "pyproject.toml", "--all-extras"]
     wanted = f"sqlalchemy=={run.sqlalchemy}.*"
-    uv("pip", "install", "--python", python, *project, "--group", "dev", wanted)
+    uv(
+        "pip",
+        "install",
+        "--compile-bytecode",
+        "--python",
+        python,
+        *project,
+        "--group",
+        "dev",
+        wanted,
+    )
     environment = os.environ | {
         "SQLA_QUEUE_TEST_SYNC_DRIVER": run.sync_driver,
         "SQLA_QUEUE_TEST_ASYNC_DRIVER": run.async_driver,
