@@ -175,6 +175,15 @@ def test_period_is_the_models(app, period, left):
     assert (partitions(app) == ["jobs_history_default"]) == (period is False)
 
 
+def test_subclass_does_not_expire_the_history_that_its_parent_keeps(app):
+    class Fleeting(queue_keeping(app.engine, True).columns.mapper.class_):
+        __keep_history__ = 60
+
+    old_partition(app, days_ago=20)
+    maintain(JobQueue(Fleeting, app.engine))
+    assert count(app, "jobs_history") == 1
+
+
 def test_period_can_change_under_existing_partitions(app):
     for period in (3600, timedelta(days=7), True, 60):
         assert maintain(queue_keeping(app.engine, period)).refused == []
