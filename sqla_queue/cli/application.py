@@ -50,15 +50,26 @@ def load_queue(name: str | None = None) -> BaseQueue:
 
 def split_off_queue(words: Sequence[str]) -> tuple[BaseQueue, Sequence[str]]:
     """For commands that take more than APP: the queue, and the words that follow its name."""
-    search_in(Path.cwd())
-    if configured_names():
-        # A plain word is then an id, a task or a named queue, even if a module has its name.
-        with redirect_stdout(sys.stderr):
-            if words and re.search(r"[:./\\]", words[0]) and names_a_queue(words[0]):
-                return load_queue(words[0]), words[1:]
-    elif words and not words[0].isdecimal():
+    if _starts_with_app(words):
         return load_queue(words[0]), words[1:]
     return load_queue(), words
+
+
+def split_off_queues(words: Sequence[str]) -> tuple[list[BaseQueue], Sequence[str]]:
+    """Like `split_off_queue`, where APP may stand for several."""
+    taken = int(_starts_with_app(words))
+    return _load_aside(words[:taken]), words[taken:]
+
+
+def _starts_with_app(words: Sequence[str]) -> bool:
+    search_in(Path.cwd())
+    if not words:
+        return False
+    if not configured_names():
+        return not words[0].isdecimal()
+    # A plain word is then an id, a task, a channel or a named queue, even if a module has its name.
+    with redirect_stdout(sys.stderr):
+        return bool(re.search(r"[:./\\]", words[0])) and names_a_queue(words[0])
 
 
 def configured_names() -> list[str]:

@@ -40,6 +40,15 @@ def test_listen_prints_events(cli, shop):
     assert found == {"channel": "orders", "payload": {"id": 1}, "missed": False}
 
 
+def test_listen_takes_several_channels_of_a_configured_application_that_prints(cli, shop, tmp_path):
+    (tmp_path / "chatty.py").write_text("from shop import jobs\nprint('Starting')")
+    configured = {"SQLA_QUEUE_APP": "chatty:jobs"}
+    with repeating(shop, "orders", "1"):
+        found = cli.json("listen", "orders", "payments", "--count", 1, env=configured)
+    assert found["payload"] == 1
+    assert "Name a channel" in cli.error("listen", "shop:jobs", env=configured)
+
+
 def test_listen_spells_out_control_characters(cli, shop):
     with repeating(shop, "orders", "\x1b[2J\nnext"):
         printed = cli("listen", "shop:jobs", "orders", "--count", 1).stdout

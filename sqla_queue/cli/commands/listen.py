@@ -3,7 +3,7 @@
 import click
 import msgspec
 
-from sqla_queue.cli.application import load_queues
+from sqla_queue.cli.application import split_off_queues
 from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option
 from sqla_queue.cli.terminal import print_json, say
 from sqla_queue.events.live import Event, listen
@@ -19,15 +19,15 @@ def command(
 ) -> None:
     """Print the live events of channels, one a line.
 
-    One word is a channel of the configured application. Of several, the first is the application.
-
     \b
     Examples:
       sqla-queue listen shop:jobs orders
       sqla-queue listen shop:jobs orders payments --json | jq .payload
     """
-    names, channels = (words[:1], words[1:]) if len(words) > 1 else ((), words)
-    engine, *others = {queue.definition.binds.engine for queue in load_queues(names)}
+    queues, channels = split_off_queues(words)
+    if not channels:
+        raise click.UsageError("Name a channel, as in: sqla-queue listen shop:jobs orders")
+    engine, *others = {queue.definition.binds.engine for queue in queues}
     if any(other.url != engine.url for other in others):
         raise click.UsageError(
             "The application has several databases: name one's queue, as in module:attribute"
