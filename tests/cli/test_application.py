@@ -140,7 +140,7 @@ def test_an_async_application_gets_clean_json_from_the_real_program(app, write):
 
 def test_every_command_has_help(cli):
     for name in main.list_commands(click.Context(main)):
-        assert f"sqla-queue {name}" in cli(name, "--help").stdout
+        assert f"sqla-queue {name}" in cli(name, "--help").stdout.partition("Example")[2]
 
 
 @pytest.mark.parametrize(

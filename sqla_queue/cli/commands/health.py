@@ -23,7 +23,13 @@ from sqla_queue.operations.presence import WorkerRecord
 def command(
     ctx: click.Context, queues: list[BaseQueue], host: str | None, any_host: bool, as_json: bool
 ) -> None:
-    """Exit with 0 if this host's workers are making progress, and with 1 if not."""
+    """Exit with 0 if this host's workers are making progress, and with 1 if not.
+
+    \b
+    Examples:
+      sqla-queue health shop:jobs
+      sqla-queue health shop:jobs --any-host --json
+    """
     if host and any_host:
         raise click.UsageError("Give --host or --any-host, not both")
     host = None if any_host else (host or socket.gethostname()).strip()

@@ -122,6 +122,12 @@ def command(
     """Run jobs until stopped.
 
     SIGTERM or Ctrl-C lets running jobs finish. A second one hands them back at once.
+
+    \b
+    Examples:
+      sqla-queue worker shop:jobs
+      sqla-queue worker shop:jobs --queue mail --processes 4
+      sqla-queue worker shop:jobs --reload
     """
     options = cast(WorkerOptions, given)
     settings = WorkerSettings.of(options)
