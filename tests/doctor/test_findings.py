@@ -147,6 +147,12 @@ def test_claim_plan_without_its_index(app):
     assert "jobs_claim" in findings(app)["bad_claim_plan"].summary
 
 
+def test_backend_that_has_locked_the_table_is_named(app):
+    with open_transaction(app.engine, "LOCK TABLE jobs") as pid:
+        assert f"jobs, which backend {pid} has" in findings(app)["table_locked"].summary
+    assert findings(app) == {}
+
+
 def test_autovacuum_switched_off(app):
     app.sql("ALTER TABLE jobs SET (autovacuum_enabled = off)")
     assert findings(app).keys() == {"autovacuum_off"}

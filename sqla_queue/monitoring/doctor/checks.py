@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.errors import SchemaError
-from sqla_queue.monitoring.doctor import backlog, history, schema, signs, vacuum
+from sqla_queue.monitoring.doctor import backlog, history, locks, schema, signs, vacuum
 from sqla_queue.monitoring.doctor.examination import Examination, Thresholds
 from sqla_queue.monitoring.doctor.results import Diagnosis, Severity
 from sqla_queue.monitoring.messages import describe
@@ -18,6 +18,7 @@ from sqla_queue.operations.sessions import SessionFunction, connection_for
 _PATIENCE = 2.0
 _CHECKS: dict[str, Callable[[Examination], None]] = {
     "the schema": schema.drift,
+    "locks": locks.blockers,
     "dead tuples": signs.dead_tuples,
     "WAL": signs.wal,
     "connections": signs.connections,

@@ -1,0 +1,34 @@
+"""Whether a lock on a whole table has stopped the queue. Other checks then merely time out."""
+
+from sqlalchemy import func, select, text
+
+from sqla_queue.monitoring.doctor.examination import Examination
+from sqla_queue.operations.catalog import locate
+
+# Maintenance takes such locks too, but not for this long.
+_LASTING = 1.5
+_HOLDERS = text("""
+SELECT virtualtransaction, pid, relation::bigint
+FROM pg_locks JOIN pg_database d ON d.oid = database
+WHERE datname = current_database() AND granted AND pid IS DISTINCT FROM pg_backend_pid()
+  AND relation::bigint = ANY(CAST(:tables AS bigint[]))
+  AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')""")
+
+
+def blockers(exam: Examination) -> None:
+    connection, c = exam.connection, exam.columns
+    names = {locate(connection, table).oid: table.name for table in c.tables}
+    tables = {"tables": list(names)}
+    if not (before := set(connection.execute(_HOLDERS, tables))):
+        return
+    connection.execute(select(func.pg_sleep(_LASTING)))
+    for _, pid, table in before.intersection(connection.execute(_HOLDERS, tables)):
+        holder = f"backend {pid}" if pid else "a prepared transaction"
+        exam.find(
+            "table_locked",
+            f"Nothing can be written to {names[table]}, which {holder} has locked",
+            f"Let it finish, or end it with SELECT pg_terminate_backend({pid})"
+            if pid
+            else "Find it in pg_prepared_xacts, and commit it or roll it back",
+            critical=True,
+        )
