@@ -7,6 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from sqla_queue.cli.terminal import text
+from sqla_queue.monitoring.messages import without_passwords
 from sqla_queue.monitoring.spelling import format_duration
 from sqla_queue.operations.reading.filters import SCHEDULED, own_columns
 from sqla_queue.operations.records import JobRecord
@@ -40,7 +41,7 @@ def timestamp(moment: datetime | None) -> str | None:
 
 
 def headline(error: str | None) -> str | None:
-    return error and error.partition("\n")[0]
+    return error and without_passwords(error.partition("\n")[0])
 
 
 def status_of(job: JobRecord) -> Text:

@@ -13,6 +13,7 @@ from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
 from sqla_queue.codec.failures import Failure
+from sqla_queue.connections.retrying import brief
 from sqla_queue.errors import DefinitionError
 from sqla_queue.events.broker import Broker, Message
 from sqla_queue.handling.handler import ITEM, BatchHandler, Handler
@@ -147,4 +148,4 @@ def _serial_keys(c: JobColumns) -> AnySelect:
 
 
 def _failure(error: Exception) -> Failure:
-    return Failure.of(f"{type(error).__name__}: {error}")
+    return Failure.of(f"{type(error).__name__}: {brief(error)}")

@@ -13,6 +13,7 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.handling.context import JobContext
 from sqla_queue.handling.runner import logger
 from sqla_queue.monitoring.attempts import outcomes, wrap_once
+from sqla_queue.monitoring.messages import without_passwords
 
 FIELDS = ("job_id", "task", "queue", "attempt")
 
@@ -44,13 +45,13 @@ class JsonFormatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(),
             "level": record.levelname,
             "logger": record.name,
-            "message": record.getMessage(),
+            "message": without_passwords(record.getMessage()),
         }
         for name, value in vars(record).items():
             if name not in _STANDARD and value is not None:
                 entry.setdefault(name, value)
         if record.exc_info:
-            entry["traceback"] = self.formatException(record.exc_info)
+            entry["traceback"] = without_passwords(self.formatException(record.exc_info))
         return json.dumps(entry, default=str, skipkeys=True)
 
 

@@ -14,6 +14,7 @@ from sqla_queue.handling.context import JobContext
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.monitoring.attempts import outcomes, wrap_once
 from sqla_queue.monitoring.extras import needs_extra
+from sqla_queue.monitoring.messages import without_passwords
 
 with needs_extra("opentelemetry"):
     from opentelemetry import context, propagate, trace
@@ -94,8 +95,16 @@ def _conclude(span: trace.Span, ctx: JobContext[Any], error: BaseException | Non
         span.set_attribute(f"{SYSTEM}.outcome", next(iter(ended)))
     if error and not isinstance(error, Snooze) and set(ended) != {"interrupted"}:
         span.set_attribute("error.type", type(error).__qualname__)
-        span.set_status(trace.StatusCode.ERROR, Failure.of(error).message)
-        span.record_exception(error)
+        failure = Failure.of(error)
+        message = without_passwords(failure.message)
+        span.set_status(trace.StatusCode.ERROR, message)
+        # Not record_exception(), which would send the text as it is.
+        described = {
+            "exception.type": type(error).__qualname__,
+            "exception.message": message.partition(": ")[2],
+            "exception.stacktrace": without_passwords(failure.traceback or ""),
+        }
+        span.add_event("exception", described)
 
 
 def _headers(job: ClaimedJob) -> dict[str, str]:

@@ -79,6 +79,21 @@ def test_show_has_the_arguments_and_the_traceback(cli, failed):
     assert "whole number" in cli.error("show", "shop:jobs", "nine")
 
 
+@pytest.mark.parametrize("words", [["list"], ["show", 1]])
+def test_a_password_in_a_jobs_error_is_masked(cli, shop, words):
+    url = "amqp://ada:hunter2@broker"
+
+    @shop.jobs.task
+    def connect():
+        raise Abort(f"No route to {url}")
+
+    shop.enqueue(connect)
+    shop.work()
+    output = cli(words[0], "shop:jobs", *words[1:]).stdout
+    assert "ada:***@broker" in output
+    assert "hunter2" not in output
+
+
 @pytest.mark.parametrize("words", [["list"], ["show", 1], ["dead"], ["show", 1, "--json"]])
 def test_a_jobs_text_stays_text(cli, failed, words):
     output = cli(words[0], "shop:jobs", *words[1:]).stdout

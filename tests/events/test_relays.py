@@ -22,7 +22,7 @@ class Shelf(Broker):
     def send(self, messages):
         self.calls += 1
         if self.is_down:
-            raise ConnectionError("nobody home")
+            raise ConnectionError("nobody at amqp://ada:hunter2@broker")
         refusals = [ValueError("not that") if self.refuses(each) else None for each in messages]
         self.messages += [each for each, no in zip(messages, refusals, strict=True) if not no]
         return refusals
@@ -100,7 +100,7 @@ def test_an_outage_costs_no_attempts_and_no_order(app, shelf):
     first, *_ = app.enqueue_many(step.using(serial="k"), [{"n": n} for n in range(4)])
     with app.jobs.worker():
         wait_until(lambda: shelf.calls >= 2)
-        assert app.get(first).last_error == "ConnectionError: nobody home"
+        assert app.get(first).last_error == "ConnectionError: nobody at ***@broker"
         shelf.is_down = False
         wait_until(lambda: app.counts() == {"done": 4})
     assert shelf.by_key() == {"k": [{"n": n} for n in range(4)]}

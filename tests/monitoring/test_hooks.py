@@ -143,6 +143,22 @@ def test_only_errors_mark_a_span_and_odd_headers_do_no_harm(app, act, traces):
     assert spans["failed"].attributes["error.type"] == "KeyError"
 
 
+def test_a_password_in_an_error_reaches_neither_span_nor_json_log(app, traces, caplog):
+    url = "amqp://ada:hunter2@broker"
+
+    @app.jobs.task(max_attempts=1)
+    def connect():
+        raise ConnectionError(f"No route to {url}")
+
+    app.enqueue(connect)
+    app.work()
+    [span] = traces.named("process default")
+    assert span.events[0].attributes["exception.message"] == "No route to amqp://ada:***@broker"
+    logged = "".join(map(logs.JsonFormatter().format, caplog.records))
+    assert "ada:***@broker" in logged
+    assert "hunter2" not in span.to_json() + logged
+
+
 def test_a_batch_links_to_each_of_its_origins(app, traces):
     @app.jobs.batch_task(size=2)
     def index(items: list[int]): ...

@@ -12,6 +12,7 @@ from sqla_queue.cli.application import split_off_queue, words_argument
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.cli.terminal import text
 from sqla_queue.errors import JobNotFound
+from sqla_queue.monitoring.messages import without_passwords
 from sqla_queue.monitoring.sessions import open_session
 from sqla_queue.operations.reading.relatives import Dependencies, Relative
 from sqla_queue.operations.reading.typed import key_as_text, key_from_text
@@ -49,7 +50,7 @@ def command(words: Sequence[str], as_json: bool) -> None:
     console.print(grid)
     for error in job.errors:
         console.print(f"\nAttempt {error.attempt}, {wording.timestamp(error.at)}", style="bold red")
-        details = (error.traceback or error.error).rstrip()
+        details = without_passwords(error.traceback or error.error).rstrip()
         console.print(text(details, multiline=True), soft_wrap=True)
 
 
@@ -77,7 +78,7 @@ def _facts(
     yield "Headers", _pretty(document["headers"])
     yield "Progress", _pretty(job.progress)
     yield "Result", _pretty(job.result)
-    yield "Last error", job.last_error
+    yield "Last error", job.last_error and without_passwords(job.last_error)
 
 
 def _listed(jobs: list[Relative]) -> str | None:
