@@ -46,7 +46,7 @@ class Steering:
 @contextmanager
 def steered(connection: Connection, *, generic: bool = True) -> Iterator[Steering]:
     """Plan for indexes, and if `generic` only once, as planning takes longer than running."""
-    with _in_transaction(connection):
+    with in_transaction(connection):
         steering = Steering({_BEFORE.key: connection.execute(_swap(generic)).scalar()})
         yield steering
         if not steering.is_restored:
@@ -62,7 +62,7 @@ def _swap(generic: bool) -> AnySelect:
 
 
 @contextmanager
-def _in_transaction(connection: Connection) -> Iterator[None]:
+def in_transaction(connection: Connection) -> Iterator[None]:
     """Under AUTOCOMMIT, settings and locks would not outlast the statement that took them."""
     if getattr(connection.connection.dbapi_connection, "autocommit", False) is not True:
         yield

@@ -25,7 +25,8 @@ def deep_failure(depth=300):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_anything_raised_fails_only_that_job(app, is_async):
+def test_anything_raised_fails_only_that_job(app, is_async, caplog):
+    caplog.set_level("CRITICAL", "sqla_queue.job")  # xdist cannot report a lone surrogate
     errors = [
         (ValueError("a\x00b \ud800 '\"\\ {} %s"), "ValueError: a\\x00b \\ud800 '\"\\ {} %s"),
         (ValueError("x" * 10_000_000), "ValueError: xxx"),

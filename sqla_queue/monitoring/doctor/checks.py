@@ -14,6 +14,7 @@ from sqla_queue.monitoring.messages import describe
 from sqla_queue.operations.catalog import limit_waits
 from sqla_queue.operations.planner import INDEX_PLANS, configure
 from sqla_queue.operations.sessions import SessionFunction, connection_for
+from sqla_queue.operations.steering import in_transaction
 
 _PATIENCE = 2.0
 _CHECKS: dict[str, Callable[[Examination], None]] = {
@@ -39,19 +40,20 @@ def diagnose(session: Session, queue: BaseQueue, thresholds: Thresholds | None =
     """Examine a queue, at a cost that doesn't grow with its tables. Nothing is written."""
     connection = connection_for(session, queue.columns)
     exam = Examination(connection, queue, thresholds or Thresholds())
-    for subject, check in _CHECKS.items():
-        # Rolling back ends the check's locks and settings, and spares the caller its errors.
-        savepoint = connection.begin_nested()
-        try:
-            limit_waits(connection, _PATIENCE)
-            configure(connection, {"jit": INDEX_PLANS["jit"]}, local=True)
-            check(exam)
-        except (DBAPIError, SchemaError) as error:
-            if connection.invalidated:
-                raise
-            exam.cannot_see(f"Could not check {subject}. {describe(error)}")
-        finally:
-            savepoint.rollback()
+    with in_transaction(connection):
+        for subject, check in _CHECKS.items():
+            # Rolling back ends the check's locks and settings, and spares the caller its errors.
+            savepoint = connection.begin_nested()
+            try:
+                limit_waits(connection, _PATIENCE)
+                configure(connection, {"jit": INDEX_PLANS["jit"]}, local=True)
+                check(exam)
+            except (DBAPIError, SchemaError) as error:
+                if connection.invalidated:
+                    raise
+                exam.cannot_see(f"Could not check {subject}. {describe(error)}")
+            finally:
+                savepoint.rollback()
     signs.advise(exam)
     exam.diagnosis.findings.sort(key=lambda finding: finding.severity != Severity.CRITICAL)
     return exam.diagnosis
