@@ -30,7 +30,7 @@ def plan_of(scenario, jobs, fault_count, seed):
             options = ("--processes=1", "--max-jobs=3000")
             return Plan(side_jobs, deaths + outages + deaths, seed, worker_options=options)
         case "unfenced":
-            return Plan(side_jobs, [faults.freeze_worker] * 6, seed, without="fencing")
+            return Plan(10_000, [faults.freeze_worker] * 6, seed, without="fencing")
 
 
 def passes(plan, keep):

@@ -15,7 +15,9 @@ from tests.chaos.tables import Effect, Job, Parcel, Receipt
 
 NAME = os.environ["CHAOS_NAME"]
 WITHOUT = os.environ["CHAOS_WITHOUT"]
-_PAUSE = 0.01  # so that faults find jobs in mid-run, and runs that could overlap do
+# So that faults find jobs in mid-run, and runs that could overlap do. Without fencing, a freeze
+# has to catch a handler before its write for the harm to show.
+_PAUSE = 0.1 if WITHOUT == "fencing" else 0.01
 
 ledger = Ledger(os.environ["CHAOS_LEDGER"])
 engine = create_engine(os.environ["CHAOS_URL"], pool_size=workload.CONCURRENCY)

@@ -1,8 +1,12 @@
 """A queue in a dict, with a clock that moves only when told: what the real one must agree with."""
 
 from dataclasses import dataclass
+from itertools import count
 
 UNFINISHED = ("pending", "processing")
+
+# Outside the model, so that a rollback never hands out a claim's number again.
+_events = count()
 
 
 @dataclass
@@ -23,7 +27,6 @@ class Model:
     def __init__(self):
         self.entries = {}
         self.now = 0
-        self._events = 0
 
     def enqueue(self, key, priority, max_attempts, delay):
         entry, due = self.entries.get(key), self._after(delay)
@@ -43,7 +46,7 @@ class Model:
             for key, entry in self.entries.items()
             if entry.status == "pending" and entry.due[0] <= self.now
         )
-        claims = [(key, self._count()) for *_, key in ready[:limit]]
+        claims = [(key, next(_events)) for *_, key in ready[:limit]]
         for key, claim in claims:
             entry = self.entries[key]
             entry.status, entry.claim, entry.expires = "processing", claim, self.now + lease
@@ -108,8 +111,4 @@ class Model:
         return "dead" if entry.attempts >= entry.max_attempts else "pending"
 
     def _after(self, delay):
-        return self.now + delay, self._count()
-
-    def _count(self):
-        self._events += 1
-        return self._events
+        return self.now + delay, next(_events)
