@@ -8,13 +8,13 @@ demo: .venv/demo
 	$(BIN)/sqla-queue demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 4 --dist worksteal
 
 test-slow: .venv/dev
 	$(BIN)/pytest -m slow
 
 matrix: .venv/dev
-	$(BIN)/python -m tests.matrix -n 3 $(ARGS)
+	$(BIN)/python -m tests.matrix -n 4 --dist worksteal $(ARGS)
 
 chaos: .venv/dev
 	$(BIN)/python -m tests.chaos $(ARGS)

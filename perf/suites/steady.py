@@ -1,4 +1,4 @@
-"""2,000 jobs a second for 20 minutes, plotted to docs/steady.png. --jobs sets another length."""
+"""2,000 jobs a second for 20 minutes, plotted to docs/images/. --jobs sets another length."""
 
 import time
 from dataclasses import replace
@@ -17,7 +17,7 @@ from perf.stats import Metrics, check_count
 RATE = 2_000
 BATCH = 20
 POINTS = 120
-PLOT = ROOT / "docs" / "steady.png"
+PLOT = ROOT / "docs" / "images" / "steady.png"
 PANELS = {
     "Jobs a second": ["jobs/s"],
     "Enqueue to claim, ms": ["p50 ms", "p99 ms"],

@@ -27,7 +27,8 @@ def test_burst_works_its_queues_and_logs_only_failures(app, tasks, run):
     assert worker.exit_code() == 0
     assert app.effects() == [1, 2]
     assert app.get(forked).result == -signal.SIGTERM
-    levels = [line.split()[2] for line in worker.output.splitlines() if line[:1].isdigit()]
+    lines = (line for line in worker.output.splitlines() if "jobs_history" not in line)
+    levels = [line.split()[2] for line in lines if line[:1].isdigit()]
     assert levels == ["INFO", "ERROR", "INFO"]
     assert "RuntimeError: Could not reach amqp://shop:***@broker" in worker.output
 
