@@ -86,7 +86,8 @@ def test_applications_own_connections_get_no_deadline(app):
 
 
 def _dsn(connection):
-    return connection.connection.driver_connection.info.dsn
+    driver = connection.connection.driver_connection
+    return driver.dsn if connection.dialect.driver == "psycopg2" else driver.info.dsn
 
 
 def test_password_with_an_unescaped_at_sign_stays_out_of_the_log():

@@ -29,7 +29,7 @@ def bloated(app, monkeypatch):
 
 def test_bloat_after_a_burst_is_reported_and_mended(app):
     bloat(app)
-    assert {"index_bloat", "table_bloat"} <= findings(app).keys()
+    wait_until(lambda: {"index_bloat", "table_bloat"} <= findings(app).keys())
     wait_until(lambda: not maintain(app.jobs).put_off)
     assert size(app, "jobs_claim") + size(app, "jobs") < 100_000
     assert app.sql(INVALID_INDEXES) == []

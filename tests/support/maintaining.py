@@ -100,7 +100,12 @@ def bloat(app, keep="false"):
     app.sql("ALTER TABLE jobs ALTER queue SET STORAGE PLAIN")
     noise = "(SELECT string_agg(md5(k::text), '') FROM generate_series(1, 56) k)"
     churn(app, 20_000, f"'a', CASE WHEN n < 20000 THEN {noise} ELSE 'default' END", keep)
-    outside_transaction(app, "VACUUM ANALYZE jobs")
+
+    def is_vacuumed():  # not while autovacuum's own visit has a snapshot open
+        outside_transaction(app, "VACUUM ANALYZE jobs")
+        return app.sql("SELECT pg_stat_get_dead_tuples('jobs'::regclass)") == [0]
+
+    wait_until(is_vacuumed)
 
 
 def size(app, relation):
