@@ -103,6 +103,7 @@ def behind_blocked(url: URL, kind: str | None, blocked: int, jobs: int) -> Metri
     if kind != "limit":  # new waiting jobs are looked at once, which is not what is measured
         app.drain_rate(1)
     app.fill(app.noop, jobs)
+    database.execute(url, "VACUUM")  # or else autovacuum would visit the new rows meanwhile
     with app.jobs.worker(concurrency=SLOTS) as worker:
         while app.done() < jobs + 1:
             time.sleep(0.25)

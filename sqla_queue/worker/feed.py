@@ -59,13 +59,12 @@ class Feed:
     @property
     def is_idle(self) -> bool:
         """Then the end of a job calls for a survey, as it may have released others."""
-        return not self._surveyor.lanes or self._surveyor.has_waiting_lanes
+        return not self._surveyor.lanes
 
     def ended(self, jobs: list[ClaimedJob]) -> None:
         self._is_clear = False
         self._writer.add(jobs)
-        self._limits.room_was_made()
-        if self.is_idle:
+        if self._limits.make_room(jobs) or self.is_idle:
             self.hint()
 
     def abandon(self, jobs: list[ClaimedJob]) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 
 from sqlalchemy import Connection
 
+from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.operations import quota
 from sqla_queue.operations.locks import try_lock
 from sqla_queue.operations.quota import RateWindow
@@ -35,15 +36,22 @@ class Limits:
         """The monotonic time before which a claim from this lane would be in vain."""
         return self._resting.get(_bucket(lane), -math.inf)
 
-    def room_was_made(self) -> None:
-        """Jobs have ended here, so the limits that were full deserve another look."""
-        while self._full:
-            self._resting.pop(self._full.pop(), None)
+    def make_room(self, ended: list[ClaimedJob]) -> bool:
+        """Give the full limits of these jobs' tasks another look. Were there any?"""
+        if not self._full:
+            return False
+        tasks = {job.task for job in ended}
+        reopened = {bucket for bucket in self._full if bucket[0] in tasks}
+        for bucket in reopened:
+            self._resting.pop(bucket, None)
+        self._full -= reopened
+        return bool(reopened)
 
     def restrict(self, connection: Connection, lanes: list[Lane]) -> None:
         """Lower each lane's `take` to what its limit allows. Claim in the same transaction."""
         now = time.monotonic()
         self._resting = {bucket: until for bucket, until in self._resting.items() if until > now}
+        self._full.intersection_update(self._resting)
         self._windows = {}
         limited = [lane for lane in lanes if lane.handler.limit]
         if not try_lock(connection, self._columns, "limits"):
