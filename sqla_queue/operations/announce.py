@@ -6,12 +6,14 @@ worker that has just been woken polls quickly, and so finds the jobs that came i
 
 import time
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Dialect, TwoPhaseTransaction, event
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import Mapper, Session, SessionTransaction
 
 from sqla_queue.operations.sessions import connection_for
+from sqla_queue.schema import JobMixin, columns_of
 from sqla_queue.schema.columns import QueueColumns, per_model
 from sqla_queue.schema.naming import suffixed
 from sqla_queue.sql import enqueue as enqueue_sql
@@ -77,6 +79,11 @@ def notify(connection: Connection, c: QueueColumns, hint: str) -> bool:
 @per_model
 def _statement(c: QueueColumns, hint: str) -> AnySelect:
     return enqueue_sql.notify(channel(c), hint)
+
+
+@event.listens_for(JobMixin, "after_insert", propagate=True)
+def _announce_added_job(mapper: Mapper[Any], connection: Connection, _: object) -> None:
+    announce_on(connection, columns_of(mapper.class_))
 
 
 @event.listens_for(Session, "before_commit")

@@ -6,7 +6,7 @@ import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from sqlalchemy import select
+from sqlalchemy import event, select
 from tenacity import wait_chain, wait_fixed
 
 from sqla_queue import Abort, AsyncContext, Context, DefinitionError, Snooze
@@ -227,6 +227,14 @@ def test_notification_wakes_a_worker_that_would_not_poll(app, monkeypatch):
             job = app.enqueue(quick)
             wait_until(lambda job=job: app.get(job).status == "done")
     assert app.counts() == {"done": 3}
+
+
+def test_job_added_through_the_orm_is_announced(app):
+    statements = []
+    event.listen(app.engine, "before_cursor_execute", lambda *args: statements.append(args[2]))
+    with app.Session.begin() as session:
+        session.add(Job(task="quick"))
+    assert "pg_notify" in statements[-1]
 
 
 def test_polling_finds_a_job_that_nobody_announced(app):
