@@ -15,8 +15,8 @@ from perf import backlog
 from perf.bench import Bench
 from perf.stats import CheckFailed, Metrics, timed
 from sqla_queue import JobQueue
-from sqla_queue.admin.sessions import open_session
 from sqla_queue.dashboard import Dashboard
+from sqla_queue.monitoring.sessions import open_session
 
 LOADS = 5
 

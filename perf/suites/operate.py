@@ -16,10 +16,10 @@ from perf.app import App
 from perf.bench import Bench
 from perf.stats import CheckFailed, Metrics, check_count, timed
 from sqla_queue import JobQueue, Status
-from sqla_queue.admin.sessions import open_session
 from sqla_queue.cli import terminal
 from sqla_queue.cli.commands import status
 from sqla_queue.monitoring import logs, prometheus, tracing
+from sqla_queue.monitoring.sessions import open_session
 
 LOOKS = 7
 

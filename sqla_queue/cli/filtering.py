@@ -6,13 +6,12 @@ from typing import Any
 
 import click
 
-from sqla_queue.admin.search import TEXT_FIELDS, Search
-from sqla_queue.admin.states import declared_queues
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.output import say
 from sqla_queue.cli.parameters import column_option
 from sqla_queue.cli.spelling import doubt
-from sqla_queue.operations.reading.filters import STATES, state_of
+from sqla_queue.monitoring.states import declared_queues
+from sqla_queue.operations.reading.filters import STATES, TEXT_FIELDS, Search, state_of
 from sqla_queue.worker.definition import definition_of
 
 _OPTIONS = [

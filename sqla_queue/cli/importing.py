@@ -10,8 +10,8 @@ from types import ModuleType
 
 import click
 
-from sqla_queue.admin.safe_text import describe_error
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.monitoring.formatting import describe_error
 
 _ATTRIBUTE = re.compile(r":\s*([\w.]*)$")  # not the colon of a Windows drive
 

@@ -9,17 +9,16 @@ import click
 from rich.progress import track
 from sqlalchemy.orm import Session
 
-from sqla_queue.admin.changes import JobChange
-from sqla_queue.admin.formatting import counted
-from sqla_queue.admin.search import Search
-from sqla_queue.admin.sessions import open_session
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import split_off_queue, words_argument
 from sqla_queue.cli.filtering import filter_options, warn_of_typos
 from sqla_queue.cli.output import confirm, print_json, say
 from sqla_queue.cli.parameters import json_option, yes_option
-from sqla_queue.operations.reading.filters import JobFilter
+from sqla_queue.monitoring.formatting import counted
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.states import JobChange
+from sqla_queue.operations.reading.filters import JobFilter, Search
 from sqla_queue.operations.reading.parsing import key_as_text, key_from_text
 from sqla_queue.schema import columns_of
 

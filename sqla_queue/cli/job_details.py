@@ -6,8 +6,8 @@ from typing import Any
 
 from rich.text import Text
 
-from sqla_queue.admin.states import job_state
 from sqla_queue.cli.terminal import text
+from sqla_queue.monitoring.states import job_state
 from sqla_queue.operations.reading.filters import own_columns
 from sqla_queue.operations.records import JobRecord
 from sqla_queue.schema.columns import JobColumns, QueueColumns

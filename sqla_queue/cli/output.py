@@ -7,7 +7,7 @@ from typing import Any
 import click
 import msgspec
 
-from sqla_queue.admin.safe_text import printable
+from sqla_queue.monitoring.formatting import printable
 
 
 def say(message: object, *, stderr: bool = False) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from sqla_queue.admin.safe_text import describe_error, printable
 from sqla_queue.cli import commands
 from sqla_queue.cli.spelling import closest
 from sqla_queue.errors import ArgumentError
+from sqla_queue.monitoring.formatting import describe_error, printable
 from sqla_queue.passwords import without_passwords
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130

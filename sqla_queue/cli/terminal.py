@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from sqla_queue.admin.safe_text import printable
-from sqla_queue.admin.states import Badge
+from sqla_queue.monitoring.formatting import printable
+from sqla_queue.monitoring.states import Badge
 
 _PIPE_WIDTH = 10_000
 

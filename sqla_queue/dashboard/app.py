@@ -13,7 +13,6 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from sqla_queue.admin.safe_text import describe_error
 from sqla_queue.dashboard.access import Access, Authorize, ReadOnly
 from sqla_queue.dashboard.changes import CHANGES
 from sqla_queue.dashboard.guard import Guard
@@ -22,6 +21,7 @@ from sqla_queue.dashboard.rendering import render
 from sqla_queue.dashboard.sources import Queues, sources_of
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.errors import ArgumentError, JobNotFound, QueueError
+from sqla_queue.monitoring.formatting import describe_error
 
 Views = Mapping[str, Callable[[Visit], Response]]
 

@@ -7,12 +7,12 @@ from urllib.parse import quote, unquote
 from starlette.datastructures import QueryParams
 from starlette.responses import RedirectResponse, Response
 
-from sqla_queue.admin.changes import JOB_CHANGES, JobChange
 from sqla_queue.dashboard import notices
 from sqla_queue.dashboard.rendering import render
 from sqla_queue.dashboard.search import UrlSearch
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.errors import ArgumentError
+from sqla_queue.monitoring.states import JOB_CHANGES, JobChange
 from sqla_queue.operations.reading.parsing import key_from_text
 
 _PREVIEWED = 5

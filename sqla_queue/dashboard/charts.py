@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sqla_queue.admin.formatting import compact, format_duration
+from sqla_queue.monitoring.formatting import compact, format_duration
 
 _THINNEST_BAR = 1.0  # one failure among thousands must still show
 _BAR_SHARE = 0.72

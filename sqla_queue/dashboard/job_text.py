@@ -7,7 +7,7 @@ from typing import Any
 
 from markupsafe import Markup, escape
 
-from sqla_queue.admin.safe_text import printable
+from sqla_queue.monitoring.formatting import printable
 from sqla_queue.passwords import SPARE_LENGTH, without_passwords
 
 HIDDEN = "***"

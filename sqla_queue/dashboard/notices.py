@@ -5,8 +5,8 @@ from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
 
-from sqla_queue.admin.changes import JOB_CHANGES
-from sqla_queue.admin.formatting import counted
+from sqla_queue.monitoring.formatting import counted
+from sqla_queue.monitoring.states import JOB_CHANGES
 
 _QUEUE_CHANGES = {"pause": "Paused. Jobs that are running carry on.", "resume": "Resumed."}
 _JOB_CHANGES = {each.verb: each for each in JOB_CHANGES}

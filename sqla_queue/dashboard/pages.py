@@ -8,13 +8,13 @@ from heapq import nlargest
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from sqla_queue.admin.states import declared_queues
 from sqla_queue.dashboard import trends
 from sqla_queue.dashboard.rendering import render
 from sqla_queue.dashboard.search import UrlSearch, column_names
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.errors import ArgumentError, JobNotFound
 from sqla_queue.monitoring.doctor import diagnose
+from sqla_queue.monitoring.states import declared_queues
 from sqla_queue.operations.reading.activity import Activity
 from sqla_queue.operations.reading.parsing import key_from_text
 from sqla_queue.queue import JobQueue

@@ -7,10 +7,9 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.responses import HTMLResponse
 
-from sqla_queue.admin import formatting, states
-from sqla_queue.admin.safe_text import first_line
 from sqla_queue.dashboard import job_details, job_text, notices
 from sqla_queue.dashboard.visit import Visit
+from sqla_queue.monitoring import formatting, states
 from sqla_queue.operations.reading.parsing import key_as_text
 
 _templates = Environment(
@@ -23,7 +22,7 @@ _templates = Environment(
 )
 _templates.filters |= {
     "line": job_text.line,
-    "first_line": first_line,
+    "first_line": formatting.first_line,
     "block": job_text.block,
     "summary": job_text.summary,
     "highlighted": job_text.highlighted,

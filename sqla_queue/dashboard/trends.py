@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sqla_queue.admin.formatting import compact, format_duration
 from sqla_queue.dashboard.charts import JOBS, SECONDS, Chart, bar_chart
 from sqla_queue.errors import ArgumentError
+from sqla_queue.monitoring.formatting import compact, format_duration
 from sqla_queue.operations.reading.activity import Activity
 from sqla_queue.operations.reading.parsing import duration_from_text
 

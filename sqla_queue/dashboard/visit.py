@@ -11,9 +11,9 @@ from urllib.parse import quote, urlencode
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
-from sqla_queue.admin.sessions import database_time, open_session
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.dashboard.sources import Source
+from sqla_queue.monitoring.sessions import database_time, open_session
 from sqla_queue.operations.reading.parsing import key_as_text
 from sqla_queue.operations.settings import configure
 from sqla_queue.session import QueueSession

@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from sqla_queue.admin.safe_text import describe_error
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.extras import needs_extra
 from sqla_queue.handling.context import JobContext
 from sqla_queue.monitoring import scrape
 from sqla_queue.monitoring.attempts import outcomes, wrap_once
+from sqla_queue.monitoring.formatting import describe_error
 
 with needs_extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram

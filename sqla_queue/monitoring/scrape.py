@@ -6,9 +6,9 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
-from sqla_queue.admin.sessions import open_session
-from sqla_queue.admin.states import declared_queues
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.states import declared_queues
 from sqla_queue.operations import server_stats
 from sqla_queue.operations.reading.depths import LIVE_STATES, QueueDepth
 from sqla_queue.operations.settings import configure

@@ -5,8 +5,8 @@ from types import ModuleType
 import pytest
 from click.testing import CliRunner
 
-from sqla_queue.admin.sessions import admin_engine
 from sqla_queue.cli import main
+from sqla_queue.monitoring.sessions import monitoring_engine
 
 
 class Cli:
@@ -41,4 +41,4 @@ def shop(app, monkeypatch):
     monkeypatch.setitem(sys.modules, "shop", module)
     yield app
     for queue in (app.jobs, app.emails):
-        admin_engine(queue).dispose()
+        monitoring_engine(queue).dispose()

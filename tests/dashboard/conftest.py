@@ -4,8 +4,8 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from sqla_queue.admin.sessions import admin_engine
 from sqla_queue.dashboard import Dashboard
+from sqla_queue.monitoring.sessions import monitoring_engine
 from tests.dashboard.support import Client, served
 
 
@@ -16,7 +16,7 @@ def mount(app):
 
         def mount(queues=(app.jobs, app.emails), prefix="/admin/queue", **options):
             dashboard = Dashboard(queues, **{"authorize": lambda request: True, **options})
-            stack.callback(lambda: admin_engine(app.jobs).dispose())
+            stack.callback(lambda: monitoring_engine(app.jobs).dispose())
             origin = stack.enter_context(served(Starlette(routes=[Mount(prefix, dashboard)])))
             return stack.enter_context(Client(f"{origin}{prefix}/"))
 

@@ -1,7 +1,7 @@
 """`sqla-queue cancel`."""
 
-from sqla_queue.admin.changes import CANCEL
 from sqla_queue.cli.job_changes import change_command
+from sqla_queue.monitoring.states import CANCEL
 
 command = change_command(
     CANCEL,

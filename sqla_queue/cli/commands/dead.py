@@ -3,13 +3,13 @@
 import click
 from rich.table import Column
 
-from sqla_queue.admin.formatting import relative
-from sqla_queue.admin.sessions import database_time, open_session
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import queue_argument
 from sqla_queue.cli.output import print_json
 from sqla_queue.cli.parameters import json_option
+from sqla_queue.monitoring.formatting import relative
+from sqla_queue.monitoring.sessions import database_time, open_session
 from sqla_queue.operations.reading.parsing import key_as_text
 
 

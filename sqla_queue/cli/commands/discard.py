@@ -1,7 +1,7 @@
 """`sqla-queue discard`."""
 
-from sqla_queue.admin.changes import DISCARD
 from sqla_queue.cli.job_changes import change_command
+from sqla_queue.monitoring.states import DISCARD
 
 command = change_command(
     DISCARD,

@@ -6,13 +6,13 @@ from dataclasses import asdict
 import click
 from rich.padding import Padding
 
-from sqla_queue.admin.sessions import open_session
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json
 from sqla_queue.cli.parameters import DURATION, json_option
 from sqla_queue.cli.terminal import console, table, text
 from sqla_queue.monitoring.doctor import Diagnosis, Severity, Thresholds, diagnose
+from sqla_queue.monitoring.sessions import open_session
 
 _STYLES = {Severity.WARNING: "yellow", Severity.CRITICAL: "bold red"}
 _SIGNS = {True: text("yes", "yellow"), False: "no", None: ""}

@@ -8,9 +8,6 @@ from typing import Any
 import click
 from sqlalchemy.orm import Session
 
-from sqla_queue.admin.formatting import counted
-from sqla_queue.admin.search import column_values
-from sqla_queue.admin.sessions import open_session
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import split_off_queue, words_argument
 from sqla_queue.cli.filtering import warn_of_typos
@@ -19,6 +16,9 @@ from sqla_queue.cli.parameters import DURATION, assignments, column_option, json
 from sqla_queue.cli.spelling import closest
 from sqla_queue.cli.task_arguments import arguments_for
 from sqla_queue.errors import JobNotFound
+from sqla_queue.monitoring.formatting import counted
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.operations.reading.filters import column_values
 from sqla_queue.operations.reading.parsing import key_from_text, value_from_text
 from sqla_queue.operations.rows import RowOptions
 from sqla_queue.queue import JobQueue

@@ -4,15 +4,15 @@ from dataclasses import asdict
 
 import click
 
-from sqla_queue.admin.formatting import counted, format_count, format_duration
-from sqla_queue.admin.sessions import open_session
-from sqla_queue.admin.states import NO_WORKER_YET
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import confirm, print_json, say
 from sqla_queue.cli.parameters import json_option, yes_option
 from sqla_queue.events.groups import GroupRecord
+from sqla_queue.monitoring.formatting import counted, format_count, format_duration
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.states import NO_WORKER_YET
 from sqla_queue.queue import JobQueue
 
 

@@ -6,12 +6,12 @@ from contextlib import closing
 
 import click
 
-from sqla_queue.admin.formatting import counted
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.connections.link import Link, run_blocking
+from sqla_queue.monitoring.formatting import counted
 from sqla_queue.operations import presence
 from sqla_queue.operations.presence import WorkerRecord
 from sqla_queue.schema import columns_of

@@ -7,18 +7,16 @@ from datetime import datetime
 import click
 from rich.table import Column
 
-from sqla_queue.admin.formatting import relative
-from sqla_queue.admin.safe_text import first_line
-from sqla_queue.admin.search import Search
-from sqla_queue.admin.sessions import database_time, open_session
-from sqla_queue.admin.states import job_time
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import job_details, terminal
 from sqla_queue.cli.application import load_queue
 from sqla_queue.cli.filtering import filter_options, warn_of_typos
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import json_option
-from sqla_queue.operations.reading.filters import JobFilter
+from sqla_queue.monitoring.formatting import first_line, relative
+from sqla_queue.monitoring.sessions import database_time, open_session
+from sqla_queue.monitoring.states import job_time
+from sqla_queue.operations.reading.filters import JobFilter, Search
 from sqla_queue.operations.reading.parsing import key_as_text
 from sqla_queue.operations.records import JobRecord
 from sqla_queue.schema import columns_of

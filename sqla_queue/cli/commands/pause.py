@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import click
 
-from sqla_queue.admin.sessions import open_session
-from sqla_queue.admin.states import declared_queues
 from sqla_queue.cli.application import split_off_queue
 from sqla_queue.cli.output import say
 from sqla_queue.cli.pausing import named_queues, report, spelled_like
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.states import declared_queues
 
 
 @click.command("pause")

@@ -1,7 +1,7 @@
 """`sqla-queue retry`."""
 
-from sqla_queue.admin.changes import RETRY
 from sqla_queue.cli.job_changes import change_command
+from sqla_queue.monitoring.states import RETRY
 
 command = change_command(
     RETRY,

@@ -6,14 +6,14 @@ from zoneinfo import ZoneInfo
 
 import click
 
-from sqla_queue.admin.formatting import relative
-from sqla_queue.admin.sessions import database_time, open_session
-from sqla_queue.admin.states import schedule_badge
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json
 from sqla_queue.cli.parameters import json_option
+from sqla_queue.monitoring.formatting import relative
+from sqla_queue.monitoring.sessions import database_time, open_session
+from sqla_queue.monitoring.states import schedule_badge
 from sqla_queue.worker.cron import ScheduleRecord
 
 

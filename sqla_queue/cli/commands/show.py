@@ -8,14 +8,14 @@ from typing import Any
 import click
 from rich.table import Column, Table
 
-from sqla_queue.admin.formatting import relative
-from sqla_queue.admin.sessions import database_time, open_session
 from sqla_queue.cli import job_details, terminal
 from sqla_queue.cli.application import split_off_queue, words_argument
 from sqla_queue.cli.output import print_json
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.cli.terminal import text
 from sqla_queue.errors import JobNotFound
+from sqla_queue.monitoring.formatting import relative
+from sqla_queue.monitoring.sessions import database_time, open_session
 from sqla_queue.operations.reading.dependencies import Dependencies, RelatedJob
 from sqla_queue.operations.reading.parsing import key_as_text, key_from_text
 from sqla_queue.operations.records import JobRecord

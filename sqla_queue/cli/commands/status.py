@@ -11,16 +11,15 @@ from rich.live import Live
 from rich.table import Column
 from sqlalchemy.exc import DBAPIError
 
-from sqla_queue.admin.formatting import counted, format_count, format_duration
-from sqla_queue.admin.safe_text import describe_error
-from sqla_queue.admin.sessions import open_session
-from sqla_queue.admin.states import works_queue
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option
 from sqla_queue.cli.terminal import text
+from sqla_queue.monitoring.formatting import counted, describe_error, format_count, format_duration
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.states import works_queue
 from sqla_queue.operations.reading.counts import Overview
 from sqla_queue.operations.reading.depths import LIVE_STATES, QueueDepth
 from sqla_queue.sql.registry import ALL_QUEUES

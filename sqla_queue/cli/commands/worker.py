@@ -12,13 +12,13 @@ from typing import Any, cast
 
 import click
 
-from sqla_queue.admin.safe_text import printable
-from sqla_queue.admin.states import declared_queues
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import load_queues, names_argument
 from sqla_queue.cli.parameters import DURATION, POSITIVE_DURATION
 from sqla_queue.cli.spelling import doubt
 from sqla_queue.extras import needs_extra
+from sqla_queue.monitoring.formatting import printable
+from sqla_queue.monitoring.states import declared_queues
 from sqla_queue.passwords import without_passwords
 from sqla_queue.worker.processes.sidecar import run_with_sidecar
 from sqla_queue.worker.processes.watched_worker import Recycling, SupervisedWorker

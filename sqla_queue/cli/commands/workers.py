@@ -5,14 +5,14 @@ from datetime import datetime
 
 import click
 
-from sqla_queue.admin.formatting import relative
-from sqla_queue.admin.sessions import database_time, open_session
-from sqla_queue.admin.states import worker_badge
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json
 from sqla_queue.cli.parameters import json_option
+from sqla_queue.monitoring.formatting import relative
+from sqla_queue.monitoring.sessions import database_time, open_session
+from sqla_queue.monitoring.states import worker_badge
 from sqla_queue.operations.presence import WorkerRecord
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from sqlalchemy import CTE, func, select, true
 
-from sqla_queue.admin.formatting import format_duration
-from sqla_queue.admin.states import works_queue
 from sqla_queue.monitoring.doctor.examination import Examination
+from sqla_queue.monitoring.formatting import format_duration
+from sqla_queue.monitoring.states import works_queue
 from sqla_queue.operations.planner import CLAIM_PLANS
 from sqla_queue.operations.settings import configure
 from sqla_queue.schema.columns import JobColumns, QueueColumns

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from sqla_queue.admin.safe_text import describe_error
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.errors import SchemaError
 from sqla_queue.monitoring.doctor import backlog, history, locks, schema, signs, vacuum
 from sqla_queue.monitoring.doctor.examination import Examination, Thresholds
 from sqla_queue.monitoring.doctor.results import Diagnosis, Severity
+from sqla_queue.monitoring.formatting import describe_error
 from sqla_queue.operations.catalog import limit_waits
 from sqla_queue.operations.sessions import SessionFunction, connection_for
 from sqla_queue.operations.settings import configure

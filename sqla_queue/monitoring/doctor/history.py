@@ -2,8 +2,8 @@
 
 from sqlalchemy import exists, select
 
-from sqla_queue.admin.formatting import format_bytes, format_duration
 from sqla_queue.monitoring.doctor.examination import Examination
+from sqla_queue.monitoring.formatting import format_bytes, format_duration
 from sqla_queue.operations.maintenance import partitions, partman
 from sqla_queue.operations.maintenance.partitions import History
 from sqla_queue.operations.maintenance.retention import DAY

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 from sqlalchemy import text
 
-from sqla_queue.admin.formatting import format_bytes, format_duration
 from sqla_queue.monitoring.doctor.examination import Examination
+from sqla_queue.monitoring.formatting import format_bytes, format_duration
 from sqla_queue.operations.holders import Holder, holders
 from sqla_queue.operations.maintenance import bloat
 

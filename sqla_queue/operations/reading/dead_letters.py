@@ -9,8 +9,7 @@ from sqlalchemy import Connection, func, select
 from sqla_queue import options as check
 from sqla_queue.operations.planner import FRESH_PLANS, steered
 from sqla_queue.operations.reading import depths, filters
-from sqla_queue.operations.reading.error_patterns import first_line, pattern_of
-from sqla_queue.operations.reading.filters import JobFilter
+from sqla_queue.operations.reading.filters import JobFilter, first_line_of, pattern_of
 from sqla_queue.operations.records import record_of
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.sql.elements import constant, has_status
@@ -38,7 +37,7 @@ class DeadLetterGroup:
 
 def dead_letters(connection: Connection, c: QueueColumns, limit: int) -> list[DeadLetterGroup]:
     """The largest groups first."""
-    task, line = filters.task_in(c, c.table), first_line(c.last_error)
+    task, line = filters.task_in(c, c.table), first_line_of(c.last_error)
     dead = select(task.label("task"), line.label("line"), c.finished_at.label("at"))
     dead = dead.where(has_status(c, "dead"), *filters.own_rows(c, c.table))
     latest = dead.order_by(c.finished_at.desc()).limit(constant(depths.EXACT_UP_TO + 1)).subquery()

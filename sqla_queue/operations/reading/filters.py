@@ -1,15 +1,16 @@
-"""Which jobs somebody means, as conditions on the live table or on history."""
+"""Filters on jobs, and the conditions that they become on the live table or on history."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from sqlalchemy import Column, ColumnElement, Table, Text, cast, literal, select, tuple_
+from sqlalchemy import Column, ColumnElement, Table, Text, cast, func, literal, select, tuple_
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.types import JSON
 
 from sqla_queue import options as check
+from sqla_queue import passwords
 from sqla_queue.errors import ArgumentError
-from sqla_queue.operations.reading.error_patterns import first_line, pattern_of
 from sqla_queue.operations.reading.parsing import checked_text, value_from_text
 from sqla_queue.schema.columns import JobColumns, QueueColumns
 from sqla_queue.schema.mixins import JobMixin, QueueMixin
@@ -21,6 +22,12 @@ STATES = (*map(str, Status), DUE, SCHEDULED)
 """What a filter's `status` may be. The last two divide the pending jobs."""
 
 _SYNONYMS = {"running": "processing", "canceled": "cancelled", "completed": "done"}
+
+# Ids, numbers and addresses differ from job to job, though the error is the same.
+_PARTICULARS = r"\m([0-9a-f]{8}[0-9a-f-]*\M|[0-9]\w*|[\w.+-]+@[\w.-]+)"
+_LONGEST = 200
+
+TEXT_FIELDS = ("status", "task", "queue", "error", "error_pattern")
 
 
 class JobFilter(TypedDict, total=False):
@@ -35,6 +42,29 @@ class JobFilter(TypedDict, total=False):
     """That of a `DeadLetterGroup`."""
     columns: Mapping[str, Any] | None
     """Values by column name. Text is read as the column's type, and `None` means NULL."""
+
+
+@dataclass(frozen=True)
+class Search:
+    status: str | None = None
+    task: str | None = None
+    queue: str | None = None
+    error: str | None = None
+    error_pattern: str | None = None
+    """It is empty for jobs without an error."""
+    columns: tuple[tuple[str, str], ...] = ()
+    """Names and values."""
+
+    def filter(self, c: QueueColumns) -> JobFilter:
+        values = column_values(c, self.columns)
+        return {
+            "status": self.status,
+            "task": self.task,
+            "queue": self.queue,
+            "error": self.error,
+            "error_pattern": self.error_pattern,
+            "columns": {column.name: value for column, value in values.items()},
+        }
 
 
 def state_of(typed: str) -> str:
@@ -67,7 +97,9 @@ def conditions(c: QueueColumns, table: Table, wanted: JobFilter) -> list[Conditi
     if (error := wanted.get("error")) is not None:
         found.append(last_error.icontains(checked_text(error, "error"), autoescape=True))
     if (pattern := wanted.get("error_pattern")) is not None:
-        found.append(pattern_of(first_line(last_error)) == checked_text(pattern, "error_pattern"))
+        found.append(
+            pattern_of(first_line_of(last_error)) == checked_text(pattern, "error_pattern")
+        )
     for name, value in (wanted.get("columns") or {}).items():
         found.append(_equals(table, column_named(c, name), value))
     return found
@@ -112,3 +144,29 @@ def _equals(table: Table, column: Column[Any], given: Any) -> Condition:
     if isinstance(column.type, JSON):
         return cast(table.c[column.key], JSONB) == literal(value, JSONB)
     return table.c[column.key] == literal(value, column.type)
+
+
+def first_line_of(error: ColumnElement[str]) -> ColumnElement[str]:
+    length = constant(_LONGEST + passwords.SPARE_LENGTH)
+    start = func.left(func.coalesce(error, constant("")), length)
+    return func.split_part(start, constant("\n"), constant(1), type_=Text)
+
+
+def pattern_of(line: ColumnElement[str]) -> ColumnElement[str]:
+    """Without passwords, since a pattern is printed, and travels in the dashboard's links."""
+    masked = func.regexp_replace(line, *map(constant, (passwords.PASSWORD, passwords.MASKED, "gi")))
+    start = func.left(masked, constant(_LONGEST))
+    return func.regexp_replace(start, *map(constant, (_PARTICULARS, "#", "g")), type_=Text)
+
+
+def column_values(
+    c: QueueColumns, pairs: Iterable[tuple[str, str]]
+) -> dict[Column[Any], str | None]:
+    """The word `null` is NULL, in a column that can hold it."""
+    values: dict[Column[Any], str | None] = {}
+    for name, value in pairs:
+        column = column_named(c, name)
+        if column in values:
+            raise ArgumentError(f"{column.name} is given twice")
+        values[column] = None if value.strip().lower() == "null" and column.nullable else value
+    return values

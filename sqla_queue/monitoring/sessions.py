@@ -19,7 +19,7 @@ _making = threading.Lock()
 
 def open_session(queue: BaseQueue) -> QueueSession:
     """A new session, whether the application's engine is sync or async. Close it after use."""
-    return QueueSession(admin_engine(queue), expire_on_commit=False)
+    return QueueSession(monitoring_engine(queue), expire_on_commit=False)
 
 
 def database_time(session: Session) -> datetime:
@@ -28,7 +28,7 @@ def database_time(session: Session) -> datetime:
     return now
 
 
-def admin_engine(queue: BaseQueue) -> Engine:
+def monitoring_engine(queue: BaseQueue) -> Engine:
     """A sync engine with a pool of its own, so that watching never starves the application."""
     with _making:
         if queue not in _engines:
