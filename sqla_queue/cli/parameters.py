@@ -1,12 +1,14 @@
 """Options and types of parameter that several commands share."""
 
 from collections.abc import Callable, Iterable
+from functools import wraps
 from typing import Any
 
 import click
 
 from sqla_queue.cli.application import Command
 from sqla_queue.errors import ArgumentError
+from sqla_queue.operations.reading.filters import STATES, TEXT_FIELDS, Search, state_of
 from sqla_queue.operations.reading.parsing import duration_from_text
 
 
@@ -60,3 +62,29 @@ def assignments(words: Iterable[str]) -> dict[str, str]:
             raise click.UsageError(f"{name.strip()} is given twice")
         values[name.strip()] = value
     return values
+
+
+def filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command `search`, a `Search` of what was asked for."""
+
+    @wraps(command)
+    def with_search(*, columns: tuple[tuple[str, str], ...], **others: Any) -> None:
+        given = {name: others.pop(name) for name in TEXT_FIELDS}
+        for name, value in given.items():
+            if value == "":  # an unset shell variable must not widen a discard
+                raise click.UsageError(f"--{name.replace('_', '-')} is empty")
+        given["status"] = given["status"] and state_of(given["status"])
+        command(search=Search(**given, columns=columns), **others)
+
+    options = [
+        click.option("--status", "-s", help=f"One of {', '.join(STATES)}."),
+        click.option("--task", "-t", help="Only this task's jobs."),
+        click.option("--queue", "-q", help="Only this named queue's jobs."),
+        click.option("--error", "-e", help="Only jobs whose last error contains this text."),
+        click.option("--error-pattern", help="Only this error, as `dead` prints it."),
+        column_option("Only jobs with this value"),
+    ]
+    decorated: Callable[..., None] = with_search
+    for option in reversed(options):
+        decorated = option(decorated)
+    return decorated

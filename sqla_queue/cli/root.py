@@ -1,13 +1,11 @@
 """Finds the commands, and turns whatever they raise into one line and an exit code."""
 
 import importlib
-import pkgutil
 import traceback
 from typing import Any
 
 import click
 
-from sqla_queue.cli import commands
 from sqla_queue.cli.spelling import closest
 from sqla_queue.errors import ArgumentError
 from sqla_queue.monitoring.formatting import describe_error, printable
@@ -15,18 +13,43 @@ from sqla_queue.passwords import without_passwords
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 
+MODULES = {
+    "cancel": "changes",
+    "dashboard": "monitoring",
+    "dead": "jobs",
+    "demo": "demo",
+    "discard": "changes",
+    "doctor": "doctor",
+    "enqueue": "enqueue",
+    "groups": "events",
+    "health": "monitoring",
+    "list": "jobs",
+    "listen": "events",
+    "maintain": "maintain",
+    "metrics": "monitoring",
+    "pause": "pause",
+    "resume": "pause",
+    "retry": "changes",
+    "schedules": "status",
+    "show": "jobs",
+    "status": "status",
+    "worker": "worker",
+    "workers": "status",
+}
+"""For each command, the module in `commands/` that defines it as `<name>_command`."""
+
 
 class Commands(click.Group):
     """Imports a command's module only when it is needed."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+        return sorted(MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in MODULES:
             return None
-        module = importlib.import_module(f"{commands.__name__}.{cmd_name}")
-        command: click.Command = module.command
+        module = importlib.import_module(f"sqla_queue.cli.commands.{MODULES[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
     def resolve_command(

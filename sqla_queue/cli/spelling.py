@@ -3,6 +3,11 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
+from sqla_queue.base_queue import BaseQueue
+from sqla_queue.cli.output import say
+from sqla_queue.monitoring.states import declared_queues
+from sqla_queue.worker.definition import definition_of
+
 
 def closest(typed: str, known: Collection[str]) -> str | None:
     """The known name that `typed` may be a slip for, unless it is known itself."""
@@ -13,8 +18,23 @@ def closest(typed: str, known: Collection[str]) -> str | None:
     return by_folded[close[0]] if close else None
 
 
-def doubt(kind: str, typed: str | None, declared: Collection[str]) -> str | None:
+def typo_warning(kind: str, typed: str | None, declared: Collection[str]) -> str | None:
     """Only for a warning, as jobs can have a task or a queue that the code doesn't declare."""
     if typed and (meant := closest(typed, declared)):
         return f"The application declares no {kind} {typed!r}. Did you mean {meant}?"
     return None
+
+
+def warn_of_typos(queue: BaseQueue, task: str | None, named_queue: str | None) -> None:
+    warnings = (
+        typo_warning("task", task, definition_of(queue).handlers),
+        typo_warning("queue", named_queue, declared_queues(queue)),
+    )
+    for message in filter(None, warnings):
+        say(f"Warning: {message}", stderr=True)
+
+
+def spelled_like(known: Collection[str], typed: str) -> str:
+    """The known name that differs from `typed` only in letter case, if just one does."""
+    alike = [name for name in known if name.casefold() == typed.strip().casefold()]
+    return alike[0] if len(alike) == 1 else typed

@@ -149,7 +149,9 @@ def test_every_command_has_help(cli):
 def test_commands_without_tables_load_neither_rich_nor_an_extra():
     program = (
         "import sys\n"
-        "from sqla_queue.cli.commands import dashboard, enqueue, health, metrics, pause, worker\n"
+        "from sqla_queue.cli import main\n"
+        "for name in 'dashboard enqueue health metrics pause worker'.split():\n"
+        "    assert main.get_command(None, name)\n"
         "print({'rich', 'alembic', 'starlette', 'prometheus_client'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

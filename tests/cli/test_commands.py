@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy.orm import Session
 
 from sqla_queue import Abort
-from sqla_queue.cli import job_changes
+from sqla_queue.cli.commands import changes
 from sqla_queue.operations.reading import listing
 from tests.support.app import Email, Order
 from tests.support.presence import report_problem
@@ -176,7 +176,7 @@ def test_a_name_that_only_jobs_have_gets_no_hint(cli, failed):
 
 
 def test_bulk_work_goes_in_batches(cli, failed, monkeypatch):
-    monkeypatch.setattr(job_changes, "BATCH", 1)
+    monkeypatch.setattr(changes, "BATCH", 1)
     assert cli.json("discard", "shop:jobs", "--queue", "mail", "--yes")["count"] == 2
     assert cli("cancel", "shop:jobs", "--all", "-y").stdout == "Cancelled 1 job.\n"
     assert failed.counts() == {"done": 1, "cancelled": 1}

@@ -1,1 +1,1 @@
-"""One module a command. Each exposes a Click command under the name `command`."""
+"""The commands, one module for each feature. `root.MODULES` says which is where."""

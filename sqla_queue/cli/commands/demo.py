@@ -22,7 +22,7 @@ from sqla_queue.cli.output import say
     type=click.IntRange(0, 65535),
     help="The dashboard's port. Any free one by default.",
 )
-def command(dashboard: bool, port: int | None) -> None:
+def demo_command(dashboard: bool, port: int | None) -> None:
     """Watch a small shop place orders and work their jobs.
 
     It runs on a throwaway PostgreSQL, or in a scratch database on the server that

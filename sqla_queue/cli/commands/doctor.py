@@ -35,7 +35,7 @@ _SIGNS = {True: text("yes", "yellow"), False: "no", None: ""}
     help="How long anything may hold vacuum back before that is a finding.",
 )
 @json_option
-def command(
+def doctor_command(
     queues: list[BaseQueue], max_wait: float, max_snapshot_age: float, as_json: bool
 ) -> None:
     """Look for trouble, and say what to do about it.

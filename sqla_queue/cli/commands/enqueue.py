@@ -1,21 +1,24 @@
-"""`sqla-queue enqueue`."""
+"""`sqla-queue enqueue`, which reads a task's arguments from the command line."""
 
+import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
+from inspect import Parameter
 from typing import Any
 
 import click
+import msgspec
 from sqlalchemy.orm import Session
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import split_off_queue, words_argument
-from sqla_queue.cli.filtering import warn_of_typos
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import DURATION, assignments, column_option, json_option
-from sqla_queue.cli.spelling import closest
-from sqla_queue.cli.task_arguments import arguments_for
-from sqla_queue.errors import JobNotFound
+from sqla_queue.cli.spelling import closest, warn_of_typos
+from sqla_queue.codec.arguments import ArgumentCodec
+from sqla_queue.errors import Abort, ArgumentError, JobNotFound
 from sqla_queue.monitoring.formatting import counted
 from sqla_queue.monitoring.sessions import open_session
 from sqla_queue.operations.reading.filters import column_values
@@ -24,7 +27,7 @@ from sqla_queue.operations.rows import RowOptions
 from sqla_queue.queue import JobQueue
 from sqla_queue.schema import columns_of
 from sqla_queue.session import enqueue
-from sqla_queue.task import Task
+from sqla_queue.task import Task, handler_of
 
 
 def _moment(typed: str) -> datetime:
@@ -52,7 +55,7 @@ def _moment(typed: str) -> datetime:
 @click.option("--after", type=int, multiple=True, metavar="ID", help="Once this job is done.")
 @column_option("A value for one of the model's own columns")
 @json_option
-def command(words: Sequence[str], as_json: bool, **given: Any) -> None:
+def enqueue_command(words: Sequence[str], as_json: bool, **given: Any) -> None:
     """Add a job, or queue rows of a RowQueue by their ids.
 
     Each value is read as the task's annotation says. For a mapped instance, give its id.
@@ -82,7 +85,7 @@ def _add_job(
     task = _task(queue, words[0] if words else "")
     payload = options.pop("payload", "{}")
     payload = sys.stdin.buffer.read() if payload == "-" else payload
-    arguments = arguments_for(session, task, payload, assignments(words[1:]))
+    arguments = _arguments_for(session, task, payload, assignments(words[1:]))
     columns = column_values(columns_of(queue.model), options.get("columns", ()))
     options["columns"] = {
         column.key: None if typed is None else value_from_text(column, typed)
@@ -121,3 +124,46 @@ def _queue_rows(
         enqueue(session, row, **options)
     session.commit()
     return {"count": len(keys)}, f"Enqueued {counted(len(keys), 'row')}."
+
+
+def _arguments_for(
+    session: Session, task: Task[..., ..., Any], payload: str | bytes, typed: Mapping[str, str]
+) -> dict[str, Any]:
+    """`payload` is a JSON object, and `typed` has further arguments as bare text."""
+    codec = handler_of(task).codec
+    try:
+        arguments = json.loads(payload)
+    except ValueError as error:
+        raise ArgumentError(f"--payload is not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise ArgumentError('--payload takes an object of arguments, such as {"order": 42}')
+    for name, text in typed.items():
+        if name in arguments:
+            raise codec.refusal(name, "was given twice")
+        arguments[name] = _read(text, _annotation(codec, name))
+    for name in codec.references.keys() & arguments.keys():
+        try:
+            key = msgspec.convert(arguments[name], _annotation(codec, name), strict=False)
+            arguments[name] = codec.references[name].load(session, key)
+        except msgspec.ValidationError as error:
+            raise codec.refusal(name, f"takes an id: {error}") from None
+        except Abort:
+            raise codec.refusal(name, f"names a row that does not exist: {key}") from None
+    return arguments
+
+
+def _annotation(codec: ArgumentCodec, name: str) -> Any:
+    if name in codec.references:
+        return codec.references[name].stored_type
+    parameter = codec.parameters.get(name)
+    return Any if not parameter or parameter.annotation is Parameter.empty else parameter.annotation
+
+
+def _read(text: str, annotation: Any) -> Any:
+    """As the annotation says, so that `zip=01234` stays text. Or else as JSON, or as it is."""
+    if annotation is not Any:
+        with suppress(msgspec.ValidationError, TypeError):
+            return msgspec.convert(text, annotation, strict=False)
+    with suppress(ValueError):
+        return json.loads(text)
+    return text

@@ -33,7 +33,7 @@ from sqla_queue.worker.maintenance.service import maintain
 )
 @click.option("--partman", is_flag=True, help="Hand history's partitions over to pg_partman.")
 @json_option
-def command(
+def maintain_command(
     queues: list[BaseQueue], statement_timeout: float, partman: bool, as_json: bool
 ) -> None:
     """Make and drop history partitions, and rebuild bloated indexes.

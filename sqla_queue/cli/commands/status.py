@@ -1,9 +1,11 @@
-"""`sqla-queue status`."""
+"""`sqla-queue status`, `workers` and `schedules`, which show what the queues are doing now."""
 
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from datetime import datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import click
 from rich.console import Group, RenderableType
@@ -17,12 +19,20 @@ from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option
 from sqla_queue.cli.terminal import text
-from sqla_queue.monitoring.formatting import counted, describe_error, format_count, format_duration
-from sqla_queue.monitoring.sessions import open_session
-from sqla_queue.monitoring.states import works_queue
+from sqla_queue.monitoring.formatting import (
+    counted,
+    describe_error,
+    format_count,
+    format_duration,
+    relative,
+)
+from sqla_queue.monitoring.sessions import database_time, open_session
+from sqla_queue.monitoring.states import schedule_badge, worker_badge, works_queue
+from sqla_queue.operations.presence import WorkerRecord
 from sqla_queue.operations.reading.counts import Overview
 from sqla_queue.operations.reading.depths import LIVE_STATES, QueueDepth
 from sqla_queue.sql.registry import ALL_QUEUES
+from sqla_queue.worker.cron import ScheduleRecord
 
 Report = list[tuple[str, Overview]]
 
@@ -35,7 +45,7 @@ Report = list[tuple[str, Overview]]
 )
 @click.option("--exact", is_flag=True, help="Count every job, however long that takes.")
 @json_option
-def command(
+def status_command(
     queues: list[BaseQueue], watch: bool, interval: float, exact: bool, as_json: bool
 ) -> None:
     """Show each queue's depth, lag and workers.
@@ -100,7 +110,7 @@ def _section(table: str, overview: Overview) -> Iterator[RenderableType]:
     yield text(table, "bold") + f": {totals or 'no jobs'}"
     if overview.depths:
         numbers = [Column(title.capitalize(), justify="right") for title in (*LIVE_STATES, "lag")]
-        rows = (_row(depth, overview) for depth in overview.depths)
+        rows = (_depth_row(depth, overview) for depth in overview.depths)
         yield terminal.table(["Queue", *numbers, ""], rows)
     if ALL_QUEUES in overview.paused:
         yield text("All queues are paused.", "yellow")
@@ -110,7 +120,7 @@ def _section(table: str, overview: Overview) -> Iterator[RenderableType]:
     yield f"{counted(len(alive), 'worker')} alive{busy}{f'; {silent} silent' if silent else ''}."
 
 
-def _row(depth: QueueDepth, overview: Overview) -> list[object]:
+def _depth_row(depth: QueueDepth, overview: Overview) -> list[object]:
     numbers = [
         text(
             format_count(getattr(depth, state), is_estimate=state in depth.estimated),
@@ -135,4 +145,74 @@ def _documents(report: Report) -> list[dict[str, Any]]:
             "workers": overview.workers,
         }
         for table, overview in report
+    ]
+
+
+@click.command("workers")
+@queues_argument
+@json_option
+def workers_command(queues: list[BaseQueue], as_json: bool) -> None:
+    """List the workers, alive or lately gone silent.
+
+    \b
+    Example:
+      sqla-queue workers shop:jobs
+    """
+    documents, rows = [], []
+    for queue in queues:
+        with open_session(queue) as session:
+            workers, now = queue.workers(session), database_time(session)
+        documents += [{"table": queue.table.fullname, **asdict(each)} for each in workers]
+        rows += [[queue.table.fullname, *_worker_row(each, now)] for each in workers]
+    if as_json:
+        print_json(documents)
+    else:
+        columns = ["Table", "Worker", "Queues", "Running", "Jobs ended", "Last seen", "State", ""]
+        terminal.print_table(columns, rows, empty="No workers.")
+
+
+def _worker_row(worker: WorkerRecord, now: datetime) -> list[object]:
+    return [
+        worker.name,
+        ", ".join(worker.queues) or "all",
+        f"{worker.running}/{worker.concurrency}",
+        f"{worker.jobs_ended:,}",
+        relative(worker.seen_at, now),
+        terminal.badge(worker_badge(worker)),
+        "; ".join(worker.problems) if worker.is_alive else None,
+    ]
+
+
+@click.command("schedules")
+@queues_argument
+@json_option
+def schedules_command(queues: list[BaseQueue], as_json: bool) -> None:
+    """List the cron tasks and their next ticks.
+
+    \b
+    Example:
+      sqla-queue schedules shop:jobs
+    """
+    documents, rows = [], []
+    for queue in queues:
+        with open_session(queue) as session:
+            schedules, now = queue.schedules(session), database_time(session)
+        documents += [{"table": queue.table.fullname, **asdict(each)} for each in schedules]
+        rows += [_schedule_row(each, now) for each in schedules]
+    if as_json:
+        print_json(documents)
+    else:
+        columns = ["Task", "Queue", "Cron", "Time zone", "Next tick", "State"]
+        terminal.print_table(columns, rows, empty="No task has a schedule.")
+
+
+def _schedule_row(schedule: ScheduleRecord, now: datetime) -> list[object]:
+    tick = schedule.next_tick.astimezone(ZoneInfo(schedule.timezone))
+    return [
+        schedule.task,
+        schedule.queue,
+        schedule.cron,
+        schedule.timezone,
+        f"{tick:%Y-%m-%d %H:%M:%S} ({relative(tick, now)})",
+        terminal.badge(schedule_badge(schedule)),
     ]

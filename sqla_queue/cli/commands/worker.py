@@ -15,7 +15,7 @@ import click
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import load_queues, names_argument
 from sqla_queue.cli.parameters import DURATION, POSITIVE_DURATION
-from sqla_queue.cli.spelling import doubt
+from sqla_queue.cli.spelling import typo_warning
 from sqla_queue.extras import needs_extra
 from sqla_queue.monitoring.formatting import printable
 from sqla_queue.monitoring.states import declared_queues
@@ -114,7 +114,7 @@ def _queue_names(_: object, __: object, typed: Sequence[str]) -> list[str]:
     default="info",
 )
 @click.pass_context
-def command(
+def worker_command(
     ctx: click.Context,
     /,
     names: tuple[str, ...],
@@ -168,7 +168,7 @@ def _log_typos(sources: Sequence[BaseQueue], named_queues: Sequence[str]) -> Non
     """A worker on a mistyped queue would sit idle, and look healthy."""
     declared = {name for source in sources for name in declared_queues(source)}
     for name in set(named_queues) - declared:
-        message = doubt("queue", name, declared.difference(named_queues))
+        message = typo_warning("queue", name, declared.difference(named_queues))
         if message and "," not in name:  # a list's parts are here too
             logger.warning("%s", message)
 

@@ -1,4 +1,4 @@
-"""What retry, cancel and discard have in common: picking jobs, asking, and reporting."""
+"""`sqla-queue retry`, `cancel` and `discard`, which pick jobs, ask and report in the same way."""
 
 import sys
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from sqlalchemy.orm import Session
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import split_off_queue, words_argument
-from sqla_queue.cli.filtering import filter_options, warn_of_typos
 from sqla_queue.cli.output import confirm, print_json, say
-from sqla_queue.cli.parameters import json_option, yes_option
+from sqla_queue.cli.parameters import filter_options, json_option, yes_option
+from sqla_queue.cli.spelling import warn_of_typos
 from sqla_queue.monitoring.formatting import counted
 from sqla_queue.monitoring.sessions import open_session
-from sqla_queue.monitoring.states import JobChange
+from sqla_queue.monitoring.states import CANCEL, DISCARD, RETRY, JobChange
 from sqla_queue.operations.reading.filters import JobFilter, Search
 from sqla_queue.operations.reading.parsing import key_as_text, key_from_text
 from sqla_queue.schema import columns_of
@@ -26,7 +26,7 @@ BATCH = 1_000
 """Jobs a transaction, so that workers never wait long for a row."""
 
 
-def change_command(change: JobChange, help_text: str) -> click.Command:
+def _change_command(change: JobChange, help_text: str) -> click.Command:
     @click.command(change.verb, help=help_text)
     @words_argument("[ID]...")
     @filter_options
@@ -130,3 +130,45 @@ class _Run:
         if job.status in change.usual_states and any(self.wanted.values()):
             return "does not match the filter"
         return f"is {job.status}. Only {change.applies_to} can be {change.past}"
+
+
+retry_command = _change_command(
+    RETRY,
+    """Run dead jobs again, with a fresh set of attempts.
+
+    A job that backs off after an error becomes due now, if you give its id or --status scheduled.
+
+    \b
+    Examples:
+      sqla-queue retry shop:jobs 41 42
+      sqla-queue retry shop:jobs --task send_receipt --error timeout
+      sqla-queue retry shop:jobs --all
+    """,
+)
+
+
+cancel_command = _change_command(
+    CANCEL,
+    """Cancel unfinished jobs. Running ones are told to stop.
+
+    \b
+    Examples:
+      sqla-queue cancel shop:jobs 42
+      sqla-queue cancel shop:jobs --column tenant_id=7 --dry-run
+      sqla-queue cancel shop:jobs --queue mail --status scheduled --yes
+    """,
+)
+
+
+discard_command = _change_command(
+    DISCARD,
+    """Delete dead jobs for good.
+
+    The rows of a RowQueue only leave the queue.
+
+    \b
+    Examples:
+      sqla-queue discard shop:jobs 42
+      sqla-queue discard shop:jobs --error "no longer exists"
+    """,
+)

@@ -1,19 +1,66 @@
-"""`sqla-queue groups`."""
+"""`sqla-queue listen` for live events, and `groups` for the consumer groups of topics."""
 
 from dataclasses import asdict
 
 import click
+import msgspec
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
-from sqla_queue.cli.application import queues_argument
+from sqla_queue.cli.application import queues_argument, split_off_queues
 from sqla_queue.cli.output import confirm, print_json, say
-from sqla_queue.cli.parameters import json_option, yes_option
+from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option, yes_option
 from sqla_queue.events.groups import GroupRecord
+from sqla_queue.events.live import Event, listen
 from sqla_queue.monitoring.formatting import counted, format_count, format_duration
 from sqla_queue.monitoring.sessions import open_session
 from sqla_queue.monitoring.states import NO_WORKER_YET
 from sqla_queue.queue import JobQueue
+from sqla_queue.worker.definition import definition_of
+
+
+@click.command("listen")
+@click.argument("words", nargs=-1, required=True, metavar="[APP] CHANNEL...")
+@click.option("--limit", "-n", type=click.IntRange(1), help="Exit after this many events.")
+@click.option("--timeout", type=POSITIVE_DURATION, help="Fail if nothing comes for this long.")
+@json_option
+def listen_command(
+    words: tuple[str, ...], limit: int | None, timeout: float | None, as_json: bool
+) -> None:
+    """Print the live events of channels, one a line.
+
+    \b
+    Examples:
+      sqla-queue listen shop:jobs orders
+      sqla-queue listen shop:jobs orders payments --json | jq .payload
+    """
+    queues, channels = split_off_queues(words)
+    if not channels:
+        raise click.UsageError("Name a channel, as in: sqla-queue listen shop:jobs orders")
+    engine, *others = {definition_of(queue).binds.engine for queue in queues}
+    if any(other.url != engine.url for other in others):
+        raise click.UsageError(
+            "The application has several databases: name one's queue, as in module:attribute"
+        )
+    with listen(engine, *channels) as events:
+        say(f"Listening on {', '.join(channels)}", stderr=True)
+        printed = 0
+        while printed != limit:
+            if (event := events.get(timeout)) is None:
+                raise click.ClickException(f"No event came within {timeout:g} s")
+            _print_event(event, as_json)
+            printed += not event.missed
+
+
+def _print_event(event: Event, as_json: bool) -> None:
+    if as_json:
+        print_json(event, indent=None)
+    elif event.missed:
+        say(f"Events of {event.channel} may have been missed", stderr=True)
+    elif isinstance(event.payload, str):
+        say(f"{event.channel} {event.payload}")
+    else:
+        say(f"{event.channel} {msgspec.json.encode(event.payload).decode()}")
 
 
 @click.command("groups")
@@ -21,7 +68,7 @@ from sqla_queue.queue import JobQueue
 @click.option("--remove", nargs=2, metavar="TOPIC GROUP", help="Remove a group and its jobs.")
 @yes_option
 @json_option
-def command(
+def groups_command(
     queues: list[BaseQueue], remove: tuple[str, str] | None, yes: bool, as_json: bool
 ) -> None:
     """List the consumer groups of topics with their lag, or remove one.
@@ -35,14 +82,14 @@ def command(
     if not job_queues:
         raise click.UsageError("Only a JobQueue has topics, and the application names none")
     if remove:
-        _remove(job_queues, *remove, yes=yes, as_json=as_json)
+        _remove_group(job_queues, *remove, yes=yes, as_json=as_json)
         return
     groups = [(queue.table.fullname, each) for queue in job_queues for each in _groups_of(queue)]
     if as_json:
         print_json([{"table": table, **asdict(each)} for table, each in groups])
     else:
         columns = ["Topic", "Group", "Queue", "Backlog", "Lag", "Dead", ""]
-        rows = [_row(each) for _, each in groups]
+        rows = [_group_row(each) for _, each in groups]
         terminal.print_table(columns, rows, empty="There are no consumer groups.")
 
 
@@ -51,7 +98,7 @@ def _groups_of(queue: JobQueue) -> list[GroupRecord]:
         return queue.groups(session)
 
 
-def _row(group: GroupRecord) -> list[object]:
+def _group_row(group: GroupRecord) -> list[object]:
     return [
         group.topic,
         group.group,
@@ -63,7 +110,9 @@ def _row(group: GroupRecord) -> list[object]:
     ]
 
 
-def _remove(queues: list[JobQueue], topic: str, group: str, *, yes: bool, as_json: bool) -> None:
+def _remove_group(
+    queues: list[JobQueue], topic: str, group: str, *, yes: bool, as_json: bool
+) -> None:
     found = [
         (queue, each)
         for queue in queues
