@@ -1,17 +1,19 @@
-"""LISTEN on a connection, with each driver's own way of waiting."""
+"""LISTEN, as the worker and `listen()` both use it, on any of the supported drivers."""
 
 import asyncio
 import selectors
-from collections.abc import Iterable
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple, cast
 
 from sqlalchemy import Connection
-from sqlalchemy.util import await_only
 
-# The server keeps notifications until every listener has them. It is to drop one that is stopped
-# or cut off, which it knows by the missing pings.
+from sqla_queue.connections.link import Link
+
+# The server keeps each notification until every listener has read it, so one stuck listener can
+# fill that queue. These settings make the server drop a listener whose pings stop.
 LISTENING_SETTINGS = MappingProxyType({"idle_session_timeout": "30s", "tcp_user_timeout": "30s"})
 
 
@@ -20,11 +22,72 @@ class Notification(NamedTuple):
     payload: str
 
 
-class Notifications:
-    """The notifications that arrive on an autocommit connection."""
+class ListeningConnection:
+    """Listens on one of the library's own connections, and notices when that is lost.
+
+    A connection that only listens sends nothing, so it would never learn that the network has
+    dropped it. It therefore pings the server every `ping_every` seconds while it waits.
+    """
+
+    def __init__(self, link: Link, *, ping_every: float) -> None:
+        self._link = link
+        self._ping_every = ping_every
+        self._ping_at = 0.0
+        self._receiver: _Receiver | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._receiver is not None
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether `open()` found a connection pooler, through which LISTEN does not work."""
+        return self._link.is_pooled
+
+    def open(self, channels: Iterable[str]) -> None:
+        """Connect and listen. If the engine leads to a pooler, stay closed."""
+        with self._link.bare() as connection:
+            if not self.is_pooled:
+                self._receiver = _Receiver(connection, channels)
+        if self.is_pooled:
+            self._link.close()
+        self._ping_at = time.monotonic() + self._ping_every
+
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """After any error, notifications may have been lost, so the caller must `open()` again."""
+        try:
+            yield
+        except Exception:
+            self._receiver = None
+            self._link.close()
+            raise
+
+    def listen(self, channel: str) -> None:
+        assert self._receiver is not None
+        with self._link.bare():  # puts a deadline on the statement
+            self._receiver.listen(channel)
+
+    def unlisten(self, channel: str) -> None:
+        assert self._receiver is not None
+        with self._link.bare():
+            self._receiver.unlisten(channel)
+
+    def wait(self, timeout: float) -> list[Notification]:
+        """Return what has arrived, waiting up to `timeout` seconds if nothing has."""
+        assert self._receiver is not None
+        if (now := time.monotonic()) >= self._ping_at:
+            self._ping_at = now + self._ping_every
+            self._link.ping()
+        return self._receiver.wait(timeout)
+
+
+class _Receiver:
+    """Receives the notifications of an autocommit connection, in its driver's own way."""
 
     def __init__(self, connection: Connection, channels: Iterable[str]) -> None:
         self._connection = connection
+        self._adapter = cast(Any, connection.connection.dbapi_connection)
         self._driver = cast(Any, connection.connection.driver_connection)
         self._dialect = connection.dialect
         self._arrived: list[Notification] = []
@@ -34,18 +97,17 @@ class Notifications:
 
     def listen(self, channel: str) -> None:
         if self._dialect.driver == "asyncpg":
-            await_only(self._driver.add_listener(channel, self._collect))
+            self._adapter.run_async(lambda driver: driver.add_listener(channel, self._collect))
         else:
             self._execute("LISTEN", channel)
 
     def unlisten(self, channel: str) -> None:
         if self._dialect.driver == "asyncpg":
-            await_only(self._driver.remove_listener(channel, self._collect))
+            self._adapter.run_async(lambda driver: driver.remove_listener(channel, self._collect))
         else:
             self._execute("UNLISTEN", channel)
 
     def wait(self, timeout: float) -> list[Notification]:
-        """Return what has arrived, waiting up to `timeout` seconds if nothing has."""
         try:
             return self._wait(timeout)
         except self._dialect.loaded_dbapi.Error as error:
@@ -56,12 +118,16 @@ class Notifications:
         self._connection.exec_driver_sql(f"{command} {quoted}")
 
     def _wait(self, timeout: float) -> list[Notification]:
-        if self._dialect.driver == "asyncpg":
-            return await_only(self._wait_asyncpg(timeout))
         if self._dialect.is_async:
-            return await_only(self._wait_async_psycopg(timeout))
+            is_asyncpg = self._dialect.driver == "asyncpg"
+            wait = self._wait_asyncpg if is_asyncpg else self._wait_async_psycopg
+            arrived: list[Notification] = self._adapter.run_async(lambda _: wait(timeout))
+            return arrived
         if self._dialect.driver == "psycopg":
             return _plain(self._driver.notifies(timeout=timeout, stop_after=1))
+        return self._wait_psycopg2(timeout)
+
+    def _wait_psycopg2(self, timeout: float) -> list[Notification]:
         if not self._driver.notifies:
             with selectors.DefaultSelector() as selector:
                 selector.register(self._driver, selectors.EVENT_READ)

@@ -1,23 +1,92 @@
-"""One listening connection per engine, shared by all the subscribers in a process."""
+"""One listening connection per engine, shared by all the `listen()` blocks in a process.
+
+The hub's thread reads every notification, and puts it in the mailbox of each block that wants it.
+"""
 
 import os
 import threading
-import time
 from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import ClassVar
 
 from sqlalchemy import Engine
 
-from sqla_queue.connections.notifications import LISTENING_SETTINGS, Notification, Notifications
+from sqla_queue.connections.notifications import (
+    LISTENING_SETTINGS,
+    ListeningConnection,
+    Notification,
+)
 from sqla_queue.errors import DefinitionError
-from sqla_queue.events.mailbox import Mailbox
 from sqla_queue.worker.service import Service
+
+Wake = Callable[[], object]
+
+_OVERHEAD = 200
+"""Roughly the bytes that Python needs for a notification, besides its text."""
 
 _LONGEST_WAIT = 0.02
 """Also how long a new subscriber may have to wait for its LISTEN."""
 _PING_EVERY = 2.0
+
+
+class Mailbox:
+    """Never makes the listening thread wait: when it is full, it forgets and says so."""
+
+    def __init__(self, channels: Sequence[str], capacity: int) -> None:
+        self.channels = channels
+        self.is_closed = False
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._held: list[Notification] = []
+        self._size = 0
+        self._has_missed = False
+        self._waiting: set[Wake] = set()
+
+    def put(self, notifications: list[Notification]) -> None:
+        size = sum([len(each.payload) for each in notifications]) + _OVERHEAD * len(notifications)
+        with self._lock:
+            if self._held and self._size + size > self._capacity:
+                self._forget()
+            self._held += notifications
+            self._size += size
+            self._wake()
+
+    def report_gap(self) -> None:
+        with self._lock:
+            self._has_missed = True
+            self._wake()
+
+    def close(self) -> None:
+        with self._lock:
+            self.is_closed = True
+            self._forget()
+            self._wake()
+
+    def take(self) -> tuple[list[Notification], bool]:
+        """All that it holds, and whether anything may have been missed since the last take."""
+        with self._lock:
+            taken = self._held, self._has_missed
+            self._held, self._size, self._has_missed = [], 0, False
+        return taken
+
+    def wake_when_ready(self, wake: Wake) -> None:
+        with self._lock:
+            self._waiting.add(wake)
+            if self._held or self._has_missed or self.is_closed:
+                self._wake()
+
+    def stop_waking(self, wake: Wake) -> None:
+        with self._lock:
+            self._waiting.discard(wake)
+
+    def _forget(self) -> None:
+        self._held, self._size, self._has_missed = [], 0, True
+
+    def _wake(self) -> None:
+        while self._waiting:
+            self._waiting.pop()()
 
 
 class Hub(Service):
@@ -32,12 +101,11 @@ class Hub(Service):
     def __init__(self, engine: Engine) -> None:
         super().__init__([engine])
         self._engine = engine
-        self._link = self.links[engine]
+        self._connection = ListeningConnection(self.links[engine], ping_every=_PING_EVERY)
         self._members: set[Mailbox] = set()
         self._changes: deque[tuple[Mailbox, Future[None] | None]] = deque()
+        """Mailboxes to add, each with the future that its owner waits on, or to remove."""
         self._mailboxes: dict[str, set[Mailbox]] = {}
-        self._notifications: Notifications | None = None
-        self._ping_at = 0.0
 
     @classmethod
     def join(cls, engine: Engine, mailbox: Mailbox) -> tuple["Hub", Future[None]]:
@@ -68,20 +136,14 @@ class Hub(Service):
         self._connect()
 
     def step(self) -> float:
-        try:
-            notifications = self._notifications or self._reconnect()
+        with self._connection.closing_on_error():
+            if not self._connection.is_open:
+                self._reconnect()
             while self._changes:
-                self._change(notifications, *self._changes[0])
-                self._changes.popleft()
-            if arrived := notifications.wait(_LONGEST_WAIT):
+                self._change(*self._changes[0])
+                self._changes.popleft()  # only now, so that a change that failed is tried again
+            if arrived := self._connection.wait(_LONGEST_WAIT):
                 self._deliver(arrived)
-            if (now := time.monotonic()) >= self._ping_at:
-                self._ping_at = now + _PING_EVERY
-                self._link.ping()  # which shows each end that the other is still there
-        except Exception:
-            self._notifications = None
-            self._link.close()
-            raise
         return 0.0
 
     def _launch(self) -> None:
@@ -89,48 +151,44 @@ class Hub(Service):
         with suppress(Exception):  # `_dismiss` hands it to those who wait
             self.start()
 
-    def _connect(self) -> Notifications:
-        with self._link.bare() as connection:
-            if self._link.is_pooled:
-                raise DefinitionError(
-                    "This engine leads to a connection pooler, where LISTEN may hear nothing. "
-                    "Give listen() an engine that connects to PostgreSQL itself"
-                )
-            self._notifications = Notifications(connection, self._mailboxes)
-        self._ping_at = time.monotonic() + _PING_EVERY
-        # Only now, so that what a consumer reloads leaves no gap before the next event.
+    def _connect(self) -> None:
+        self._connection.open(self._mailboxes)
+        if self._connection.is_pooled:
+            raise DefinitionError(
+                "This engine leads to a connection pooler, where LISTEN may hear nothing. "
+                "Give listen() an engine that connects to PostgreSQL itself"
+            )
+        # A consumer reloads its state when it hears of a gap. Reporting the gap only after LISTEN
+        # means that no event can fall between that reload and the next notification.
         for mailbox in set().union(*self._mailboxes.values()):
             mailbox.report_gap()
-        return self._notifications
 
-    def _reconnect(self) -> Notifications:
+    def _reconnect(self) -> None:
         try:
-            return self._connect()
+            self._connect()
         except Exception as error:
             self._turn_away(error)
             raise
 
-    def _change(
-        self, notifications: Notifications, mailbox: Mailbox, listening: Future[None] | None
-    ) -> None:
-        if listening is not None and listening.done():  # it was turned away
-            return
-        with self._link.bare():
-            if listening is None:
-                self._remove(notifications, mailbox)
-                return
-            for channel in set(mailbox.channels).difference(self._mailboxes):
-                notifications.listen(channel)
+    def _change(self, mailbox: Mailbox, listening: Future[None] | None) -> None:
+        if listening is None:
+            self._remove(mailbox)
+        elif not listening.done():  # `_turn_away` may have failed it already
+            self._add(mailbox)
+            listening.set_result(None)
+
+    def _add(self, mailbox: Mailbox) -> None:
+        for channel in set(mailbox.channels).difference(self._mailboxes):
+            self._connection.listen(channel)
         for channel in mailbox.channels:
             self._mailboxes.setdefault(channel, set()).add(mailbox)
-        listening.set_result(None)
 
-    def _remove(self, notifications: Notifications, mailbox: Mailbox) -> None:
+    def _remove(self, mailbox: Mailbox) -> None:
         for channel in self._mailboxes.keys() & mailbox.channels:
             self._mailboxes[channel].discard(mailbox)
             if not self._mailboxes[channel]:
                 del self._mailboxes[channel]
-                notifications.unlisten(channel)
+                self._connection.unlisten(channel)
 
     def _deliver(self, arrived: list[Notification]) -> None:
         shares: defaultdict[Mailbox, list[Notification]] = defaultdict(list)

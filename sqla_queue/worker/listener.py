@@ -1,11 +1,14 @@
-"""The service that turns notifications into hints. Polling covers whatever it misses."""
+"""Wakes the worker when a job is enqueued or cancelled. Polling covers whatever it misses."""
 
-import time
 from collections.abc import Sequence
 
 from sqlalchemy import Engine
 
-from sqla_queue.connections.notifications import LISTENING_SETTINGS, Notifications
+from sqla_queue.connections.notifications import (
+    LISTENING_SETTINGS,
+    ListeningConnection,
+    Notification,
+)
 from sqla_queue.sql.hints import CANCELLED, channel
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.feed import Feed
@@ -22,58 +25,46 @@ class Listener(Service):
     link_settings = LISTENING_SETTINGS
 
     def __init__(
-        self, engine: Engine, feeds: Sequence[Feed], claimer: Claimer, leases: Leases
+        self, engine: Engine, consumers: Sequence[Feed], claimer: Claimer, leases: Leases
     ) -> None:
         super().__init__([engine])
-        self._link = self.links[engine]
-        self._feeds = feeds
+        self._connection = ListeningConnection(self.links[engine], ping_every=_PING_EVERY)
+        self._consumers = consumers
         self._claimer = claimer
         self._leases = leases
-        self._notifications: Notifications | None = None
-        self._ping_at = 0.0
 
     def step(self) -> float:
-        if self._link.is_pooled:
-            self._hint_all()  # which keeps polling from slowing down
+        if self._connection.is_pooled:
+            # Polling slows down while a queue is idle. With no notifications, it must not.
+            self._hint_all()
             return _POLL_EVERY
-        try:
-            if self._notifications is None:
-                self._listen()
+        with self._connection.closing_on_error():
+            if self._connection.is_open:
+                self._pass_on(self._connection.wait(_STOP_CHECK))
             else:
-                self._hear(self._notifications)
-        except Exception:
-            self._notifications = None
-            self._link.close()
-            raise
+                self._connect()
         return 0.0
 
-    def _listen(self) -> None:
-        with self._link.bare() as connection:
-            if not self._link.is_pooled:
-                channels = {channel(feed.columns) for feed in self._feeds}
-                self._notifications = Notifications(connection, channels)
-        if self._link.is_pooled:
-            self._link.close()
+    def _connect(self) -> None:
+        self._connection.open({channel(consumer.columns) for consumer in self._consumers})
+        if self._connection.is_pooled:
             logger.info(
                 "LISTEN does not work through a connection pooler, so this worker polls. "
                 "For instant wake-ups, give it a listen URL that leads straight to PostgreSQL"
             )
-        # For what was sent while nobody listened.
+        # Jobs may have been enqueued or cancelled while nobody was listening.
         self._hint_all()
         self._leases.renew_now()
 
-    def _hear(self, notifications: Notifications) -> None:
-        if (now := time.monotonic()) >= self._ping_at:
-            self._ping_at = now + _PING_EVERY
-            self._link.ping()
-        arrived = notifications.wait(_STOP_CHECK)
+    def _pass_on(self, arrived: list[Notification]) -> None:
         channels = {notification.channel for notification in arrived}
-        for feed in self._feeds:
-            if channel(feed.columns) in channels:
-                self._claimer.hint(feed)
+        for consumer in self._consumers:
+            if channel(consumer.columns) in channels:
+                self._claimer.hint(consumer)
+        # Renewing the leases is how the worker learns which of its jobs were cancelled.
         if any(notification.payload == CANCELLED for notification in arrived):
             self._leases.renew_now()
 
     def _hint_all(self) -> None:
-        for feed in self._feeds:
-            self._claimer.hint(feed)
+        for consumer in self._consumers:
+            self._claimer.hint(consumer)
