@@ -3,25 +3,43 @@
 No subscriber keeps a position in a log, so an event that commits late cannot be passed over.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection
+from sqlalchemy import (
+    CTE,
+    Boolean,
+    ColumnElement,
+    Connection,
+    SmallInteger,
+    Text,
+    and_,
+    bindparam,
+    case,
+    cast,
+    exists,
+    func,
+    insert,
+    select,
+    true,
+)
+from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec.arguments import Snapshot
-from sqla_queue.events import statements
 from sqla_queue.events.groups import Group
 from sqla_queue.operations.announce import announcement_of
 from sqla_queue.operations.buffer import Connect
-from sqla_queue.schema.columns import JobColumns
-
-_MOST_EVENTS = 5_000
-_MOST_BYTES = 4 * 1024 * 1024
+from sqla_queue.schema.columns import JobColumns, per_model
+from sqla_queue.sql.arrays import unnest
+from sqla_queue.sql.elements import constant, json_text, one_of
+from sqla_queue.sql.multirow import chunks, shared_parameters, shared_value
+from sqla_queue.sql.registry import Kind
+from sqla_queue.sql.typing import AnySelect
 
 
 @dataclass(frozen=True)
@@ -57,12 +75,12 @@ def _write(session: Session, connect: Connect, events: Sequence[NewEvent]) -> No
 def _deliver(connection: Connection, route: Route, events: list[NewEvent]) -> int:
     c = route.columns
     audience = {"topic": route.topic, "declared_json": _json(route.declared)}
-    shared = audience | {f"shared_{key}": value for key, value in route.values.items()}
+    shared = audience | shared_parameters(route.values)
 
     def insert(part: list[NewEvent], **only: str) -> int:
         keys = [each.key for each in part]
         keyed = any(key is not None for key in keys)
-        statement = statements.fan_out(c, tuple(route.values), keyed=keyed, one_group=bool(only))
+        statement = _insert_jobs(c, tuple(route.values), keyed=keyed, one_group=bool(only))
         arrays = {
             "events_payload": [each.event.payload().decode() for each in part],
             "events_headers": [each.headers and _json(each.headers) for each in part],
@@ -72,19 +90,81 @@ def _deliver(connection: Connection, route: Route, events: list[NewEvent]) -> in
         return count
 
     if not c.computes_defaults(beside=route.values):
-        return sum(map(insert, _chunks(events)))
-    tasks = connection.scalars(statements.audience(c), audience).all()
+        return sum(map(insert, chunks(events, lambda each: (1, len(each.event.encoded)))))
+    # One statement would call a column's Python default once for all its jobs, so each job gets
+    # a statement of its own.
+    tasks = connection.scalars(_audience(c), audience).all()
     return sum(insert([each], only_task=task) for each in events for task in tasks)
-
-
-def _chunks(events: list[NewEvent]) -> Iterator[list[NewEvent]]:
-    start = size = 0
-    for end, each in enumerate(events, 1):
-        size += len(each.event.encoded)
-        if end - start == _MOST_EVENTS or size >= _MOST_BYTES or end == len(events):
-            yield events[start:end]
-            start, size = end, 0
 
 
 def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+@per_model
+def _audience(c: JobColumns) -> AnySelect:
+    """The groups that get the events of `topic`.
+
+    Those are the registered ones, and any of `declared_json` that the registry has never heard
+    of. The publisher writes nothing there, so no business transaction waits for another.
+    """
+    entry = c.registry.c
+    registered = select(entry.data).where(
+        entry.kind == constant(Kind.GROUP),
+        _field(entry.data, "topic") == bindparam("topic", type_=Text),
+    )
+    declared = func.jsonb_array_elements(json_text("declared_json")).column_valued("declared")
+    is_known = exists().where(
+        one_of(entry.kind, [Kind.GROUP, Kind.REMOVED_GROUP]), entry.name == _field(declared, "task")
+    )
+    data = registered.union_all(select(declared).where(~is_known)).subquery("known").c.data
+    return select(
+        *(_field(data, name).label(name) for name in ("task", "queue", "lane_label")),
+        cast(_field(data, "priority"), SmallInteger).label("priority"),
+        cast(_field(data, "ordered"), Boolean).label("ordered"),
+    )
+
+
+@per_model
+def _insert_jobs(
+    c: JobColumns, shared: tuple[str, ...], *, keyed: bool, one_group: bool
+) -> AnySelect:
+    """A job for each event and group, with the `shared_*` values in the model's own columns."""
+    wanted = _audience(c)
+    if one_group:
+        wanted = wanted.where(wanted.selected_columns.task == bindparam("only_task", type_=Text))
+    groups, events = _materialized(wanted, "groups"), _events()
+    values: dict[str, Any] = {
+        name: groups.c[name] for name in ("task", "queue", "lane_label", "priority")
+    }
+    values |= {"payload": events.c.payload, "headers": events.c.headers}
+    values |= {key: shared_value(c.table.c[key]) for key in shared}
+    if keyed:
+        waits = and_(groups.c.ordered, events.c.key.is_not(None))
+        values |= {
+            "serial_key": case((waits, func.concat(groups.c.task, constant(":"), events.c.key))),
+            "status": case((waits, constant("waiting")), else_=constant("pending")),
+            "watched": waits,
+        }
+    rows = select(*values.values()).join_from(events, groups, true()).order_by(events.c.position)
+    jobs = insert(c.table).from_select(list(values), rows).returning(c.serial_key).cte("delivered")
+    count = select(func.count()).select_from(jobs)
+    if not keyed:
+        return count
+    keys = select(jobs.c.serial_key).where(jobs.c.serial_key.is_not(None)).distinct()
+    return count.add_cte(insert(c.signals).from_select(["serial_key"], keys).cte("signalled"))
+
+
+def _events() -> CTE:
+    given = unnest("events", {"payload": Text(), "headers": Text(), "key": Text()})
+    parsed = (cast(given.c[name], JSONB).label(name) for name in ("payload", "headers"))
+    return _materialized(select(*parsed, given.c.key, given.c.position), "parsed")
+
+
+def _materialized(rows: AnySelect, name: str) -> CTE:
+    """Worked out once, rather than for each job."""
+    return rows.cte(name).prefix_with("MATERIALIZED")
+
+
+def _field(data: ColumnElement[Any], name: str) -> ColumnElement[str]:
+    return data.op("->>", return_type=Text, precedence=8)(constant(name))

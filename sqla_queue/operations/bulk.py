@@ -17,10 +17,9 @@ from sqla_queue.operations.handles import JobBatch, JobHandle
 from sqla_queue.operations.sessions import connection_for
 from sqla_queue.operations.templates import JobTemplate
 from sqla_queue.sql import enqueue as enqueue_sql
+from sqla_queue.sql.multirow import MOST_BYTES, chunks, shared_parameters
 
 _FIRST_SLICE = 16
-_MOST_JOBS = 5_000
-_MOST_BYTES = 4 * 1024 * 1024
 
 Arguments = Mapping[str, object]
 
@@ -41,7 +40,7 @@ def enqueue_many(
     batch, parents = JobBatch(), template.parent_ids()
     inserted = array("q")
     try:
-        for chunk in _chunks(_slices(session, codec, calls, snapshot)):
+        for chunk in _payload_chunks(_slices(session, codec, calls, snapshot)):
             announcement = announcement_of(session, connection, c)
             if goes_singly:
                 jobs = _new_jobs(template, codec, chunk, headers)
@@ -85,22 +84,16 @@ def _slices(
             lines = b"".join(each.payload().replace(b"\n", b" ") + b"\n" for each in snapshots)
         yield len(some), lines
         seen += len(some)
-        size = max(1, min(size * 4, 1_000, _MOST_BYTES * len(some) // len(lines)))
+        size = max(1, min(size * 4, 1_000, MOST_BYTES * len(some) // len(lines)))
 
 
-def _chunks(slices: Iterable[tuple[int, bytes]]) -> Iterator[bytearray]:
+def _payload_chunks(slices: Iterable[tuple[int, bytes]]) -> Iterator[bytearray]:
     """The payloads of one statement each, with line breaks only between them."""
-    chunk, jobs = bytearray(), 0
-    for count, lines in slices:
-        chunk += lines
-        jobs += count
-        if jobs >= _MOST_JOBS or len(chunk) >= _MOST_BYTES:
-            del chunk[-1]
-            yield chunk
-            chunk, jobs = bytearray(), 0
-    if chunk:
-        del chunk[-1]
-        yield chunk
+    for chunk in chunks(slices, lambda each: (each[0], len(each[1]))):
+        payloads = bytearray().join(lines for _, lines in chunk)
+        chunk.clear()  # frees the slices before the statement runs
+        del payloads[-1]
+        yield payloads
 
 
 def _new_jobs(
@@ -128,7 +121,7 @@ def _insert_together(
     shared = {**template.values, **enqueue.waiting_for(parents)}
     if headers:
         shared["headers"] = headers
-    parameters = {f"shared_{key}": value for key, value in shared.items()}
+    parameters = shared_parameters(shared)
     parameters["payload_lines"] = payloads.decode()
     statement = enqueue_sql.insert_bulk(c, tuple(shared), notifies=announcement.take())
     first, last, listed, *_ = connection.execute(statement, parameters).one()

@@ -6,9 +6,7 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Double,
-    Enum,
     Insert,
-    String,
     Text,
     Update,
     bindparam,
@@ -31,6 +29,7 @@ from sqla_queue.sql.arrays import unnest
 from sqla_queue.sql.elements import NOW, Values, constant, from_now, json_text, update_queue
 from sqla_queue.sql.finish import after_leaving, flow_columns
 from sqla_queue.sql.keys import key_types, labelled_keys, same_row
+from sqla_queue.sql.multirow import shared_value
 from sqla_queue.sql.typing import AnySelect
 
 _DUE = from_now(bindparam("delay_seconds", type_=Double))
@@ -61,11 +60,7 @@ def insert_bulk(c: JobColumns, shared: tuple[str, ...], *, notifies: bool) -> An
         if key == "delay_seconds":
             values["run_at"] = from_now(bindparam(f"shared_{key}", type_=Double))
         else:
-            type_ = c.table.c[key].type
-            # A cast to VARCHAR(n) would cut text that is too long, where an assignment refuses it.
-            is_text = isinstance(type_, String) and not isinstance(type_, Enum)
-            value = bindparam(f"shared_{key}", type_=Text if is_text else type_)
-            values[key] = cast(value, Text if is_text else type_)
+            values[key] = shared_value(c.table.c[key])
     inserted = insert(c.table).from_select(list(values), select(*values.values())).returning(c.id)
     new_id = inserted.cte("_inserted").c.id
     first, last = func.min(new_id), func.max(new_id)

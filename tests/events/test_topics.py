@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import String, text
+from sqlalchemy.exc import DataError
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from sqla_queue import (
@@ -322,6 +323,23 @@ def test_required_columns_are_asked_for_and_computed_defaults_differ(app):
         emit(app, topic, 1)
     emit(app, topic, 1, 2, columns={"tenant": "x"})
     assert app.sql("SELECT count(DISTINCT public_id) FROM strict") == [4]
+
+
+def test_text_that_is_too_long_for_its_column_is_not_cut(app):
+    class Base(DeclarativeBase):
+        pass
+
+    class Regional(JobMixin, Base):
+        __tablename__ = "regional"
+        region: Mapped[str] = mapped_column(String(3))
+
+    Base.metadata.create_all(app.engine)
+    topic = JobQueue(Regional, app.engine).topic("order.paid", OrderPaid)
+    subscribe(topic, "mail")
+    emit(app, topic, 1, columns={"region": "usa"})
+    with pytest.raises(DataError, match="too long"):
+        emit(app, topic, 2, columns={"region": "europe"})
+    assert app.sql("SELECT region FROM regional") == ["usa"]
 
 
 @pytest.mark.parametrize(
