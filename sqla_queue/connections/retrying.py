@@ -10,6 +10,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_e
 
 from sqla_queue.errors import QueueError
 from sqla_queue.operations.sqlstate import is_about_availability, is_about_locks, sqlstate
+from sqla_queue.passwords import without_credentials
 
 logger = logging.getLogger("sqla_queue.worker")
 
@@ -20,8 +21,6 @@ _REFUSED_LOGIN = re.compile(
     r'authentication failed|no password supplied|" does not exist|pg_hba\.conf'
     r"|not permitted to log in|permission denied for database"
 )
-# A URL's credentials, or what is left of them in a host's name after an unescaped @.
-_CREDENTIALS = re.compile(r"""(?<![^\s'"])[^\s'"]+@""")
 
 
 def is_transient(error: BaseException) -> bool:
@@ -38,7 +37,7 @@ def brief(error: BaseException) -> str:
     """The first line of an error, with no statement, parameters or credentials."""
     original = error.orig if isinstance(error, DBAPIError) else error
     line = str(original).strip().partition("\n")[0] or type(original).__name__
-    return _CREDENTIALS.sub("***@", line)
+    return without_credentials(line)
 
 
 def _is_mendable(error: BaseException) -> bool:

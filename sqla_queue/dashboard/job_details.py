@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from sqla_queue.dashboard.job_text import HIDDEN, is_secret
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.monitoring.states import CANCEL, JOB_CHANGES, job_state
 from sqla_queue.operations.reading.filters import SCHEDULED, own_columns
 from sqla_queue.operations.records import JobRecord
+from sqla_queue.passwords import HIDDEN, is_secret
 
 
 class Progress(msgspec.Struct):

@@ -8,30 +8,20 @@ from typing import Any
 from markupsafe import Markup, escape
 
 from sqla_queue.monitoring.formatting import printable
-from sqla_queue.passwords import SPARE_LENGTH, without_passwords
+from sqla_queue.passwords import HIDDEN, is_secret, masked_start
 
-HIDDEN = "***"
 _LONGEST = 50_000
 _DEEPEST = 30
-_SECRET_NAME = re.compile(
-    r"password|passwd|passphrase|secret|credential|authorization|cookie"
-    r"|(api|access|private)[-_]?key|token$",
-    re.IGNORECASE,
-)
 _JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*"(:)?|-?\d[\d.eE+-]*|\b(?:true|false|null)\b)')
-
-
-def is_secret(name: object) -> bool:
-    return _SECRET_NAME.search(str(name)) is not None
 
 
 def line(value: object, longest: int = 300) -> str:
     """One line, with control characters and marks that reverse the text spelled out."""
-    return printable(_shortened(value, longest))
+    return printable(masked_start(str(value), longest))
 
 
 def block(value: object) -> str:
-    return printable(_shortened(str(value).rstrip(), _LONGEST), multiline=True)
+    return printable(masked_start(str(value).rstrip(), _LONGEST), multiline=True)
 
 
 def summary(values: object) -> str:
@@ -51,11 +41,6 @@ def highlighted(value: object) -> Markup:
         parts.append(Markup('<span class="toned {}">{}</span>').format(tone, token[1]))
         end = token.end()
     return Markup().join([*parts, escape(text[end:])])
-
-
-def _shortened(value: object, longest: int) -> str:
-    text = without_passwords(str(value)[: longest + SPARE_LENGTH])
-    return text if len(text) <= longest else f"{text[:longest]}…"
 
 
 def _json(value: object, indent: int | None = None) -> str:

@@ -6,11 +6,11 @@ from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
 
-from sqla_queue.dashboard.job_text import is_secret
 from sqla_queue.errors import ArgumentError
 from sqla_queue.monitoring.states import JOB_CHANGES
 from sqla_queue.operations.reading import filters
 from sqla_queue.operations.reading.filters import TEXT_FIELDS, JobFilter, Search
+from sqla_queue.passwords import is_secret
 from sqla_queue.schema.columns import QueueColumns
 
 

@@ -2,23 +2,29 @@
 
 from collections.abc import Iterable
 from typing import Any
-from uuid import UUID
 
-from sqlalchemy import BigInteger, Column, Enum, Integer, SmallInteger, String, Uuid, select, tuple_
+from sqlalchemy import (
+    Column,
+    Enum,
+    Integer,
+    String,
+    Uuid,
+    inspect,
+    select,
+    tuple_,
+)
 from sqlalchemy.orm import Session
-from sqlalchemy.orm.attributes import instance_state
 
 from sqla_queue.codec import jsonb
 from sqla_queue.errors import ArgumentError
 from sqla_queue.operations.handles import JobHandle
+from sqla_queue.operations.reading.parsing import is_in_range, value_from_text
 from sqla_queue.operations.records import JobRecord
 from sqla_queue.schema.columns import Key, QueueColumns
 from sqla_queue.sql.arrays import unnest
 from sqla_queue.sql.elements import Condition
 from sqla_queue.sql.filters import as_condition
 from sqla_queue.sql.keys import key_parameters, key_types, same_row
-
-_BITS = {BigInteger: 64, SmallInteger: 16, Integer: 32}
 
 
 def autoflush(session: Session) -> None:
@@ -59,34 +65,31 @@ def _key(c: QueueColumns, job: Any) -> Key:
     if isinstance(job, JobHandle | JobRecord):
         job = job.id
     elif isinstance(job, c.mapper.class_):
-        job = instance_state(job).identity
+        job = inspect(job).identity
     if job is None:
         raise ArgumentError("The job has no id yet, or was rolled back: flush or commit it first")
     key = job if isinstance(job, tuple) else (job,)
     if len(key) != len(c.keys):
         names = ", ".join(column.name for column in c.keys)
         raise ArgumentError(f"A row of {c.table.name} is named by ({names}), not by {job!r:.80}")
-    return tuple(map(_fitted, c.keys, key))
+    return tuple(map(_checked_part, c.keys, key))
 
 
-def _fitted(column: Column[Any], value: Any) -> Any:
+def _checked_part(column: Column[Any], value: Any) -> Any:
     """Takes a key as text, and refuses one that would make the server end the transaction."""
     type_ = column.type
     try:
+        if isinstance(type_, Uuid) or (isinstance(type_, Integer) and isinstance(value, str)):
+            return value_from_text(column, str(value))
         if isinstance(type_, Integer):
-            bits = next(bits for kind, bits in _BITS.items() if isinstance(type_, kind))
-            value = int(value) if isinstance(value, str) else value
-            fits = type(value) is int and -(2 ** (bits - 1)) <= value < 2 ** (bits - 1)
-        elif isinstance(type_, Uuid):
-            parsed = UUID(str(value).strip())
-            value, fits = parsed if type_.as_uuid else str(parsed), True
+            fits = type(value) is int and is_in_range(type_, value)
         elif isinstance(type_, String) and not isinstance(type_, Enum):
             # A cast would cut a longer one short, and so name another row.
             fits = isinstance(value, str) and len(value) <= (type_.length or len(value))
             fits = fits and jsonb.is_storable_text(value)
         else:
             fits = True
-    except ValueError:
+    except ArgumentError:
         fits = False
     if not fits:
         raise ArgumentError(

@@ -102,6 +102,10 @@ def test_password_with_an_unescaped_at_sign_stays_out_of_the_log():
     assert brief(error) == "failed to resolve host '***@db': Name or service not known"
 
 
+def test_password_in_a_connection_string_stays_out_of_the_log():
+    assert brief(OSError("bad dsn: host=db password=hunter2")) == "bad dsn: host=db password=***"
+
+
 def test_kept_statements_outlast_a_rollback_and_fail_like_any_other(with_link):
     c, quotient = columns_of(Job), select(constant(6) // bindparam("divisor", type_=Integer))
 

@@ -82,13 +82,18 @@ def value_from_text(column: Column[Any], typed: str) -> Any:
         value = read(typed.strip())
     except (ValueError, KeyError, ArithmeticError):
         raise ArgumentError(f"{column.name} takes {expected}, not {typed!r:.80}") from None
-    if isinstance(type_, Integer) and isinstance(value, int) and abs(value) >= _bound(type_):
+    if isinstance(type_, Integer) and isinstance(value, int) and not is_in_range(type_, value):
         raise ArgumentError(f"{typed:.80} is out of range for {column.name}")
     if isinstance(type_, Uuid) and not type_.as_uuid:
         return str(value)
     if isinstance(value, datetime) and not value.tzinfo and getattr(type_, "timezone", False):
         return value.replace(tzinfo=UTC)
     return value
+
+
+def is_in_range(type_: Integer, value: int) -> bool:
+    bits = 63 if isinstance(type_, BigInteger) else 15 if isinstance(type_, SmallInteger) else 31
+    return -(1 << bits) <= value < 1 << bits
 
 
 def key_from_text(c: QueueColumns, typed: str) -> Key:
@@ -127,11 +132,6 @@ def _python_type(type_: TypeEngine[Any]) -> type | None:
         return None if type_.python_type is object else type_.python_type
     except NotImplementedError:
         return None
-
-
-def _bound(type_: Integer) -> int:
-    bits = 63 if isinstance(type_, BigInteger) else 15 if isinstance(type_, SmallInteger) else 31
-    return 1 << bits
 
 
 def _member(column: Column[Any], type_: Enum, typed: str) -> Any:
