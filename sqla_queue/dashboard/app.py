@@ -13,13 +13,11 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from sqla_queue.dashboard.access import Access, Authorize, ReadOnly
 from sqla_queue.dashboard.changes import CHANGES
-from sqla_queue.dashboard.guard import Guard
+from sqla_queue.dashboard.guard import Access, Authorize, Guard, ReadOnly
 from sqla_queue.dashboard.pages import PAGES
 from sqla_queue.dashboard.rendering import render
-from sqla_queue.dashboard.sources import Queues, sources_of
-from sqla_queue.dashboard.visit import Visit
+from sqla_queue.dashboard.visit import Queues, Visit, sources_of
 from sqla_queue.errors import ArgumentError, JobNotFound, QueueError
 from sqla_queue.monitoring.formatting import describe_error
 

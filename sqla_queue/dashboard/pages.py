@@ -8,7 +8,7 @@ from heapq import nlargest
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from sqla_queue.dashboard import trends
+from sqla_queue.dashboard import charts
 from sqla_queue.dashboard.rendering import render
 from sqla_queue.dashboard.search import UrlSearch, column_names
 from sqla_queue.dashboard.visit import Visit
@@ -31,7 +31,7 @@ def overview(visit: Visit) -> Response:
     def chart() -> tuple[float, Activity]:
         with visit.brief_session() as session:
             activity_over = partial(visit.queue.activity, session, queue=queue, task=task)
-            return trends.read(visit.query.get("period", ""), activity_over)
+            return charts.read_activity(visit.query.get("period", ""), activity_over)
 
     # Side by side. Neither holds a connection while it waits for the other.
     with ThreadPoolExecutor(1) as thread, visit.brief_session() as session:
@@ -45,9 +45,9 @@ def overview(visit: Visit) -> Response:
         overview=now,
         listed=sorted(fullest, key=lambda each: each.queue),
         all_paused=ALL_QUEUES in now.paused,
-        trends=trends.of(activity),
+        trends=charts.trends(activity),
         activity=activity,
-        periods=trends.PERIODS,
+        periods=charts.PERIODS,
         period=period,
         charted={"queue": queue, "task": task},
     )
@@ -61,7 +61,7 @@ def jobs(visit: Visit) -> Response:
         found = queue.find(visit.session, limit=PAGE_SIZE, cursor=cursor, **wanted)
     except ArgumentError as error:  # shown beside the form, where it can be mended
         problem = str(error)
-    tasks = queue.tasks if isinstance(queue, JobQueue) else {}
+    tasks = visit.source.job_queue.tasks if visit.source.job_queue else {}
     response = render(
         visit,
         "jobs",
@@ -87,9 +87,9 @@ def job(visit: Visit) -> Response:
             f"{visit.source.name} has no job {typed:.80}. "
             "It may have been discarded, or be older than the history that is kept"
         )
-    links = visit.queue.dependencies(visit.session, key)
+    related = visit.queue.dependencies(visit.session, key)
     is_paused = not {record.queue, ALL_QUEUES}.isdisjoint(visit.queue.paused(visit.session))
-    return render(visit, "job", job=record, links=links, is_paused=is_paused)
+    return render(visit, "job", job=record, related=related, is_paused=is_paused)
 
 
 def dead(visit: Visit) -> Response:
@@ -119,9 +119,9 @@ def doctor(visit: Visit) -> Response:
 
 
 def _job_queue(visit: Visit) -> JobQueue:
-    if not isinstance(visit.queue, JobQueue):
+    if visit.source.job_queue is None:
         raise HTTPException(404, "Only a JobQueue has schedules and topics")
-    return visit.queue
+    return visit.source.job_queue
 
 
 PAGES: dict[str, Callable[[Visit], Response]] = {

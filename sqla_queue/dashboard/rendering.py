@@ -7,7 +7,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.responses import HTMLResponse
 
-from sqla_queue.dashboard import job_details, job_text, notices
+from sqla_queue.dashboard import job_details, notices
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.monitoring import formatting, states
 from sqla_queue.operations.reading.parsing import key_as_text
@@ -21,11 +21,11 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.filters |= {
-    "line": job_text.line,
+    "line": job_details.line,
     "first_line": formatting.first_line,
-    "block": job_text.block,
-    "summary": job_text.summary,
-    "highlighted": job_text.highlighted,
+    "block": job_details.block,
+    "summary": job_details.summary,
+    "highlighted": job_details.highlighted,
     "number": formatting.format_count,
     "counted": formatting.counted,
     "duration": formatting.format_duration,

@@ -20,7 +20,7 @@ from starlette.routing import Mount, Route
 from sqla_queue.dashboard.app import Dashboard
 from sqla_queue.dashboard.csrf import is_same
 from sqla_queue.dashboard.guard import refuse, set_cookie
-from sqla_queue.dashboard.sources import Queues
+from sqla_queue.dashboard.visit import Queues
 from sqla_queue.errors import ArgumentError, QueueError
 
 DEFAULT_PORT = 8321

@@ -1,10 +1,12 @@
-"""One request for one queue: who asks, where the other pages are, and a session to answer from."""
+"""The queues that a dashboard shows, and one request for a page of one of them."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from itertools import count
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -12,13 +14,58 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.dashboard.sources import Source
+from sqla_queue.errors import DefinitionError
 from sqla_queue.monitoring.sessions import database_time, open_session
 from sqla_queue.operations.reading.parsing import key_as_text
 from sqla_queue.operations.settings import configure
+from sqla_queue.queue import JobQueue
+from sqla_queue.schema.columns import QueueColumns, columns_of
 from sqla_queue.session import QueueSession
 
+Queues = BaseQueue | Iterable[BaseQueue] | Mapping[str, BaseQueue]
+"""One queue, several, or several by the names to show them under."""
+
 _PASSING = ("token", "did", "count")
+
+
+@dataclass(frozen=True)
+class Source:
+    slug: str
+    name: str
+    queue: BaseQueue
+
+    @property
+    def columns(self) -> QueueColumns:
+        return columns_of(self.queue.model)
+
+    @property
+    def job_queue(self) -> JobQueue | None:
+        """Only a `JobQueue` has tasks, named queues, schedules and topics."""
+        return self.queue if isinstance(self.queue, JobQueue) else None
+
+    @property
+    def has_tasks(self) -> bool:
+        return self.job_queue is not None
+
+
+def sources_of(queues: Queues) -> dict[str, Source]:
+    sources: dict[str, Source] = {}
+    for name, queue in _named(queues):
+        stem = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-") or "queue"
+        endings = ("" if number == 1 else f"-{number}" for number in count(1))
+        ending = next(ending for ending in endings if stem + ending not in sources)
+        sources[stem + ending] = Source(stem + ending, name + ending, queue)
+    return sources
+
+
+def _named(queues: Queues) -> list[tuple[str, BaseQueue]]:
+    given = queues.values() if isinstance(queues, Mapping) else queues
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not listed or not all(isinstance(queue, BaseQueue) for queue in listed):
+        raise DefinitionError("The dashboard takes a JobQueue or a RowQueue, or a list of them")
+    if isinstance(queues, Mapping):
+        return [(str(name), queue) for name, queue in queues.items()]
+    return [(queue.table.fullname, queue) for queue in dict.fromkeys(listed)]
 
 
 @dataclass(frozen=True)

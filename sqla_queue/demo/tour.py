@@ -18,7 +18,7 @@ from sqla_queue.schema import JobColumns, columns_of
 
 ORDERS = 150
 _SLOW_BANK, _BAD_ADDRESS = 7, 12  # the two customers for whom something goes wrong
-_PATIENCE = 120
+_TIMEOUT = 120
 _REFRESH = 0.1
 
 
@@ -82,7 +82,7 @@ class Tour:
 
     def _work(self) -> None:
         self._heading("A worker charges each card, then sends the receipt and ships")
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         with self._progress() as progress, self._jobs.worker():
             bars = {name: progress.add_task(name) for name in ("payments", "mail", "warehouse")}
             while True:
@@ -92,7 +92,7 @@ class Tour:
                 if finished == totals:
                     return
                 if time.monotonic() > deadline:
-                    raise QueueError(f"The demo's jobs did not finish within {_PATIENCE} seconds")
+                    raise QueueError(f"The demo's jobs did not finish within {_TIMEOUT} seconds")
                 time.sleep(_REFRESH)
 
     def _show_retry(self) -> None:

@@ -8,7 +8,7 @@ from alembic.operations.ops import AlterColumnOp, CreateTableOp, ModifyTableOps,
 from alembic.util import DispatchPriority
 from sqlalchemy import Column, Table
 
-from sqla_queue.migration import column_types, defaults, indexes, online, partitions, storage
+from sqla_queue.migration import columns, indexes, online, storage
 from sqla_queue.migration.catalog import Catalog
 from sqla_queue.migration.tables import declared_tables, queue_tables
 from sqla_queue.schema.companions import ROLE
@@ -63,7 +63,7 @@ def _compare_column(
     wanted: Column[Any],
 ) -> None:
     if ROLE in wanted.table.info:
-        defaults.compare(Catalog(context), change, found, wanted)
+        columns.compare_default(Catalog(context), change, found, wanted)
         change.kw.pop("autoincrement", None)  # means nothing to PostgreSQL, and draws a warning
 
 
@@ -81,8 +81,8 @@ def _complete_revision(context: AutogenContext, upgrade: UpgradeOps, _: set[str 
     tables = queue_tables(context, upgrade)
     for table in tables:
         # Each goes right after the table's creation, so the partition comes last and inherits.
-        partitions.complete(catalog, upgrade, table)
-        storage.complete(catalog, upgrade, table)
-    column_types.complete(context, upgrade, tables)
+        storage.complete_partitions(catalog, upgrade, table)
+        storage.complete_settings(catalog, upgrade, table)
+    columns.complete_types(context, upgrade, tables)
     for table in tables:
         online.rearrange(catalog, upgrade, table)

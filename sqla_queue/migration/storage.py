@@ -1,16 +1,37 @@
-"""Storage settings, which Alembic neither writes nor compares."""
+"""History's partitioning and the tables' storage settings, which Alembic leaves out."""
 
-from alembic.operations.ops import UpgradeOps
+from alembic.operations.ops import DropTableOp, UpgradeOps
 
 from sqla_queue.migration.catalog import Catalog
 from sqla_queue.migration.steps import PREPARER, Step, after_creating, execute
 from sqla_queue.migration.tables import QueueTable
-from sqla_queue.schema.storage import HOLD_PAYLOADS, CompressPayloads, SetStorage, storage_settings
+from sqla_queue.schema.storage import (
+    HOLD_PAYLOADS,
+    CompressPayloads,
+    CreateDefaultPartition,
+    SetStorage,
+    default_partition_name,
+    storage_settings,
+)
 
 _BOOLEANS = {"on": "true", "yes": "true", "off": "false", "no": "false"}
 
 
-def complete(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:
+def complete_partitions(catalog: Catalog, upgrade: UpgradeOps, history: QueueTable) -> None:
+    if history.role != "history":
+        return
+    table = history.table
+    create_default = execute(CreateDefaultPartition(table))
+    if history.drop:  # reflection doesn't see partitioning, and the downgrade needs it
+        history.drop.table_kw["postgresql_partition_by"] = catalog.partition_key(table)
+    if history.create or history.drop:
+        after_creating(upgrade, history, create_default)
+    elif catalog.lacks_default_partition(table):
+        drop_default = DropTableOp(default_partition_name(table), schema=table.schema)
+        upgrade.ops.append(Step([create_default], [drop_default]))
+
+
+def complete_settings(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:
     table = queue_table.table
     if queue_table.drop:  # only 2.1 reflects them, and only 2.1 could run such a downgrade
         queue_table.drop.table_kw.pop("postgresql_with", None)
@@ -20,10 +41,10 @@ def complete(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> 
         if queue_table.role in HOLD_PAYLOADS:
             after_creating(upgrade, queue_table, execute(CompressPayloads(table)))
     elif queue_table.is_declared:
-        _compare(catalog, upgrade, queue_table)
+        _compare_settings(catalog, upgrade, queue_table)
 
 
-def _compare(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:
+def _compare_settings(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:
     """A setting that neither the library nor the model names is the administrator's, and stays."""
     table = queue_table.table
     own = table.dialect_kwargs.get("postgresql_with") if queue_table.role == "jobs" else None

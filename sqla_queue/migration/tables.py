@@ -65,7 +65,7 @@ def queue_tables(context: AutogenContext, upgrade: UpgradeOps) -> list[QueueTabl
     ]
     tables = {
         key(each.table.schema, each.table.name): each
-        for each in (*_abandoned(context, upgrade), *declared)
+        for each in (*_of_removed_queues(context, upgrade), *declared)
     }
     for operation in upgrade.ops:
         if not isinstance(operation, CreateTableOp | DropTableOp | ModifyTableOps):
@@ -81,7 +81,7 @@ def queue_tables(context: AutogenContext, upgrade: UpgradeOps) -> list[QueueTabl
     return list(tables.values())
 
 
-def _abandoned(context: AutogenContext, upgrade: UpgradeOps) -> Iterator[QueueTable]:
+def _of_removed_queues(context: AutogenContext, upgrade: UpgradeOps) -> Iterator[QueueTable]:
     """The tables of each queue whose registry the revision drops."""
     for drop in upgrade.ops:
         if not isinstance(drop, DropTableOp) or _REGISTRY_COLUMNS - {*drop.to_table().c.keys()}:

@@ -39,7 +39,7 @@ MEANINGS = {
 }
 
 # Within Prometheus's usual ten seconds, so that a locked table shows as `up` 0.
-_PATIENCE = {"statement_timeout": "5s"}
+_SETTINGS = {"statement_timeout": "5s"}
 
 
 class Measurement(NamedTuple):
@@ -50,7 +50,7 @@ class Measurement(NamedTuple):
 
 def read(queue: BaseQueue) -> list[Measurement]:
     with open_session(queue) as session:
-        configure(session.connection(), _PATIENCE, local=True)
+        configure(session.connection(), _SETTINGS, local=True)
         return [
             *_depths(session, queue),
             *_workers(session, queue),

@@ -1,13 +1,17 @@
-"""Jobs that wait too long, found from the front of each lane, however long the lanes are."""
+"""Why jobs wait: too few workers, unknown tasks, expired leases or a locked table.
+
+Waiting jobs are found from the front of each lane, so a long backlog costs no more to check.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from sqlalchemy import CTE, func, select, true
+from sqlalchemy import CTE, func, select, text, true
 
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import format_duration
 from sqla_queue.monitoring.states import works_queue
+from sqla_queue.operations.catalog import locate
 from sqla_queue.operations.planner import CLAIM_PLANS
 from sqla_queue.operations.settings import configure
 from sqla_queue.schema.columns import JobColumns, QueueColumns
@@ -20,6 +24,15 @@ _MOST_LANES = 2_000
 _MOST_ROWS = 10_000
 _ROWS_PER_LANE = 1_000
 _LONG_LAPSED = 60
+
+# Maintenance takes such locks too, but not for this long.
+_LONG_LOCK = 1.5
+_TABLE_LOCKS = text("""
+SELECT virtualtransaction, pid, relation::bigint
+FROM pg_locks JOIN pg_database d ON d.oid = database
+WHERE datname = current_database() AND granted AND pid IS DISTINCT FROM pg_backend_pid()
+  AND relation::bigint = ANY(CAST(:tables AS bigint[]))
+  AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')""")
 
 
 def waiting(exam: Examination) -> None:
@@ -142,3 +155,22 @@ def _wait(lane: AnyRow) -> str:
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+
+
+def table_locks(exam: Examination) -> None:
+    connection, c = exam.connection, exam.columns
+    names = {locate(connection, table).oid: table.name for table in c.tables}
+    tables = {"tables": list(names)}
+    if not (before := set(connection.execute(_TABLE_LOCKS, tables))):
+        return
+    connection.execute(select(func.pg_sleep(_LONG_LOCK)))
+    for _, pid, table in before.intersection(connection.execute(_TABLE_LOCKS, tables)):
+        locker = f"backend {pid}" if pid else "a prepared transaction"
+        exam.add_finding(
+            "table_locked",
+            f"Nothing can be written to {names[table]}, which {locker} has locked",
+            f"Let it finish, or end it with SELECT pg_terminate_backend({pid})"
+            if pid
+            else "Find it in pg_prepared_xacts, and commit it or roll it back",
+            critical=True,
+        )

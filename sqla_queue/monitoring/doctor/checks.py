@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.errors import SchemaError
-from sqla_queue.monitoring.doctor import backlog, history, locks, schema, signs, vacuum
+from sqla_queue.monitoring.doctor import backlog, history, schema, signs, vacuum
 from sqla_queue.monitoring.doctor.examination import Examination, Thresholds
 from sqla_queue.monitoring.doctor.results import Diagnosis, Severity
 from sqla_queue.monitoring.formatting import describe_error
@@ -17,10 +17,10 @@ from sqla_queue.operations.settings import configure
 from sqla_queue.operations.transactions import in_transaction
 from sqla_queue.schema import columns_of
 
-_PATIENCE = 2.0
+_TIMEOUT = 2.0
 _CHECKS: dict[str, Callable[[Examination], None]] = {
     "the schema": schema.drift,
-    "locks": locks.blockers,
+    "locks": backlog.table_locks,
     "dead tuples": signs.dead_tuples,
     "WAL": signs.wal,
     "connections": signs.connections,
@@ -46,7 +46,7 @@ def diagnose(session: Session, queue: BaseQueue, thresholds: Thresholds | None =
             # Rolling back ends the check's locks and settings, and spares the caller its errors.
             savepoint = connection.begin_nested()
             try:
-                limit_waits(connection, _PATIENCE)
+                limit_waits(connection, _TIMEOUT)
                 configure(connection, {"jit": "off"}, local=True)
                 check(exam)
             except (DBAPIError, SchemaError) as error:

@@ -30,13 +30,13 @@ def horizon(exam: Examination) -> None:
         exam.cannot_see("The age of other roles' transactions needs GRANT pg_monitor to this role")
     if exam.tuples.dead < _HARMFUL_DEAD:
         return
-    for holder in found:
-        if _is_old(exam, holder):
+    for blocker in found:
+        if _is_old(exam, blocker):
             exam.add_finding(
                 "vacuum_held_back",
-                f"Vacuum is held back by {_describe(exam, holder)}. "
+                f"Vacuum is held back by {_describe(exam, blocker)}. "
                 f"{exam.table.name} has {exam.tuples.dead:,} dead tuples",
-                _remedy(holder),
+                _remedy(blocker),
             )
 
 
@@ -83,49 +83,55 @@ def bloated(exam: Examination) -> None:
             )
 
 
-def _held_for(exam: Examination, holder: Holder) -> float | None:
+def _held_for(exam: Examination, blocker: Holder) -> float | None:
     """Where the server doesn't say, it is at least as old as the first sample that came after."""
-    if holder.seconds is not None:
-        return holder.seconds
-    needed = exam.present.next_transaction - holder.transactions
+    if blocker.seconds is not None:
+        return blocker.seconds
+    needed = exam.present.next_transaction - blocker.transactions
     later = (each for each in exam.earlier if each.next_transaction > needed)
     return next((exam.present.at - each.at for each in later), None)
 
 
-def _is_old(exam: Examination, holder: Holder) -> bool:
-    seconds, vacuumed_at = _held_for(exam, holder) or 0, exam.tuples.vacuumed_at
+def _is_old(exam: Examination, blocker: Holder) -> bool:
+    seconds, vacuumed_at = _held_for(exam, blocker) or 0, exam.tuples.vacuumed_at
     # It has sat idle through a vacuum, and the dead tuples are still there.
     has_foiled_vacuum = (
-        holder.state == "idle in transaction"
+        blocker.state == "idle in transaction"
         and vacuumed_at is not None
         and exam.present.at - vacuumed_at.timestamp() < seconds
     )
     return (
         seconds >= exam.thresholds.max_snapshot_age
-        or holder.transactions >= _FAR_BEHIND
-        or holder.state == "inactive"
+        or blocker.transactions >= _FAR_BEHIND
+        or blocker.state == "inactive"
         or has_foiled_vacuum
     )
 
 
-def _describe(exam: Examination, holder: Holder) -> str:
-    name = f"{holder.kind} {holder.name}"
-    if holder.kind == "standby":
-        name = f"standby {holder.application} (sender {holder.name})"
-    details = [holder.user, holder.application if holder.kind == "backend" else None, holder.state]
-    if seconds := _held_for(exam, holder):
-        details.append(f"{'at least ' if holder.seconds is None else ''}{format_duration(seconds)}")
-    details.append(f"{holder.transactions:,} transactions behind")
+def _describe(exam: Examination, blocker: Holder) -> str:
+    name = f"{blocker.kind} {blocker.name}"
+    if blocker.kind == "standby":
+        name = f"standby {blocker.application} (sender {blocker.name})"
+    details = [
+        blocker.user,
+        blocker.application if blocker.kind == "backend" else None,
+        blocker.state,
+    ]
+    if seconds := _held_for(exam, blocker):
+        details.append(
+            f"{'at least ' if blocker.seconds is None else ''}{format_duration(seconds)}"
+        )
+    details.append(f"{blocker.transactions:,} transactions behind")
     return f"{name} ({', '.join(filter(None, details))})"
 
 
-def _remedy(holder: Holder) -> str:
-    name = "'" + holder.name.replace("'", "''") + "'"
+def _remedy(blocker: Holder) -> str:
+    name = "'" + blocker.name.replace("'", "''") + "'"
     return {
         "backend": "End its transaction, if need be with "
-        f"SELECT pg_terminate_backend({holder.name}), and set idle_in_transaction_session_timeout",
+        f"SELECT pg_terminate_backend({blocker.name}), and set idle_in_transaction_session_timeout",
         "standby": "End the long query on that standby, or turn its hot_standby_feedback off",
         "slot": "End the long query on the slot's standby. If the standby is gone, run "
         f"SELECT pg_drop_replication_slot({name})",
         "prepared transaction": f"Settle it with COMMIT PREPARED or ROLLBACK PREPARED {name}",
-    }[holder.kind]
+    }[blocker.kind]

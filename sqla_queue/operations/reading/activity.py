@@ -9,6 +9,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     DateTime,
+    FromClause,
     Integer,
     Table,
     Text,
@@ -18,14 +19,13 @@ from sqlalchemy import (
     select,
     true,
 )
-from sqlalchemy.sql.selectable import FromClause
 
 from sqla_queue.errors import ArgumentError
 from sqla_queue.operations.planner import FRESH_PLANS, steered
 from sqla_queue.operations.reading import depths, filters, sampling
 from sqla_queue.operations.reading.filters import JobFilter
 from sqla_queue.operations.reading.sampling import BlockSample
-from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.sql.elements import NOW, constant, epoch, one_of
 from sqla_queue.sql.typing import AnySelect
 
@@ -70,12 +70,12 @@ def activity(
     now = connection.execute(select(NOW)).scalar_one().timestamp()
     chart = _Chart(connection, c, wanted, now - period, period / buckets, buckets)
     live = sampling.sample_of(connection, c.table, whole_up_to=READ_WHOLE_UP_TO)
-    if isinstance(c, JobColumns):
-        recent = _recent_blocks(connection, c.history, chart.since)
-        chart.add_finished(c.history, recent)
-        chart.add_failures(c.history, recent)
-    else:
+    if (finished := filters.finished_table(c)) is c.table:
         chart.add_finished(c.table, live)
+    else:
+        recent = _recent_blocks(connection, finished, chart.since)
+        chart.add_finished(finished, recent)
+        chart.add_failures(finished, recent)
     chart.add_failures(c.table, live)
     chart.add_dead()
     return chart.activity

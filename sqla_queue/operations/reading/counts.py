@@ -9,7 +9,7 @@ from sqla_queue.operations.presence import WorkerRecord
 from sqla_queue.operations.reading import depths, filters
 from sqla_queue.operations.reading.depths import QueueDepth
 from sqla_queue.operations.reading.sampling import WHOLE, sample_of
-from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.sql.elements import one_of
 from sqla_queue.status import Status
 
@@ -51,7 +51,7 @@ def counts(
             if state in depth.estimated:
                 totals.estimated.add(status)
 
-    table = c.history if isinstance(c, JobColumns) else c.table
+    table = filters.finished_table(c)
     finished, column = (Status.DONE, Status.CANCELLED), table.c[c.status.key]
     rows = select(column.label("status")).where(
         one_of(column, finished), *filters.conditions(c, table, {"queue": queue})

@@ -12,8 +12,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from sqlalchemy import Connection, case, func, select, true, union_all
-from sqlalchemy.sql.selectable import FromClause
+from sqlalchemy import Connection, FromClause, case, func, select, true, union_all
 
 from sqla_queue.operations.planner import FRESH_PLANS, steered
 from sqla_queue.operations.reading.filters import DUE, SCHEDULED, own_rows
@@ -92,7 +91,7 @@ class _Census:
         for queue, _ in guessed | counted:
             self.estimated[queue].update(map(str, states))
         if status == Status.PENDING:
-            self._count_short_lines(counted | guessed)
+            self._count_small_groups(counted | guessed)
 
     def _count(self, rows: Any) -> tuple[_Tally, bool]:
         limited = rows if self._most is None else rows.limit(constant(self._most + 1))
@@ -107,7 +106,7 @@ class _Census:
         tally = self._note(sample.read(self._connection, rows, _grouped))
         return {group: jobs * sample.weight for group, jobs in tally.items()}
 
-    def _count_short_lines(self, guessed: _Tally) -> None:
+    def _count_small_groups(self, guessed: _Tally) -> None:
         """Count, lane by lane, all pending jobs but those of the largest groups."""
         c = self._columns
         heads = select(lanes.heads(c)).limit(constant(MOST_LANES + 1)).subquery("lanes")

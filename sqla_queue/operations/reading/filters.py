@@ -112,6 +112,11 @@ def own_rows(c: QueueColumns, table: Table) -> list[Condition]:
     return [tuple_(*c.keys).in_(select(*c.keys).select_from(c.mapper).correlate(None))]
 
 
+def finished_table(c: QueueColumns) -> Table:
+    """Where done and cancelled jobs are: in history, or for queued rows in their own table."""
+    return c.history if isinstance(c, JobColumns) else c.table
+
+
 def task_in(c: QueueColumns, table: Table) -> ColumnElement[str]:
     is_job = isinstance(c, JobColumns)
     return table.c.task if is_job else cast(constant(c.mapper.class_.__name__), Text)

@@ -12,7 +12,7 @@ from sqla_queue.operations.reading import filters
 from sqla_queue.operations.reading.filters import JobFilter
 from sqla_queue.operations.reading.parsing import key_as_text, key_from_text
 from sqla_queue.operations.records import JobRecord, record_of
-from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
+from sqla_queue.schema.columns import Key, QueueColumns
 from sqla_queue.sql.elements import Condition, constant, has_status
 from sqla_queue.status import Status
 
@@ -67,11 +67,10 @@ def ids(connection: Connection, c: QueueColumns, wanted: JobFilter) -> list[Any]
 
 
 def _tables(c: QueueColumns, status: Status | None) -> list[Table]:
-    if not isinstance(c, JobColumns):
-        return [c.table]
-    if status is None:
-        return [c.table, c.history]
-    return [c.history if status in _IN_HISTORY else c.table]
+    finished = filters.finished_table(c)
+    if status is None and finished is not c.table:
+        return [c.table, finished]
+    return [finished if status in _IN_HISTORY else c.table]
 
 
 class _Search:

@@ -13,6 +13,7 @@ from typing import Any
 from sqlalchemy import (
     BigInteger,
     Connection,
+    FromClause,
     Table,
     cast,
     func,
@@ -21,7 +22,6 @@ from sqlalchemy import (
     text,
     true,
 )
-from sqlalchemy.sql.selectable import FromClause
 from sqlalchemy.types import UserDefinedType
 
 from sqla_queue.operations.planner import FRESH_PLANS

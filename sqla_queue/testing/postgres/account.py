@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from sqla_queue.testing.postgres.errors import PostgresUnavailable
+from sqla_queue.testing.postgres.environment import PostgresUnavailable
 
 if sys.platform != "win32":
     import pwd

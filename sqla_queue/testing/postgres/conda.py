@@ -11,8 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sqla_queue.testing.postgres.account import Account
-from sqla_queue.testing.postgres.environment import URL_VARIABLE
-from sqla_queue.testing.postgres.errors import PostgresUnavailable
+from sqla_queue.testing.postgres.environment import URL_VARIABLE, PostgresUnavailable
 from sqla_queue.testing.postgres.guardian import guarded, helper_command
 
 if sys.platform != "win32":

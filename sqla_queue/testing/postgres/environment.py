@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from sqla_queue.testing.postgres.errors import PostgresUnavailable
-
 URL_VARIABLE = "SQLA_QUEUE_DATABASE_URL"
 VERSION_VARIABLE = "SQLA_QUEUE_POSTGRES_VERSION"
 VERSIONS = range(14, 19)
@@ -33,6 +31,10 @@ _OVERRIDES = (
 _hidden: dict[str, str] = {}
 _hiders: set[object] = set()
 _hiding = threading.Lock()
+
+
+class PostgresUnavailable(RuntimeError):
+    """No throwaway PostgreSQL could be provided. The message names the cause and the fix."""
 
 
 @contextmanager

@@ -21,10 +21,10 @@ from sqla_queue.testing.postgres.conda import SHARED_FOLDERS
 from sqla_queue.testing.postgres.environment import (
     DRIVER,
     URL_VARIABLE,
+    PostgresUnavailable,
     overrides_hidden,
     requested_version,
 )
-from sqla_queue.testing.postgres.errors import PostgresUnavailable
 from sqla_queue.testing.postgres.guardian import guarded
 
 SUPERUSER = "postgres"

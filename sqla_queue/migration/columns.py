@@ -1,21 +1,41 @@
-"""The types of the application's own columns, which the job table and its history share.
-
-Alembic creates an enum type with a table, even if it exists, never with a column, and drops none.
-"""
+"""What Alembic misses about a queue's columns: server defaults, enum types and imports."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from alembic.autogenerate.api import AutogenContext
-from alembic.operations.ops import AddColumnOp, CreateTableOp, ModifyTableOps, UpgradeOps
+from alembic.operations.ops import (
+    AddColumnOp,
+    AlterColumnOp,
+    CreateTableOp,
+    ModifyTableOps,
+    UpgradeOps,
+)
 from sqlalchemy import ARRAY, Column, Enum, TypeDecorator
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.types import TypeEngine
 
-from sqla_queue.migration.steps import Imports, Step, execute
-from sqla_queue.migration.tables import QueueTable
+from sqla_queue.migration.catalog import Catalog
+from sqla_queue.migration.steps import DIALECT, Imports, Step, execute
+from sqla_queue.migration.tables import QueueTable, is_library_column
+from sqla_queue.schema.companions import ROLE
 
 EnumKey = tuple[str | None, str | None]
+
+
+def compare_default(
+    catalog: Catalog, change: AlterColumnOp, found: Column[Any], wanted: Column[Any]
+) -> None:
+    if wanted.primary_key or not is_library_column(wanted.table.info[ROLE], wanted.name):
+        return
+    if not catalog.means_the_same(found.table, _default(found), _default(wanted)):
+        change.existing_server_default = found.server_default
+        change.modify_server_default = wanted.server_default
+
+
+def _default(column: Column[Any]) -> str:
+    default = DIALECT.ddl_compiler(DIALECT, None).get_column_default_string(column)  # type: ignore[arg-type]
+    return "NULL" if default is None else f"CAST({default} AS {column.type.compile(DIALECT)})"
 
 
 class _ExistingEnum(postgresql.ENUM):
@@ -29,7 +49,7 @@ class _ExistingEnum(postgresql.ENUM):
         return f"ENUM({labels}name={self.name!r}, {schema}create_type=False)"
 
 
-def complete(context: AutogenContext, upgrade: UpgradeOps, tables: list[QueueTable]) -> None:
+def complete_types(context: AutogenContext, upgrade: UpgradeOps, tables: list[QueueTable]) -> None:
     tables = [table for table in tables if table.role in ("jobs", "history")]
     columns = [column for table in tables for column in _new_columns(table.create or table.modify)]
     if modules := _modules_to_import(context, columns):
