@@ -31,15 +31,15 @@ def load_queues(names: Sequence[str] = ()) -> list[BaseQueue]:
     return list(dict.fromkeys(queue for name in names for queue in import_queues(name)))
 
 
-def _load_aside(names: Sequence[str]) -> list[BaseQueue]:
-    """What the application prints, or logs to stdout, must not end up in a command's output."""
+def _load_quietly(names: Sequence[str]) -> list[BaseQueue]:
+    """Import the application with its stdout sent to stderr, to keep a command's output clean."""
     with redirect_stdout(sys.stderr):
         return load_queues(names)
 
 
 def load_queue(name: str | None = None) -> BaseQueue:
     """Like `load_queues`, for commands that act on one table."""
-    queue, *others = queues = _load_aside([name] if name else [])
+    queue, *others = queues = _load_quietly([name] if name else [])
     if others:
         tables = ", ".join(each.table.name for each in queues)
         raise click.UsageError(
@@ -58,22 +58,24 @@ def split_off_queue(words: Sequence[str]) -> tuple[BaseQueue, Sequence[str]]:
 def split_off_queues(words: Sequence[str]) -> tuple[list[BaseQueue], Sequence[str]]:
     """Like `split_off_queue`, where APP may stand for several."""
     taken = int(_starts_with_app(words))
-    return _load_aside(words[:taken]), words[taken:]
+    return _load_quietly(words[:taken]), words[taken:]
 
 
 def _starts_with_app(words: Sequence[str]) -> bool:
+    """APP may be left out, so the first word can be either APP or the command's own argument."""
     search_in(Path.cwd())
     if not words:
         return False
     if not configured_names():
         return not words[0].isdecimal()
-    # A plain word is then an id, a task, a channel or a named queue, even if a module has its name.
+    # With an application configured, a plain word is an id, a task, a channel or a named queue,
+    # even if a module happens to have that name.
     with redirect_stdout(sys.stderr):
         return bool(re.search(r"[:./\\]", words[0])) and names_a_queue(words[0])
 
 
 def configured_names() -> list[str]:
-    """From the environment, or else from the nearest pyproject.toml that names any."""
+    """The APP names in the environment, or else in the nearest pyproject.toml that has any."""
     if names := _split(os.environ.get(VARIABLE, "")):
         return names
     for folder in [Path.cwd(), *Path.cwd().parents]:
@@ -105,7 +107,7 @@ def _split(names: str) -> list[str]:
 
 
 queues_argument = click.argument(
-    "queues", nargs=-1, metavar="[APP]...", callback=lambda _, __, names: _load_aside(names)
+    "queues", nargs=-1, metavar="[APP]...", callback=lambda _, __, names: _load_quietly(names)
 )
 """Gives the command `queues`, a list of one or more."""
 

@@ -51,7 +51,10 @@ def import_queues(name: str) -> list[BaseQueue]:
 
 
 def names_a_queue(word: str) -> bool:
-    """Is it APP, rather than a task such as `mail.send`? A typo after a colon is an error."""
+    """Whether `word` is APP, rather than a task such as `mail.send`.
+
+    A module followed by a colon can only be APP, so a wrong name after the colon is an error.
+    """
     try:
         import_queues(word)
     except click.UsageError as error:
@@ -71,7 +74,8 @@ def _module_name(location: str) -> str:
     file = next((place for place in places if place.exists()), None)
     if file is None:
         raise UnknownModule(f"There is no file {location} in {Path.cwd()}")
-    # Under the name that the application itself imports it by, so that it is loaded only once.
+    # A file that is imported under two names runs twice. So the name is taken from the top of the
+    # file's package, as the application's own imports have it.
     module = file.parent.resolve() / file.stem if file.is_file() else file.resolve()
     if module.name == "__init__":
         module = module.parent
@@ -81,6 +85,7 @@ def _module_name(location: str) -> str:
 
 
 def _find(dotted: str, attribute: str) -> tuple[ModuleType, str]:
+    """Import the module. In `shop.jobs`, the last part may be an attribute instead."""
     try:
         return _import(dotted), attribute
     except UnknownModule:
@@ -111,7 +116,7 @@ def _place(error: Exception) -> str:
 
 
 def _queues_in(module: ModuleType) -> dict[str, BaseQueue]:
-    # By type, since isinstance() would wake lazy proxies such as Flask's `request`.
+    # isinstance() would evaluate lazy proxies such as Flask's `request`, so the type is checked.
     members = vars(module).items()
     return {name: value for name, value in members if issubclass(type(value), BaseQueue)}
 

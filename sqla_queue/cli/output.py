@@ -15,12 +15,12 @@ def say(message: object, *, stderr: bool = False) -> None:
 
 
 def print_json(value: Any, *, indent: int | None = 2) -> None:
-    """Print dataclasses, times and the like as JSON, in ASCII, so that it is safe to look at."""
+    """Print dataclasses, times and the like as JSON. It is ASCII, so it is safe in a terminal."""
     click.echo(json.dumps(msgspec.to_builtins(value, enc_hook=str, str_keys=True), indent=indent))
 
 
-def confirm(deed: str) -> None:
-    """Ask before `deed`, as in "discard 3 jobs", and end the command if the answer is no."""
+def confirm(action: str) -> None:
+    """Ask before an action such as "discard 3 jobs", and end the command if the answer is no."""
     if not sys.stdin.isatty():
-        raise click.UsageError(f"This would {deed}. Pass --yes to go ahead")
-    click.confirm(f"Really {printable(deed)}?", abort=True, err=True)
+        raise click.UsageError(f"This would {action}. Pass --yes to go ahead")
+    click.confirm(f"Really {printable(action)}?", abort=True, err=True)

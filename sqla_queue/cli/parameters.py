@@ -71,7 +71,9 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     def with_search(*, columns: tuple[tuple[str, str], ...], **others: Any) -> None:
         given = {name: others.pop(name) for name in TEXT_FIELDS}
         for name, value in given.items():
-            if value == "":  # an unset shell variable must not widen a discard
+            # An unset shell variable gives an empty value. Ignoring that filter would make a
+            # discard apply to more jobs than were meant.
+            if value == "":
                 raise click.UsageError(f"--{name.replace('_', '-')} is empty")
         given["status"] = given["status"] and state_of(given["status"])
         command(search=Search(**given, columns=columns), **others)

@@ -10,7 +10,7 @@ from sqla_queue.worker.definition import definition_of
 
 
 def closest(typed: str, known: Collection[str]) -> str | None:
-    """The known name that `typed` may be a slip for, unless it is known itself."""
+    """The known name that `typed` may be a typo of, or `None` if `typed` is known itself."""
     if typed in known:
         return None
     by_folded = {name.casefold(): name for name in sorted(known)}
@@ -19,7 +19,10 @@ def closest(typed: str, known: Collection[str]) -> str | None:
 
 
 def typo_warning(kind: str, typed: str | None, declared: Collection[str]) -> str | None:
-    """Only for a warning, as jobs can have a task or a queue that the code doesn't declare."""
+    """A warning if `typed` is close to a declared name.
+
+    It is no error, because jobs can have a task or a queue that the code doesn't declare.
+    """
     if typed and (meant := closest(typed, declared)):
         return f"The application declares no {kind} {typed!r}. Did you mean {meant}?"
     return None
@@ -35,6 +38,6 @@ def warn_of_typos(queue: BaseQueue, task: str | None, named_queue: str | None) -
 
 
 def spelled_like(known: Collection[str], typed: str) -> str:
-    """The known name that differs from `typed` only in letter case, if just one does."""
+    """The one known name that differs from `typed` only in letter case, or else `typed`."""
     alike = [name for name in known if name.casefold() == typed.strip().casefold()]
     return alike[0] if len(alike) == 1 else typed

@@ -1,4 +1,7 @@
-"""Tables and colours. A job's text cannot move the cursor or pass for Rich's markup."""
+"""Tables and colours.
+
+A job's text may hold escape codes or Rich's markup, so all values are shown literally.
+"""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""Trying again when the database is away, and saying so without giving secrets away."""
+"""Retrying while the database is unreachable, and logging its errors without credentials."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ logger = logging.getLogger("sqla_queue.worker")
 
 LONGEST_PAUSE = 1.0
 _REMIND_EVERY = 30.0
-# libpq gives no code for errors that come while connecting.
+# libpq gives no SQLSTATE for an error while connecting, so a refused login is known by its text.
 _REFUSED_LOGIN = re.compile(
     r'authentication failed|no password supplied|" does not exist|pg_hba\.conf'
     r"|not permitted to log in|permission denied for database"
@@ -24,7 +24,7 @@ _REFUSED_LOGIN = re.compile(
 
 
 def is_transient(error: BaseException) -> bool:
-    """May the same thing succeed later, with nothing changed on our side?"""
+    """Whether the same call may succeed later, as after an outage or a lock timeout."""
     if sqlstate(error):
         return is_about_availability(error) or is_about_locks(error)
     if isinstance(error, DBAPIError) and error.connection_invalidated:
@@ -40,7 +40,8 @@ def brief(error: BaseException) -> str:
     return without_credentials(line)
 
 
-def _is_mendable(error: BaseException) -> bool:
+def _is_worth_retrying(error: BaseException) -> bool:
+    """A `QueueError` reports a mistake, such as a wrong schema, that no retry can mend."""
     return isinstance(error, Exception) and not isinstance(error, QueueError)
 
 
@@ -48,9 +49,13 @@ def reconnecting(
     what: str,
     stop: Callable[[], bool],
     *,
-    when: Callable[[BaseException], bool] = _is_mendable,
+    when: Callable[[BaseException], bool] = _is_worth_retrying,
 ) -> Retrying:
-    """Retries with jitter until `stop()` is true, and then raises the last error."""
+    """A policy that retries with jittered backoff until `stop()` is true, then raises the error.
+
+    A long outage would flood the log, so it warns only every 30 seconds or of a new SQLSTATE. Lock
+    timeouts are routine, and are reported only from the fifth attempt.
+    """
     warn_at, warned_of = 0.0, None
 
     def warn(state: RetryCallState) -> None:

@@ -1,4 +1,4 @@
-"""What a form can ask for. The guard has by now made sure that it may."""
+"""The changes that a form can ask for. `Guard` has already checked that they are allowed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +19,7 @@ _PREVIEWED = 5
 
 
 def _change_jobs(change: JobChange, visit: Visit) -> Response:
-    """Of the jobs ticked as `job`, or else of all that the search in `matching` finds."""
+    """Change the jobs ticked as `job`, or else all that the search in `matching` finds."""
     form, queue, c = visit.visitor.form, visit.queue, visit.source.columns
     verb, apply = change.verb, change.method_of(queue)
     ask = partial(render, visit, "confirm", change=verb, back=_back(visit))
@@ -43,7 +43,7 @@ def _change_jobs(change: JobChange, visit: Visit) -> Response:
 
 
 def _change_queue(change: str, visit: Visit) -> Response:
-    """Of the one named as `queue`, or else of all."""
+    """Pause or resume the named queue in the form's `queue`, or else all of them."""
     name = visit.visitor.form.get("queue")
     operation = visit.queue.pause if change == "pause" else visit.queue.resume
     operation(visit.session, name and unquote(name))
@@ -59,7 +59,7 @@ def _done(visit: Visit, change: str, count: int) -> Response:
 
 
 def _back(visit: Visit) -> str:
-    """Where the form came from. Whatever it says, the result is one of this queue's pages."""
+    """The page to return to. A form could name any URL, so only this queue's pages are built."""
     page, _, query = visit.visitor.form.get("back", "").partition("?")
     return f"{visit.url(page if page.isalpha() else '')}?{quote(query, safe='=&%+')}"
 

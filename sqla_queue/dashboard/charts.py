@@ -24,7 +24,7 @@ _SHORTEST, _LONGEST = 60, 366 * 86_400
 class Unit:
     spell: Callable[[float], str]
     sizes: Sequence[float]
-    """An axis counts in the largest of these that fits, so that its labels are round."""
+    """The sizes of its multiples. An axis counts in the largest that fits, for round labels."""
 
 
 JOBS = Unit(compact, [1])
@@ -81,7 +81,10 @@ class Trend:
 
 
 def read_activity(typed: str, activity_over: Callable[[float], Activity]) -> tuple[float, Activity]:
-    """The period that was asked for. Or else an hour, unless all of it happened just now."""
+    """Read the activity over the period that was typed, and return both.
+
+    The default is an hour, or five minutes if nothing happened before those.
+    """
     period = duration_from_text(typed) if typed.strip() else PERIODS["1h"]
     if not _SHORTEST <= period <= _LONGEST:
         raise ArgumentError("The charts cover between a minute and a year")

@@ -52,7 +52,7 @@ class Access:
             raise DefinitionError("read_only= takes True, False or a function of the request")
 
     async def refusal(self, request: Request) -> Response | None:
-        """`None` for a visitor who may look, or the application's own answer, such as a login."""
+        """`None` if the visitor may look. Otherwise the application's own response, or a 403."""
         verdict = await _ask(self.authorize, request)
         if isinstance(verdict, Response):
             return verdict
@@ -67,12 +67,14 @@ class Access:
 
 
 async def _ask(function: Callable[[Request], object], request: Request) -> object:
-    answer = await run_in_threadpool(function, request)  # it may well query a database
+    # The application's function may query a database, which must not block the event loop.
+    answer = await run_in_threadpool(function, request)
     return await answer if inspect.isawaitable(answer) else answer
 
 
 def _boolean(answer: object, option: str) -> bool:
-    # An uncalled method, an anonymous user and the string "false" are all truthy.
+    # Only a bool is accepted, because an uncalled method, an anonymous user and the string "false"
+    # are all truthy, and would let everybody in.
     if not isinstance(answer, bool):
         raise DefinitionError(
             f"The dashboard's {option}= returned a {type(answer).__name__}, not True or False"
@@ -96,7 +98,8 @@ class Guard(BaseHTTPMiddleware):
             visitor = request.state.dashboard_visitor = await self._visitor(request)
         except HTTPException as error:
             return refuse(error)
-        root = root_of(request)  # before routing lengthens it
+        # Routing adds to the request's root path, so it is read first.
+        root = root_of(request)
         response = await call_next(request)
         response.headers.update(HEADERS)
         if "etag" in response.headers:  # a static file
@@ -116,7 +119,7 @@ class Guard(BaseHTTPMiddleware):
 
 
 def refuse(error: HTTPException) -> Response:
-    """Plain text: whoever is refused cannot load the style sheet either."""
+    """Answer in plain text, because a visitor who is refused cannot load the style sheet either."""
     headers = {**HEADERS, **(error.headers or {})}
     return PlainTextResponse(f"{error.detail}\n", error.status_code, headers)
 

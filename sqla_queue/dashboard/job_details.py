@@ -28,7 +28,7 @@ class Progress(msgspec.Struct):
 
 
 def changes(job: JobRecord, now: datetime) -> list[str]:
-    """Those that would have an effect."""
+    """The verbs of the changes that would have an effect on this job."""
     state = job_state(job, now)
     is_only_delayed = state == SCHEDULED and not job.attempts
     fitting = [CANCEL] if is_only_delayed else [each for each in JOB_CHANGES if each.fits(state)]
@@ -44,7 +44,7 @@ def own_values(job: JobRecord, visit: Visit) -> dict[str, Any]:
 
 
 def arguments(job: JobRecord, visit: Visit) -> Any:
-    """A job's payload. What a queued row has instead is its own columns."""
+    """A job's payload. A queued row has none, so its own columns are shown instead."""
     if visit.source.has_tasks:
         return job.payload
     keys = {key.name for key in visit.source.columns.keys}
@@ -54,7 +54,8 @@ def arguments(job: JobRecord, visit: Visit) -> Any:
 def progress(job: JobRecord) -> Progress | None:
     try:
         return msgspec.convert(job.progress, Progress)
-    except msgspec.ValidationError:  # there is none, or something other than a worker wrote it
+    # The job has no progress, or something other than a worker wrote it.
+    except msgspec.ValidationError:
         return None
 
 

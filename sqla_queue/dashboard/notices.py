@@ -1,4 +1,7 @@
-"""The outcome of a change, carried to the next page as a name and a number, never as free text."""
+"""The message that a page shows after a change.
+
+Anybody can craft a URL, so the URL carries only a verb and a count, never the message's text.
+"""
 
 from dataclasses import dataclass
 from urllib.parse import urlencode

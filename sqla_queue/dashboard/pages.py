@@ -33,7 +33,8 @@ def overview(visit: Visit) -> Response:
             activity_over = partial(visit.queue.activity, session, queue=queue, task=task)
             return charts.read_activity(visit.query.get("period", ""), activity_over)
 
-    # Side by side. Neither holds a connection while it waits for the other.
+    # The charts and the counts are read at the same time. Each gives its connection back before it
+    # waits for the other, so many visitors at once cannot deadlock on the pool.
     with ThreadPoolExecutor(1) as thread, visit.brief_session() as session:
         charting = thread.submit(chart)
         now = visit.queue.overview(session)

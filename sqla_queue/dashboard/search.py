@@ -17,7 +17,11 @@ from sqla_queue.schema.columns import QueueColumns
 class UrlSearch(Search):
     @classmethod
     def exact(cls, query: QueryParams) -> Self:
-        """As a page wrote it. Nothing is passed over, which would widen a bulk change."""
+        """Read a search that one of our pages wrote.
+
+        Ignoring a field would apply a bulk change to more jobs than were meant, so anything unknown
+        is an error.
+        """
         names, values = query.getlist("column"), query.getlist("value")
         if unknown := set(query) - {*TEXT_FIELDS, "column", "value"}:
             raise ArgumentError(f"A search has no field {min(unknown)!r:.80}")
@@ -29,7 +33,7 @@ class UrlSearch(Search):
 
     @classmethod
     def typed(cls, query: QueryParams) -> Self:
-        """As somebody filled in the form: blank fields and surrounding spaces do not count."""
+        """Read a search from the form. Blank fields and surrounding spaces do not count."""
         given = {name: text for name in TEXT_FIELDS if (text := query.get(name, "").strip())}
         if "error_pattern" in query:
             given["error_pattern"] = query["error_pattern"]
@@ -38,7 +42,7 @@ class UrlSearch(Search):
         return replace(cls.exact(QueryParams(given)), columns=columns)
 
     def parameters(self, **changed: Any) -> dict[str, Any]:
-        """For `Visit.url()`."""
+        """The search as keyword arguments for `Visit.url()`, with `changed` in place of its own."""
         named = {name: getattr(self, name) for name in TEXT_FIELDS}
         named["column"] = [name for name, _ in self.columns]
         named["value"] = [value for _, value in self.columns]
@@ -50,13 +54,14 @@ class UrlSearch(Search):
 
     @property
     def changes(self) -> list[str]:
-        """Those that can apply to jobs of this status."""
+        """The verbs of the changes that can apply to jobs of this status."""
         return [each.verb for each in JOB_CHANGES if self.status is None or each.fits(self.status)]
 
     def filter(self, c: QueueColumns) -> JobFilter:
         wanted = super().filter(c)
         for name in wanted["columns"] or ():
-            if is_secret(name):  # a search would confirm a guess
+            # A search on a hidden column would let a visitor test guesses at its value.
+            if is_secret(name):
                 raise ArgumentError(f"{name} is hidden, so it cannot be searched")
         return wanted
 

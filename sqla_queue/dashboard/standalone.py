@@ -47,7 +47,7 @@ def serve(
     names = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
     gate = Gate(secrets.token_urlsafe(24) if token is None else token, [host, *names])
     app = gate.around(Dashboard(queues, authorize=gate.has_token, read_only=read_only))
-    # No access log, which would hold the token, and no change to the application's logging.
+    # An access log would hold the token, so there is none. The application's logging is left alone.
     config = uvicorn.Config(
         app,
         access_log=False,
@@ -70,8 +70,8 @@ class Gate:
         if not _TOKEN.fullmatch(token):
             raise ArgumentError("The token needs at least 16 letters, digits, or any of _ . ~ -")
         self.token = token
-        # Cookies ignore ports, so only a path that they cannot guess keeps the token's cookie
-        # from the other servers on this host.
+        # Browsers send a cookie to every port of a host. Only a path that other servers on this
+        # host cannot guess keeps the token's cookie from them.
         self.root = f"/{hashlib.sha256(token.encode()).hexdigest()[:12]}/"
         self._hosts = {"localhost", *map(_host_name, hosts)}
 
@@ -93,7 +93,8 @@ class Gate:
     async def _check(
         self, request: Request, call_next: Callable[[Request], Awaitable[Response]]
     ) -> Response:
-        # A page from elsewhere can point its own name at this address, but not a bare address.
+        # Another site can point its own name at this machine (DNS rebinding). So only known names
+        # are answered, and bare IP addresses, which cannot be rebound.
         host = _host_name(request.headers.get("host", ""))
         if host not in self._hosts and not _is_address(host):
             problem = "The dashboard does not answer to this name: add it with --allowed-host"
@@ -111,7 +112,7 @@ class Gate:
 
 
 def _host_name(typed: str) -> str:
-    """From a Host header, a name or a URL."""
+    """The bare host name in a Host header, a name or a URL."""
     authority = re.sub(r"^https?://|/$", "", typed.strip().lower())
     found = _AUTHORITY.fullmatch(authority)
     return (found["v6"] or found["name"] or "").rstrip(".") if found else authority
@@ -126,7 +127,8 @@ def _is_address(host: str) -> bool:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    if not host:  # which to a socket means every interface
+    # A socket would take an empty host to mean every interface.
+    if not host:
         raise ArgumentError("The host is empty: give 127.0.0.1, or 0.0.0.0 for every interface")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:

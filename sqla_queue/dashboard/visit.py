@@ -83,6 +83,8 @@ def root_of(request: Request) -> str:
 
 
 class Visit:
+    """One request for one queue: who asks, where the other pages are, and a session to use."""
+
     def __init__(self, request: Request, source: Source) -> None:
         self.request = request
         self.source = source
@@ -100,7 +102,8 @@ class Visit:
     @contextmanager
     def brief_session(self) -> Iterator[QueueSession]:
         with open_session(self.queue) as session:
-            # Behind a migration's lock, pages would pile up and take all of the server's threads.
+            # While a migration locks the table, waiting pages would take all of the server's
+            # threads. They give up instead.
             configure(session.connection(), {"lock_timeout": "5s"}, local=True)
             yield session
 
@@ -118,7 +121,7 @@ class Visit:
         return f"{self.root}{self.source.slug}/{quote(page)}{'?' * bool(encoded)}{encoded}"
 
     def job_url(self, job_id: object) -> str:
-        # In the query, since a path cannot hold a key such as `..` or `a/b`.
+        # The id goes in the query, because a path cannot hold a key such as `..` or `a/b`.
         return self.url("job", id=key_as_text(job_id))
 
     @property

@@ -53,7 +53,7 @@ def _jobs(c: JobColumns) -> AnySelect:
 
 
 def _indexed(c: JobColumns, tasks: Sequence[str]) -> Subquery:
-    """The front of each of the tasks' lanes, and some running and dead jobs of any task."""
+    """The jobs that indexes lead to: the oldest in the tasks' lanes, and some running and dead."""
     heads = select(lanes.heads(c, c.task)).limit(constant(MOST_LANES)).subquery("heads")
     theirs = select(heads).where(heads.c.task.in_(tasks)).cte("lanes")
     share = select(constant(_MOST_PER_STATUS) // func.greatest(func.count(), constant(1)))

@@ -44,13 +44,13 @@ from sqla_queue.sql.typing import AnySelect
 
 @dataclass(frozen=True)
 class Route:
-    """What neighbouring events must share to be written in one statement."""
+    """What consecutive events must have in common to be written in one statement."""
 
     columns: JobColumns
     topic: str
     declared: Sequence[Group]
     values: Mapping[str, Any]
-    """For the job model's own columns."""
+    """Values for the job model's own columns."""
 
 
 @dataclass(eq=False, slots=True)
@@ -73,6 +73,7 @@ def _write(session: Session, connect: Connect, events: Sequence[NewEvent]) -> No
 
 
 def _deliver(connection: Connection, route: Route, events: list[NewEvent]) -> int:
+    """Insert the jobs for events of one route, and return how many there were."""
     c = route.columns
     audience = {"topic": route.topic, "declared_json": _json(route.declared)}
     shared = audience | shared_parameters(route.values)
@@ -103,10 +104,11 @@ def _json(value: object) -> str:
 
 @per_model
 def _audience(c: JobColumns) -> AnySelect:
-    """The groups that get the events of `topic`.
+    """Select the consumer groups that get the events of the parameter `topic`.
 
-    Those are the registered ones, and any of `declared_json` that the registry has never heard
-    of. The publisher writes nothing there, so no business transaction waits for another.
+    Those are the groups in the registry, and any in `declared_json` that no worker has registered
+    and nobody has removed. A publisher never registers a group itself, because publishers would
+    then wait for each other's lock on that row.
     """
     entry = c.registry.c
     registered = select(entry.data).where(
@@ -129,7 +131,11 @@ def _audience(c: JobColumns) -> AnySelect:
 def _insert_jobs(
     c: JobColumns, shared: tuple[str, ...], *, keyed: bool, one_group: bool
 ) -> AnySelect:
-    """A job for each event and group, with the `shared_*` values in the model's own columns."""
+    """Insert a job for each event and group, and select how many there were.
+
+    An ordered group gets events with a key one at a time, so those jobs start out waiting. A row in
+    the signals table asks a worker to release the first job of each key.
+    """
     wanted = _audience(c)
     if one_group:
         wanted = wanted.where(wanted.selected_columns.task == bindparam("only_task", type_=Text))
@@ -162,7 +168,7 @@ def _events() -> CTE:
 
 
 def _materialized(rows: AnySelect, name: str) -> CTE:
-    """Worked out once, rather than for each job."""
+    """Without MATERIALIZED, PostgreSQL would inline the query and parse its JSON for every job."""
     return rows.cte(name).prefix_with("MATERIALIZED")
 
 

@@ -43,9 +43,9 @@ class GroupRecord:
     """The task of its jobs, by which they can be found and retried."""
     queue: str
     is_registered: bool
-    """False until a worker with its subscriber starts. Only this code's publishers reach it."""
+    """False until a worker with its subscriber starts. Only code that declares it reaches it."""
     backlog: int
-    """The events that it has yet to finish."""
+    """How many events the group has yet to finish."""
     dead: int
     lag: float
     """The age in seconds of the oldest event in its backlog."""
@@ -58,7 +58,11 @@ def task_name(topic: str, group: str) -> str:
 
 
 def register(c: JobColumns, groups: Sequence[Group], link: Link) -> float:
-    """A chore for a worker's start alone: repeated, it would undo a removal."""
+    """Record the worker's groups, so that publishers without their code deliver to them too.
+
+    Registering again would bring back a group that was removed meanwhile. So this runs only when
+    the worker starts, and returns the longest possible wait until its next run.
+    """
     by_task = {each.task: each for each in sorted(groups, key=lambda each: each.task)}
     entries = [{"name": task, "data": msgspec.to_builtins(each)} for task, each in by_task.items()]
     with link.transaction() as connection:

@@ -27,12 +27,16 @@ _OVERHEAD = 200
 """Roughly the bytes that Python needs for a notification, besides its text."""
 
 _LONGEST_WAIT = 0.02
-"""Also how long a new subscriber may have to wait for its LISTEN."""
+"""Seconds of one wait for notifications. A new block's LISTEN is delayed by up to this much."""
 _PING_EVERY = 2.0
 
 
 class Mailbox:
-    """Never makes the listening thread wait: when it is full, it forgets and says so."""
+    """Holds notifications for one consumer, up to `capacity` bytes.
+
+    A slow consumer must not hold up the listening thread. So a full mailbox drops what it holds,
+    and tells the consumer that it has missed events.
+    """
 
     def __init__(self, channels: Sequence[str], capacity: int) -> None:
         self.channels = channels
@@ -65,7 +69,7 @@ class Mailbox:
             self._wake()
 
     def take(self) -> tuple[list[Notification], bool]:
-        """All that it holds, and whether anything may have been missed since the last take."""
+        """Take all notifications, and learn whether any may have been missed since last time."""
         with self._lock:
             taken = self._held, self._has_missed
             self._held, self._size, self._has_missed = [], 0, False
@@ -90,7 +94,11 @@ class Mailbox:
 
 
 class Hub(Service):
-    """Always reads, so the server's notification queue never fills on a consumer's account."""
+    """The thread that listens on one engine.
+
+    The server's notification queue fills up if a listener stops reading, so the hub keeps reading
+    however slow its consumers are.
+    """
 
     name = "events"
     link_settings = LISTENING_SETTINGS
@@ -109,7 +117,10 @@ class Hub(Service):
 
     @classmethod
     def join(cls, engine: Engine, mailbox: Mailbox) -> tuple["Hub", Future[None]]:
-        """The engine's hub, and a future that is done once it listens. Follow with `leave()`."""
+        """Add a mailbox to the engine's hub, starting one if need be. Follow with `leave()`.
+
+        The future is done once the hub listens on the mailbox's channels.
+        """
         listening: Future[None] = Future()
         listening.set_running_or_notify_cancel()
         with cls._lock:
@@ -122,7 +133,10 @@ class Hub(Service):
         return hub, listening
 
     def leave(self, mailbox: Mailbox) -> bool:
-        """Was it the last? Then the connection is closed by the time that `ended` is done."""
+        """Remove a mailbox, and return whether it was the last.
+
+        The hub then stops, and its connection is closed by the time that `ended` is done.
+        """
         with self._lock:
             self._members.discard(mailbox)
             self._changes.append((mailbox, None))
@@ -148,7 +162,8 @@ class Hub(Service):
 
     def _launch(self) -> None:
         self.ended.add_done_callback(self._dismiss)
-        with suppress(Exception):  # `_dismiss` hands it to those who wait
+        # If starting fails, `_dismiss` passes the error to the blocks that wait.
+        with suppress(Exception):
             self.start()
 
     def _connect(self) -> None:
@@ -199,7 +214,7 @@ class Hub(Service):
             mailbox.put(share)
 
     def _dismiss(self, ended: Future[None]) -> None:
-        """Leave nobody waiting on a hub that could not connect, or that failed for good."""
+        """When the hub's thread ends, wake every consumer, so that none waits for ever."""
         with self._lock:
             self._retire()
         self._turn_away(ended.exception() or ConnectionError("No longer listening"))
@@ -207,7 +222,7 @@ class Hub(Service):
             mailbox.close()
 
     def _turn_away(self, error: BaseException) -> None:
-        """Fail the blocks that are being entered. Those already inside wait for a connection."""
+        """Fail the `listen()` blocks that are being entered. Open ones wait for a connection."""
         for _, listening in list(self._changes):
             if listening is not None and not listening.done():
                 listening.set_exception(error)

@@ -23,7 +23,8 @@ from sqla_queue.extras import needs_extra
 logger = logging.getLogger("sqla_queue.events.kafka")
 
 _POLL = 0.01
-# The values that these may have. Others would report as stored what may yet be lost.
+# The only values allowed for these settings. With others, Kafka could report a message as stored
+# and still lose it, or never report it.
 _REQUIRED = {
     "enable.idempotence": ("true",),
     "acks": ("all", "-1"),
@@ -64,7 +65,8 @@ class Kafka(Broker):
         }
         self._topic = topic
         self._lock = threading.Lock()
-        self._producers: dict[int, Any] = {}  # by process, as a fork has none of its threads
+        # A forked child has none of a producer's threads, so each process makes its own.
+        self._producers: dict[int, Any] = {}
 
     def send(self, messages: Sequence[Message]) -> Sequence[Exception | None]:
         producer = self._producer()
@@ -85,9 +87,11 @@ class Kafka(Broker):
             except Exception as error:
                 reports[index] = error
         try:
-            while len(reports) < len(messages):  # each is reported within message.timeout.ms
+            # This ends, because the producer reports on each message within message.timeout.ms.
+            while len(reports) < len(messages):
                 producer.flush(_POLL)
-        except self._kafka.KafkaException:  # only fatal errors are raised
+        # flush() raises only fatal errors, after which the producer is of no use.
+        except self._kafka.KafkaException:
             self.close()
             raise
         refusals = [reports[index] for index in range(len(messages))]

@@ -26,7 +26,7 @@ _decode = msgspec.json.Decoder().decode
 
 
 class Event(msgspec.Struct, frozen=True):
-    """A notification, or word that some may have been lost."""
+    """A notification, or a warning that some may have been lost."""
 
     channel: str
     payload: Any
@@ -54,6 +54,7 @@ class _Events:
         return self._hub.ended if self._hub.leave(self._mailbox) else None
 
     def _poll(self) -> Event | None:
+        """The next event if one has arrived, without waiting."""
         if self._mailbox.is_closed:
             if self._hub.ended.done():
                 self._hub.ended.result()
@@ -98,7 +99,8 @@ class Events(_Events):
         return event
 
     def _wait(self, timeout: float | None) -> bool:
-        ready = threading.Lock()  # several times cheaper than an Event
+        # A bare lock is several times cheaper to wait on than a threading.Event.
+        ready = threading.Lock()
         ready.acquire()
         self._mailbox.wake_when_ready(ready.release)
         try:

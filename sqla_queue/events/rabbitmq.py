@@ -124,7 +124,7 @@ class _Publisher:
         return batch.settled
 
     def end(self, reason: str) -> BrokerError:
-        """Fail the batches that wait, and hang up. Returns the first reason that was given."""
+        """Fail the batches that wait, and disconnect. Returns the error of the first call."""
         with self._lock:
             if self._error is None:
                 self._error = BrokerError(f"{self._name} {reason}")
@@ -144,7 +144,8 @@ class _Publisher:
     def _hang_up(self) -> None:
         if not (self._connection.is_closed or self._connection.is_closing):
             self._connection.close()
-        self._connection.ioloop.call_later(1, self._connection.ioloop.stop)  # if it never answers
+        # The broker may never answer the close, so the loop stops after a second in any case.
+        self._connection.ioloop.call_later(1, self._connection.ioloop.stop)
 
     def _on_closed(self, _: object, reason: Exception) -> None:
         self.end(f"is not connected: {reason!r}")
@@ -167,7 +168,7 @@ class _Publisher:
             self._early.append(batch)
             return
         route = self._route
-        # One object serves all, as each message is encoded at once.
+        # pika encodes the properties as it publishes, so one object can serve every message.
         properties = self._pika.BasicProperties("application/json", delivery_mode=_PERSISTENT)
         for index, message in enumerate(batch.messages):
             properties.message_id, properties.type = message.id, message.type
@@ -189,7 +190,7 @@ class _Publisher:
             self._settle(batch)
 
     def _on_return(self, _: object, returned: Any, properties: Any, body: bytes) -> None:
-        """Comes before the message's confirmation."""
+        """Note a message that no queue took. The broker still confirms it, right after this."""
         self._returned[properties.message_id] = (
             f"has no queue for routing key {returned.routing_key!r} on exchange "
             f"{returned.exchange!r}: declare and bind one, or pass mandatory=False"
@@ -225,7 +226,8 @@ def _parameters(pika: Any, url: Any) -> Any:
     try:
         if text.lower().startswith(("amqp://", "amqps://")):
             return pika.URLParameters(text)
-    except (TypeError, ValueError):  # whose messages may quote a part of the password
+    # pika's error may quote a part of the password, so ours is raised in its place.
+    except (TypeError, ValueError):
         pass
     raise DefinitionError(
         "RabbitMQ() needs a URL such as amqp://user:password@host:5672/vhost, with any special "

@@ -7,7 +7,7 @@ from sqlalchemy import CursorResult, Table, text
 
 from sqla_queue.migration.steps import PREPARER, escape_colons
 
-# History is known by its shape, because the model that declared it may be gone.
+# The model that declared a history table may be gone, so history is recognised by its shape.
 _HISTORY_PARTITIONS = """
 WITH RECURSIVE partitions(oid) AS (
     SELECT inhrelid FROM pg_inherits JOIN pg_class parent ON parent.oid = inhparent
@@ -39,14 +39,18 @@ WHERE indrelid = to_regclass(:table) AND NOT indisvalid
 
 
 class Catalog:
-    """Only reads, so `alembic check` needs no more rights than it had."""
+    """Queries on PostgreSQL's catalogue. They only read, so `alembic check` needs no new rights."""
 
     def __init__(self, context: AutogenContext) -> None:
         assert context.connection is not None
         self._connection = context.connection
 
     def history_partitions(self) -> set[tuple[str | None, str]]:
-        """Schemas and names, whoever made them. One on the search path is also under `None`."""
+        """The schema and name of every partition of a history table, whoever made it.
+
+        Alembic calls the default schema `None`, so a partition on the search path is also listed
+        under that.
+        """
         rows = self._connection.execute(text(_HISTORY_PARTITIONS)).all()
         visible = {(None, name) for _, name, is_visible in rows if is_visible}
         return {(schema, name) for schema, name, _ in rows} | visible
@@ -65,7 +69,11 @@ class Catalog:
         return set(self._about(table, _INVALID_INDEXES).scalars())
 
     def means_the_same(self, table: Table, one: str, other: str) -> bool:
-        """PostgreSQL respells the expressions that it stores, so have it respell both."""
+        """Whether two SQL expressions on this table are the same.
+
+        PostgreSQL rewrites the expressions that it stores, so their text differs from the model's.
+        EXPLAIN rewrites both in the same way.
+        """
         return one == other or self._plan(table, one) == self._plan(table, other)
 
     def _plan(self, table: Table, expression: str) -> list[str]:

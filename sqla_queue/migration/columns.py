@@ -26,6 +26,7 @@ EnumKey = tuple[str | None, str | None]
 def compare_default(
     catalog: Catalog, change: AlterColumnOp, found: Column[Any], wanted: Column[Any]
 ) -> None:
+    """Compare a library column's server default. Alembic does so only if env.py asks it to."""
     if wanted.primary_key or not is_library_column(wanted.table.info[ROLE], wanted.name):
         return
     if not catalog.means_the_same(found.table, _default(found), _default(wanted)):
@@ -39,7 +40,11 @@ def _default(column: Column[Any]) -> str:
 
 
 class _ExistingEnum(postgresql.ENUM):
-    """Alembic writes a type as its module and repr, which on 2.0 leaves out `create_type`."""
+    """An enum type that a revision refers to without creating it.
+
+    Alembic writes a type as its module and repr, and on SQLAlchemy 2.0 that repr leaves out
+    `create_type`.
+    """
 
     __module__ = postgresql.ENUM.__module__
 
@@ -50,6 +55,11 @@ class _ExistingEnum(postgresql.ENUM):
 
 
 def complete_types(context: AutogenContext, upgrade: UpgradeOps, tables: list[QueueTable]) -> None:
+    """Create and drop the enum types of the application's columns on a job table and its history.
+
+    The two tables share each type. Alembic would create it with both tables, even if it exists,
+    would not create it for a new column, and never drops it.
+    """
     tables = [table for table in tables if table.role in ("jobs", "history")]
     columns = [column for table in tables for column in _new_columns(table.create or table.modify)]
     if modules := _modules_to_import(context, columns):
@@ -108,7 +118,7 @@ def _reference(enum: Enum) -> postgresql.ENUM:
 
 
 def _refer_to_existing(operation: CreateTableOp, existing: set[EnumKey]) -> bool:
-    """Keep `op.create_table()` from creating enum types that the database has. Were there any?"""
+    """Keep `op.create_table()` from creating enum types that exist. Return whether it had any."""
     if not existing.intersection(_enums(_new_columns(operation))):
         return False
     table = operation.to_table()  # a copy, so the models stay as they are
@@ -122,7 +132,7 @@ def _refer_to_existing(operation: CreateTableOp, existing: set[EnumKey]) -> bool
 
 
 def _modules_to_import(context: AutogenContext, columns: list[Column[Any]]) -> set[str]:
-    """Alembic names a custom type by its module, but doesn't import that."""
+    """The modules of custom column types, which Alembic names in a revision but doesn't import."""
     if context.opts.get("user_module_prefix") is not None or context.opts.get("render_item"):
         return set()
     modules = {type(layer).__module__ for column in columns for layer in _layers(column.type)}

@@ -34,8 +34,8 @@ def _choose_tables(context: AutogenContext, _: UpgradeOps, schemas: set[str | No
         table = (parents["schema_name"], name)
         return table in models if table[0] in added else table not in hidden
 
-    # Removing operations afterwards would still reflect each partition and report it as removed.
-    # Alembic takes name filters only from env.py, hence the private list.
+    # Partitions must be hidden before reflection, or Alembic reads each one and logs it as removed.
+    # Its only public way to add a name filter is env.py, so this uses the private list.
     context._name_filters.append(is_compared)
 
 

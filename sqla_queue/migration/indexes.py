@@ -37,7 +37,10 @@ def is_declared_by_library(index: Index) -> bool:
 
 
 def is_named_like_ours(index: Index) -> bool:
-    """All there is to go by for an index that is in the database and no longer in the models."""
+    """Whether an index is partial and named as the library names its own.
+
+    An index that is no longer in the models has nothing else to show whose it was.
+    """
     assert index.table is not None
     if _predicate(index) == "true":
         return False
@@ -47,7 +50,7 @@ def is_named_like_ours(index: Index) -> bool:
 
 
 def columns_used(index: Index) -> set[str]:
-    """The names of its columns, and every word of its predicate."""
+    """The names of the index's columns, and every word of its predicate, which may be one."""
     return {column.name for column in index.columns} | set(re.findall(r"\w+", _predicate(index)))
 
 

@@ -29,6 +29,7 @@ Operations = list[MigrateOperation]
 
 
 def rearrange(catalog: Catalog, upgrade: UpgradeOps, table: QueueTable) -> None:
+    """Move the work on the library's indexes to the revision's ends, and make it concurrent."""
     if table.create or table.drop or not table.modify:
         return
     moved = _index_work(table)
@@ -64,17 +65,20 @@ def _index_work(table: QueueTable) -> Operations:
 
 
 def _without_leftovers(operations: Operations) -> Operations:
-    """A failed replacement leaves its stand-in behind, which the next build clears away itself."""
-    stand_ins = {_stand_in(each) for each in operations if isinstance(each, CreateIndexOp)}
+    """Leave out the drop of a temporary index that a failed replacement left behind.
+
+    The new build drops that index itself before it starts.
+    """
+    temporary = {_temporary_name(each) for each in operations if isinstance(each, CreateIndexOp)}
     return [
         each
         for each in operations
-        if not (isinstance(each, DropIndexOp) and each.index_name in stand_ins)
+        if not (isinstance(each, DropIndexOp) and each.index_name in temporary)
     ]
 
 
 def _split(table: Table, operations: Sequence[MigrateOperation]) -> tuple[Operations, Operations]:
-    """What goes before the revision's other operations, and what goes after them."""
+    """Split index work into what goes before the revision's other operations, and what after."""
     dropped = [each.index_name for each in operations if isinstance(each, DropIndexOp)]
     first: Operations = []
     builds: Operations = []
@@ -88,14 +92,16 @@ def _split(table: Table, operations: Sequence[MigrateOperation]) -> tuple[Operat
         elif isinstance(operation, CreateIndexOp):
             build = copy(operation)
             build.kw = {**operation.kw, "postgresql_concurrently": True}
-            if operation.index_name in dropped:  # the old index serves until the new one is ready
-                build.index_name = _stand_in(operation)
+            # Claims need the old index until the new one is ready. So the new one is built under a
+            # temporary name, and renamed at the end.
+            if operation.index_name in dropped:
+                build.index_name = _temporary_name(operation)
                 last.append(_rename(table, build.index_name, str(operation.index_name)))
             builds += [_drop(table, str(build.index_name), postgresql_concurrently=True), build]
     return [*first, Autocommit(builds)] if builds else first, last
 
 
-def _stand_in(operation: CreateIndexOp) -> str:
+def _temporary_name(operation: CreateIndexOp) -> str:
     return conv(suffixed(str(operation.index_name), "next"))
 
 

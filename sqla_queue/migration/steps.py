@@ -14,7 +14,8 @@ from sqlalchemy.schema import ExecutableDDLElement
 
 from sqla_queue.migration.tables import QueueTable
 
-# No driver's dialect: it would double percent signs, and `op.execute()` does so again.
+# A driver's dialect would double percent signs, and `op.execute()` would double them again. So SQL
+# is compiled for plain PostgreSQL.
 DIALECT = PGDialect(paramstyle="named")  # type: ignore[no-untyped-call]
 PREPARER = DIALECT.identifier_preparer
 
@@ -28,7 +29,7 @@ _WRAPPER = textwrap.TextWrapper(
 
 
 class Step(OpContainer):
-    """Operations, and others that stand at the mirrored place in the downgrade."""
+    """Operations for the upgrade, with those that take their place in the downgrade."""
 
     def __init__(
         self, forward: Sequence[MigrateOperation] = (), backward: Sequence[MigrateOperation] = ()
@@ -93,7 +94,8 @@ def _render_imports(context: AutogenContext, imports: Imports) -> list[str]:
 
 @renderers.dispatch_for(Autocommit)
 def _render_autocommit(context: AutogenContext, block: Autocommit) -> list[str]:
-    # Private, as Alembic tells this in no other way before autocommit_block() fails.
+    # autocommit_block() fails inside a transaction that env.py opened. Alembic has no public way to
+    # ask about that beforehand, so this reads a private attribute.
     if context.migration_context._in_external_transaction:
         logger.warning(
             "This revision builds indexes concurrently, which it cannot do in the transaction that "

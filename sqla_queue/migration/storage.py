@@ -18,11 +18,13 @@ _BOOLEANS = {"on": "true", "yes": "true", "off": "false", "no": "false"}
 
 
 def complete_partitions(catalog: Catalog, upgrade: UpgradeOps, history: QueueTable) -> None:
+    """Give history its default partition, without which no job could finish."""
     if history.role != "history":
         return
     table = history.table
     create_default = execute(CreateDefaultPartition(table))
-    if history.drop:  # reflection doesn't see partitioning, and the downgrade needs it
+    # Reflection doesn't see partitioning, and the downgrade needs it to create the table again.
+    if history.drop:
         history.drop.table_kw["postgresql_partition_by"] = catalog.partition_key(table)
     if history.create or history.drop:
         after_creating(upgrade, history, create_default)
@@ -33,7 +35,9 @@ def complete_partitions(catalog: Catalog, upgrade: UpgradeOps, history: QueueTab
 
 def complete_settings(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:
     table = queue_table.table
-    if queue_table.drop:  # only 2.1 reflects them, and only 2.1 could run such a downgrade
+    # SQLAlchemy 2.1 reflects storage settings, but a downgrade that passes them to create_table()
+    # fails on 2.0. They are set with ALTER TABLE instead.
+    if queue_table.drop:
         queue_table.drop.table_kw.pop("postgresql_with", None)
     if queue_table.create or queue_table.drop:
         if settings := storage_settings(table) if queue_table.create else catalog.storage(table):
@@ -45,7 +49,7 @@ def complete_settings(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueT
 
 
 def _compare_settings(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:
-    """A setting that neither the library nor the model names is the administrator's, and stays."""
+    """Correct the settings that the library or the model names. Others are the administrator's."""
     table = queue_table.table
     own = table.dialect_kwargs.get("postgresql_with") if queue_table.role == "jobs" else None
     found = catalog.storage(table)

@@ -69,12 +69,12 @@ def printable(value: object, *, multiline: bool = False) -> str:
 
 
 def first_line(error: str) -> str:
-    """Of a job's error, without passwords."""
+    """The first line of a job's error, without passwords."""
     return without_passwords(error.partition("\n")[0])
 
 
 def describe_error(error: BaseException) -> str:
-    """One line, with neither passwords nor a statement's parameters."""
+    """The error on one line, with neither passwords nor a statement's parameters."""
     return without_passwords(" ".join(_words(error).split()))
 
 

@@ -38,7 +38,8 @@ MEANINGS = {
     "connection_limit": "Connections that roles without special rights can have.",
 }
 
-# Within Prometheus's usual ten seconds, so that a locked table shows as `up` 0.
+# Prometheus usually gives up on a scrape after ten seconds. Timing out before that lets a locked
+# table show as `up` 0.
 _SETTINGS = {"statement_timeout": "5s"}
 
 

@@ -23,7 +23,7 @@ def open_session(queue: BaseQueue) -> QueueSession:
 
 
 def database_time(session: Session) -> datetime:
-    """Jobs and workers are stamped by the database's clock, which this machine's may not match."""
+    """The time by the database's clock, which stamps jobs and may differ from this machine's."""
     now: datetime = session.execute(select(NOW)).scalar_one()
     return now
 

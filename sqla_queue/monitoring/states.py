@@ -23,14 +23,14 @@ NO_WORKER_YET = Badge("no worker yet", "amber")
 
 
 def job_state(job: JobRecord, now: datetime) -> str:
-    """Its status, except that a pending job is due or scheduled."""
+    """The job's status, except that a pending job is either due or scheduled."""
     if job.status == Status.PENDING:
         return DUE if job.run_at <= now else SCHEDULED
     return job.status
 
 
 def job_time(job: JobRecord) -> datetime | None:
-    """When it finished, started or comes due, whichever goes with its status."""
+    """When the job finished, started or comes due, whichever goes with its status."""
     if job.status.is_final:
         return job.finished_at
     return job.started_at if job.status == Status.PROCESSING else job.run_at
@@ -53,21 +53,23 @@ def works_queue(worker: WorkerRecord, name: str) -> bool:
 
 
 def declared_queues(queue: BaseQueue) -> set[str]:
-    """The names that the application's tasks use unless told otherwise."""
+    """The named queues that the application's tasks declare, or else the default one."""
     tasks = queue.tasks.values() if isinstance(queue, JobQueue) else ()
     return {task.queue for task in tasks} or {DEFAULT_QUEUE}
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobChange:
+    """Retrying, cancelling or discarding: which jobs it applies to, and the words for it."""
+
     verb: str
     """The name of the queue's method, of the command, and of the dashboard's button."""
     past: str
     applies_to: str
     usual_states: Sequence[str]
-    """What a filter without a status means."""
+    """The states of the jobs that it changes when a filter names no status."""
     other_states: Sequence[str] = ()
-    """What else a filter's status may be."""
+    """Further states that it changes only when a filter names them."""
     is_irreversible: bool = False
 
     def fits(self, state: str) -> bool:

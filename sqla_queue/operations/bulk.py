@@ -36,13 +36,14 @@ def enqueue_many(
     session.flush()
     c = template.columns
     connection = connection_for(session, c)
-    goes_singly = template.is_unique or c.computes_defaults(beside=template.values)
+    # Unique keys and Python defaults differ from job to job, so such jobs can't share their values.
+    needs_own_rows = template.is_unique or c.computes_defaults(beside=template.values)
     batch, parents = JobBatch(), template.parent_ids()
     inserted = array("q")
     try:
         for chunk in _payload_chunks(_slices(session, codec, calls, snapshot)):
             announcement = announcement_of(session, connection, c)
-            if goes_singly:
+            if needs_own_rows:
                 jobs = _new_jobs(template, codec, chunk, headers)
                 enqueue.insert(connection, c, jobs, announcement)
                 handles = [job.handle for job in jobs]
@@ -53,7 +54,8 @@ def enqueue_many(
                 batch.ids.extend(ids)
                 inserted.extend(ids)
     except Exception as error:
-        # Not a SAVEPOINT, whose rollback would also undo what `calls` did with the session.
+        # Earlier chunks are inserted already, so they are deleted again. Rolling back to a
+        # SAVEPOINT would also undo whatever the `calls` generator did with the session.
         if inserted and session.is_active and not isinstance(error, DBAPIError):
             connection.execute(enqueue_sql.take_back(c), {"rows_key0": inserted})
         raise
@@ -66,7 +68,10 @@ def _slices(
     calls: Iterable[Arguments],
     snapshot: Callable[[Arguments], Snapshot],
 ) -> Iterator[tuple[int, bytes]]:
-    """So many payloads, one a line. A slice is as long as their size so far allows."""
+    """Encode the calls a slice at a time, and yield each slice's count and payloads, one a line.
+
+    Payloads may be large, so slices start short, and grow as far as the sizes seen allow.
+    """
     remaining, size, seen = iter(calls), _FIRST_SLICE, 0
     if not isinstance(calls, Sequence):  # a generator may yield the same dict again and again
         remaining = (call.copy() if type(call) is dict else call for call in remaining)
@@ -117,6 +122,7 @@ def _insert_together(
     headers: dict[str, str] | None,
     announcement: Announcement,
 ) -> Sequence[int]:
+    """Insert one chunk with one statement, and return the new ids in order."""
     c = template.columns
     shared = {**template.values, **enqueue.waiting_for(parents)}
     if headers:

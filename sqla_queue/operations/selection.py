@@ -1,4 +1,4 @@
-"""The ways in which callers name jobs."""
+"""From the ids, handles, records or instances that name jobs, to keys and SQL conditions."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -28,7 +28,7 @@ from sqla_queue.sql.keys import key_parameters, key_types, same_row
 
 
 def autoflush(session: Session) -> None:
-    """What a query through the session would do first, so that new jobs have their ids."""
+    """Flush as a query through the session would, so that new jobs have their ids."""
     if session.autoflush:
         session.flush()
 
@@ -45,7 +45,9 @@ def selection(
         raise ArgumentError("Name the jobs, or pass where=. To mean all of them, pass where=true()")
     autoflush(session)
     conditions = [] if where is None else [as_condition(where)]
-    if c.mapper.inherits:  # only the subclass's rows, and `where` may name its own columns
+    # A subclass's queue has only that subclass's rows, and `where` may name columns of its own
+    # table. A subquery on the mapper covers both.
+    if c.mapper.inherits:
         ours = select(*c.keys).select_from(c.mapper).where(*conditions).correlate(None)
         conditions = [tuple_(*c.keys).in_(ours)]
     if jobs is not None:
@@ -76,7 +78,11 @@ def _key(c: QueueColumns, job: Any) -> Key:
 
 
 def _checked_part(column: Column[Any], value: Any) -> Any:
-    """Takes a key as text, and refuses one that would make the server end the transaction."""
+    """One part of a key, which may be given as text, as a value of its column's type.
+
+    The server would abort the caller's transaction over a value that doesn't fit, so it is refused
+    here.
+    """
     type_ = column.type
     try:
         if isinstance(type_, Uuid) or (isinstance(type_, Integer) and isinstance(value, str)):
@@ -84,7 +90,7 @@ def _checked_part(column: Column[Any], value: Any) -> Any:
         if isinstance(type_, Integer):
             fits = type(value) is int and is_in_range(type_, value)
         elif isinstance(type_, String) and not isinstance(type_, Enum):
-            # A cast would cut a longer one short, and so name another row.
+            # A cast would cut text that is too long, and the rest might name another row.
             fits = isinstance(value, str) and len(value) <= (type_.length or len(value))
             fits = fits and jsonb.is_storable_text(value)
         else:

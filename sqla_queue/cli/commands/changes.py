@@ -23,7 +23,7 @@ from sqla_queue.operations.reading.parsing import key_as_text, key_from_text
 from sqla_queue.schema import columns_of
 
 BATCH = 1_000
-"""Jobs a transaction, so that workers never wait long for a row."""
+"""The most jobs changed in one transaction, so that workers never wait long for a row's lock."""
 
 
 def _change_command(change: JobChange, help_text: str) -> click.Command:
@@ -51,6 +51,8 @@ def _change_command(change: JobChange, help_text: str) -> click.Command:
 
 @dataclass
 class _Run:
+    """One call of retry, cancel or discard."""
+
     change: JobChange
     queue: BaseQueue
     session: Session
@@ -79,7 +81,7 @@ class _Run:
     def _by_id(self, ids: Sequence[str]) -> tuple[int, dict[str, str]]:
         keys = dict.fromkeys(key_from_text(columns_of(self.queue.model), typed) for typed in ids)
         skipped = {key_as_text(key): self._why_not(key) for key in keys if not self._apply([key])}
-        self._conclude()
+        self._end_transaction()
         return len(keys) - len(skipped), skipped
 
     def _by_filter(self) -> int:
@@ -88,7 +90,8 @@ class _Run:
             raise click.UsageError(
                 f"Only {change.applies_to} can be {change.past}, not {status} ones"
             )
-        # Listed first, so that jobs which arrive while we ask are left alone.
+        # The ids are read before the user is asked, so that jobs which arrive meanwhile are left
+        # alone.
         ids = [
             job_id
             for state in ([status] if status else change.usual_states)
@@ -104,7 +107,7 @@ class _Run:
         try:
             for start in track(starts, "Working", console=errors, transient=True, disable=is_quiet):
                 in_batch = self._apply(ids[start : start + BATCH])
-                self._conclude()
+                self._end_transaction()
                 changed += in_batch
         except BaseException:
             if changed and not self.dry_run:
@@ -116,8 +119,8 @@ class _Run:
         apply = self.change.method_of(self.queue)
         return apply(self.session, ids, where=self.queue.matching(**self.wanted))
 
-    def _conclude(self) -> None:
-        """Where only the change can tell which jobs it fits, a dry run takes it back."""
+    def _end_transaction(self) -> None:
+        """Commit. A dry run that had to make the change to count its jobs rolls back instead."""
         if self.dry_run:
             self.session.rollback()
         else:

@@ -35,7 +35,7 @@ def demo_command(dashboard: bool, port: int | None) -> None:
     """
     if port is not None and not dashboard:
         raise click.UsageError("--port goes with --dashboard")
-    # The shop's failures are planned, and are shown as the database has them.
+    # Some of the shop's jobs fail on purpose. The demo shows their errors, so the log need not.
     logging.getLogger("sqla_queue").addHandler(logging.NullHandler())
     if dashboard:
         _serve_dashboard(port or 0)

@@ -160,7 +160,10 @@ def _annotation(codec: ArgumentCodec, name: str) -> Any:
 
 
 def _read(text: str, annotation: Any) -> Any:
-    """As the annotation says, so that `zip=01234` stays text. Or else as JSON, or as it is."""
+    """Read a value as its annotation says, so that `zip=12345` stays text for a `str`.
+
+    If that fails, or there is no annotation, the value is JSON, or else plain text.
+    """
     if annotation is not Any:
         with suppress(msgspec.ValidationError, TypeError):
             return msgspec.convert(text, annotation, strict=False)

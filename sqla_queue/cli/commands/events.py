@@ -122,7 +122,7 @@ def _remove_group(
     if len(found) > 1:
         raise click.UsageError("Several queues have that group: name one, as in module:attribute")
     queue, record = found[0] if found else (queues[0], None)
-    # An estimate of none may have missed a few.
+    # An estimate of zero may have missed a few jobs, so it needs confirming too.
     if record and (record.backlog or record.dead or record.is_estimate) and not yes:
         left = counted(record.backlog + record.dead, "job", record.is_estimate)
         confirm(f"remove group {group} and drop its {left}")

@@ -235,7 +235,7 @@ def _attempts_of(job: JobRecord) -> str:
 
 
 def _as_document(c: QueueColumns, job: JobRecord) -> dict[str, Any]:
-    """For --json. `columns` has the application's own."""
+    """The job as --json prints it. `columns` holds only those that the application added."""
     document = {field.name: getattr(job, field.name) for field in fields(job)}
     if isinstance(c, JobColumns):
         document |= {name: job.columns[name] for name in _OF_JOBS_ONLY}

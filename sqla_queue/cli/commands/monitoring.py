@@ -54,7 +54,7 @@ def health_command(
 
 
 def _workers(queue: BaseQueue) -> list[WorkerRecord]:
-    """Read through a link, whose deadlines keep a probe from hanging."""
+    """A probe must not hang, so this reads on a connection where every wait has a deadline."""
     engine, found = definition_of(queue).binds.engine, []
 
     def read() -> None:
@@ -92,7 +92,7 @@ def metrics_command(queues: list[BaseQueue], port: int | None, host: str) -> Non
       sqla-queue metrics shop:jobs
       sqla-queue metrics shop:jobs --port 9187
     """
-    # Here, so that `sqla-queue --help` works without the extra.
+    # Imported here, so that `sqla-queue --help` works without the prometheus extra.
     with needs_extra("prometheus"):
         from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 
@@ -142,7 +142,7 @@ def dashboard_command(
       sqla-queue dashboard shop:jobs
       sqla-queue dashboard shop:jobs shop:emails --read-only --port 9000
     """
-    # Here, so that `sqla-queue --help` works without the dashboard's extra.
+    # Imported here, so that `sqla-queue --help` works without the dashboard's extra.
     from sqla_queue.dashboard.standalone import DEFAULT_PORT, serve
 
     serve(

@@ -90,7 +90,7 @@ def view(report: Report) -> RenderableType:
 def _updates(
     first: Report, queues: list[BaseQueue], interval: float, exact: bool
 ) -> Iterator[Report | str]:
-    """Reports without end, and while the database is away, the reason."""
+    """Yield a report at every interval, or an error message while the database is unreachable."""
     yield first
     while True:
         time.sleep(interval)

@@ -47,7 +47,7 @@ def _size(_: object, __: object, typed: str | None) -> int | None:
 
 
 def _queue_names(_: object, __: object, typed: Sequence[str]) -> list[str]:
-    """Each as it was typed, and as the list that it may be meant for: "mail,reports"."""
+    """ "mail,reports" may be a list of two queues or the name of one, so the worker takes both."""
     parts = [part.strip() for name in typed for part in name.split(",") if part.strip()]
     return list(dict.fromkeys([*parts, *typed]))
 
@@ -140,7 +140,8 @@ def worker_command(
     if reload:
         _reload(_own_command(ctx), settings.grace)
         return
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # nothing is claimed yet
+    # No job is claimed yet, so SIGTERM can simply exit. The worker sets its own handler later.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     sources = load_queues(names)
     _set_up_logging(log_level)
     _log_typos(sources, settings.queues)
@@ -169,12 +170,17 @@ def _log_typos(sources: Sequence[BaseQueue], named_queues: Sequence[str]) -> Non
     declared = {name for source in sources for name in declared_queues(source)}
     for name in set(named_queues) - declared:
         message = typo_warning("queue", name, declared.difference(named_queues))
-        if message and "," not in name:  # a list's parts are here too
+        # The parts of "mail,reports" are checked one by one, so the whole needs no warning.
+        if message and "," not in name:
             logger.warning("%s", message)
 
 
 def _own_command(ctx: click.Context) -> list[str]:
-    """This command again, but for --reload. The URL goes by the environment, unseen by `ps`."""
+    """The command line that starts this worker again in a child process, without --reload.
+
+    The listen URL may hold a password, so it goes through the environment, where `ps` does not show
+    it.
+    """
     values = dict(ctx.params, reload=None, listen_url=None)
     if url := ctx.params["listen_url"]:
         os.environ[_LISTEN_URL] = url

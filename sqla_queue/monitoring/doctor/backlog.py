@@ -25,7 +25,8 @@ _MOST_ROWS = 10_000
 _ROWS_PER_LANE = 1_000
 _LONG_LAPSED = 60
 
-# Maintenance takes such locks too, but not for this long.
+# Maintenance also locks whole tables, but briefly. A lock is reported if it lasts this many
+# seconds.
 _LONG_LOCK = 1.5
 _TABLE_LOCKS = text("""
 SELECT virtualtransaction, pid, relation::bigint
@@ -59,7 +60,7 @@ def waiting(exam: Examination) -> None:
 
 
 def unknown_tasks(exam: Examination) -> None:
-    """A job that no worker takes ends up at the front of its lane."""
+    """Report tasks that no worker takes. Their jobs end up at the front of their lanes."""
     c = exam.columns
     if not isinstance(c, JobColumns) or not (exam.workers or exam.definition.handlers):
         return
@@ -158,6 +159,7 @@ def _some(names: list[str]) -> str:
 
 
 def table_locks(exam: Examination) -> None:
+    """Report a lock on a whole table. It stops the queue, and makes other checks time out."""
     connection, c = exam.connection, exam.columns
     names = {locate(connection, table).oid: table.name for table in c.tables}
     tables = {"tables": list(names)}

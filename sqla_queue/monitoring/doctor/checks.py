@@ -43,7 +43,8 @@ def diagnose(session: Session, queue: BaseQueue, thresholds: Thresholds | None =
     exam = Examination(connection, queue, thresholds or Thresholds())
     with in_transaction(connection):
         for subject, check in _CHECKS.items():
-            # Rolling back ends the check's locks and settings, and spares the caller its errors.
+            # Each check runs in a savepoint. Rolling that back releases the check's locks, undoes
+            # its settings, and keeps its errors from aborting the caller's transaction.
             savepoint = connection.begin_nested()
             try:
                 limit_waits(connection, _TIMEOUT)

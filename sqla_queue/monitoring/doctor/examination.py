@@ -51,6 +51,7 @@ class Examination:
 
     @cached_property
     def earlier(self) -> list[samples.Sample]:
+        """The samples of the server's counters that workers and `maintain` have recorded."""
         return samples.recorded(self.connection, self.columns)
 
     @cached_property
@@ -59,9 +60,10 @@ class Examination:
 
     @cached_property
     def baseline(self) -> samples.Sample | None:
-        """What trends are measured from: the last sample before the window, or else the first."""
+        """The sample that trends start from: the last before `TREND_WINDOW`, or else the first."""
         now = self.present
-        # Counters start again after a crash or a reset.
+        # The server's counters restart after a crash or a reset, so samples from before are
+        # useless.
         usable = [
             each
             for each in self.earlier

@@ -10,7 +10,7 @@ from sqla_queue.monitoring.formatting import format_bytes, format_duration
 from sqla_queue.operations import server_stats
 from sqla_queue.sql import registry
 
-# Anything shorter shows a burst, not a rate.
+# The fewest seconds over which a WAL rate counts. A shorter time may show only a burst.
 _SHORTEST_RATE = 30
 _GREEDIEST_SLOT = text("""
 SELECT slot_name, CAST(:position AS bigint) - (restart_lsn - '0/0')::bigint
@@ -22,7 +22,8 @@ def dead_tuples(exam: Examination) -> None:
     summary = f"{now.dead:,} dead, {live:,} live"
     lasting, change, window = now.dead, None, None
     if then:
-        # A busy queue is full of fresh ones. What counts is those that vacuum has had time for.
+        # A busy queue always has many fresh dead tuples. Only those that died before the baseline
+        # sample count, because vacuum has had time to remove them.
         lasting -= now.died - then.died
         change, window = now.dead - then.dead, exam.present.at - then.at
         summary += f", {change:+,} in {format_duration(window)}"

@@ -1,4 +1,4 @@
-"""What keeps vacuum from its work, and the bloat that is left when it has been kept."""
+"""Whatever holds vacuum back, and the bloat that this leaves in the table and its indexes."""
 
 from dataclasses import asdict
 
@@ -54,7 +54,8 @@ def autovacuum(exam: Examination) -> None:
 
 def bloated(exam: Examination) -> None:
     table, then = exam.table, exam.baseline
-    # Room that the last minutes' work has used will be used again.
+    # A busy queue reuses the space that its last few minutes of work took, so that much is not
+    # bloat.
     in_use = (exam.tuples.died - then.died if then else 0) * _BYTES_PER_VERSION
     size = bloat.table_size(exam.connection, table)
     exam.add_reading("table_size", "Live table", format_bytes(size.bytes), {"size": size.bytes})
@@ -84,7 +85,11 @@ def bloated(exam: Examination) -> None:
 
 
 def _held_for(exam: Examination, blocker: Holder) -> float | None:
-    """Where the server doesn't say, it is at least as old as the first sample that came after."""
+    """For how many seconds it has held vacuum back.
+
+    The server doesn't tell this for slots, standbys or other roles' sessions. Those are at least as
+    old as the first sample that was taken after their transaction began.
+    """
     if blocker.seconds is not None:
         return blocker.seconds
     needed = exam.present.next_transaction - blocker.transactions
@@ -94,7 +99,7 @@ def _held_for(exam: Examination, blocker: Holder) -> float | None:
 
 def _is_old(exam: Examination, blocker: Holder) -> bool:
     seconds, vacuumed_at = _held_for(exam, blocker) or 0, exam.tuples.vacuumed_at
-    # It has sat idle through a vacuum, and the dead tuples are still there.
+    # A transaction that stayed idle through a vacuum has done harm already, however young it is.
     has_foiled_vacuum = (
         blocker.state == "idle in transaction"
         and vacuumed_at is not None

@@ -32,7 +32,7 @@ from sqla_queue.sql.typing import AnySelect
 READ_WHOLE_UP_TO = 300_000
 BLOCKS_READ = 2_500
 ERROR_LISTS_READ = 5_000
-"""They hold tracebacks, so each is slow to unpack."""
+"""The most `errors` values that a chart unpacks. They hold tracebacks, so each is slow to read."""
 
 _PROBES = 500
 _MOST_BUCKETS = 2_000
@@ -82,7 +82,11 @@ def activity(
 
 
 def _recent_blocks(connection: Connection, history: Table, since: datetime) -> BlockSample:
-    """History only grows at its ends, so a few probes show where the recent rows are."""
+    """A sample of the blocks of history that hold jobs finished after `since`.
+
+    The finishing time has no index. But rows are appended, so recent ones lie together, and a few
+    evenly spaced probes find them.
+    """
     if not sampling.sample_of(connection, history, whole_up_to=READ_WHOLE_UP_TO).is_partial:
         return sampling.WHOLE
     lengths = sampling.sizes(connection, history)
@@ -92,7 +96,8 @@ def _recent_blocks(connection: Connection, history: Table, since: datetime) -> B
         select(literal_column("tableoid").label("part")).where(history.c.finished_at >= since),
         lambda seen: select(seen.c.part, seen.c.block_number).distinct(),
     )
-    # The stretches on either side of each hit, and each partition's last, which no probe follows.
+    # Recent rows may lie on either side of a probe that found some. They may also lie at the end of
+    # a partition, after its last probe.
     stretches = {near for _, block in hits for near in (block // gap - 1, block // gap)}
     stretches |= {length // gap - back for length in lengths for back in (0, 1)}
     blocks = [n for at in sorted(stretches) if at >= 0 for n in range(at * gap, (at + 1) * gap)]
@@ -166,6 +171,7 @@ class _Chart:
         self.activity.is_estimate |= sum(jobs for _, jobs in tally) > most
 
     def _failures(self, seen: FromClause) -> AnySelect:
+        """Count failed attempts per bucket. Of many rows, only every `step`th is unpacked."""
         share = func.ceil(func.count().over() / constant(ERROR_LISTS_READ))
         numbered = select(
             seen.c.errors, func.row_number().over().label("row"), cast(share, Integer).label("step")
@@ -184,6 +190,7 @@ class _Chart:
         return select(bucket, func.count(), step).group_by(bucket, step)
 
     def _index(self, time: ColumnElement[Any]) -> ColumnElement[int]:
+        """The number of the bucket that `time` falls in."""
         steps = func.floor(epoch(time - self.since).op("/")(self.activity.step))
         return cast(func.least(steps, constant(len(self.activity.buckets) - 1)), Integer)
 

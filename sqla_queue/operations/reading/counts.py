@@ -14,7 +14,7 @@ from sqla_queue.sql.elements import one_of
 from sqla_queue.status import Status
 
 READ_WHOLE_UP_TO = 800_000
-"""Finished jobs have no index. They are counted while their table has up to so many rows."""
+"""Finished jobs have no index to count by, so a table with more rows than this is sampled."""
 
 
 class Counts(dict[Status, int]):

@@ -41,7 +41,7 @@ def dead_letters(connection: Connection, c: QueueColumns, limit: int) -> list[De
     dead = select(task.label("task"), line.label("line"), c.finished_at.label("at"))
     dead = dead.where(has_status(c, "dead"), *filters.own_rows(c, c.table))
     latest = dead.order_by(c.finished_at.desc()).limit(constant(depths.EXACT_UP_TO + 1)).subquery()
-    # Equal messages go together first, since finding the pattern is the slow part.
+    # Finding a pattern is slow, so equal messages are grouped first, and each is matched once.
     alike = (
         select(latest.c.task, latest.c.line, func.count().label("jobs"))
         .add_columns(func.min(latest.c.at).label("first"), func.max(latest.c.at).label("last"))
@@ -64,7 +64,8 @@ def dead_letters(connection: Connection, c: QueueColumns, limit: int) -> list[De
             row = (
                 connection.execute(last.where(c.finished_at == last_at).limit(1)).mappings().first()
             )
-            if row is not None:  # or else somebody has just retried it
+            # The example is missing if somebody has retried or discarded it since the first query.
+            if row is not None:
                 job = record_of(c, row)
                 is_estimate = total > depths.EXACT_UP_TO
                 times, example = (first_at, last_at), (job.id, job.last_error)

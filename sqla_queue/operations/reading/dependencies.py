@@ -21,12 +21,12 @@ class RelatedJob:
 
 @dataclass(frozen=True)
 class Dependencies:
-    """The links of a job go when it finishes."""
+    """A job's parents and children. Its dependencies are deleted when it finishes."""
 
     parents: list[RelatedJob] = field(default_factory=list)
     children: list[RelatedJob] = field(default_factory=list)
     has_more: bool = False
-    """One of the lists was cut off at the limit."""
+    """Whether either list was cut off at the limit."""
 
 
 def dependencies(connection: Connection, c: QueueColumns, key: Key, limit: int) -> Dependencies:

@@ -49,7 +49,7 @@ class QueueDepth:
 
 
 def depths(connection: Connection, c: QueueColumns, *, exact: bool = False) -> list[QueueDepth]:
-    """One for each queue that has live jobs or is paused, by name."""
+    """The depth of each named queue that has live jobs or is paused, sorted by name."""
     census = _Census(connection, c, None if exact else EXACT_UP_TO)
     with steered(connection, FRESH_PLANS):
         for status in (Status.WAITING, Status.PENDING, Status.PROCESSING, Status.DEAD):
@@ -70,6 +70,8 @@ def depths(connection: Connection, c: QueueColumns, *, exact: bool = False) -> l
 
 
 class _Census:
+    """Counts jobs by queue and state: exactly up to `most` for a status, and by sample beyond."""
+
     def __init__(self, connection: Connection, c: QueueColumns, most: int | None) -> None:
         self._connection, self._columns, self._most = connection, c, most
         self.jobs: _Tally = {}
@@ -107,7 +109,11 @@ class _Census:
         return {group: jobs * sample.weight for group, jobs in tally.items()}
 
     def _count_small_groups(self, guessed: _Tally) -> None:
-        """Count, lane by lane, all pending jobs but those of the largest groups."""
+        """Replace the estimates for small groups of pending jobs with exact counts.
+
+        A group is one queue's due jobs, or its scheduled ones. A sample can miss a small group
+        altogether, while counting it lane by lane through the claim index is cheap.
+        """
         c = self._columns
         heads = select(lanes.heads(c)).limit(constant(MOST_LANES + 1)).subquery("lanes")
         queue = queue_in(c, heads)
@@ -133,6 +139,7 @@ class _Census:
                 self.estimated[name].discard(state)
 
     def _note(self, groups: Any) -> _Tally:
+        """Tally the rows of `_grouped()`, and remember each queue's oldest due job."""
         for queue, state, _, first in groups:
             if state == DUE:
                 self.oldest[queue] = min(first, self.oldest.get(queue, first))
@@ -140,9 +147,11 @@ class _Census:
 
 
 def _described(c: QueueColumns, *where: Condition, status: Status | None = None) -> AnySelect:
+    """Select the queue, state and due time of each job that matches."""
     timing = case((c.run_at <= NOW, constant(DUE)), else_=constant(SCHEDULED))
     state: Any = case((has_status(c, "pending"), timing), else_=c.status)
-    if status == Status.PENDING:  # naming the status column would rule out an index-only scan
+    # Reading the status column would rule out an index-only scan.
+    if status == Status.PENDING:
         state = timing
     described = (queue_in(c, c.table).label("queue"), state.label("state"))
     return select(*described, c.run_at.label("run_at")).where(*where, *own_rows(c, c.table))
@@ -153,7 +162,8 @@ def _rows_with(c: QueueColumns, status: Status) -> Any:
         return _described(c, has_status(c, status), status=status)
     if not isinstance(c, JobColumns):
         return None
-    # No index has them all. A job waits for its serial key, or else for its parents.
+    # No one index has all waiting jobs. Those that wait for a serial key are found by that key's
+    # index, and the others through the dependencies table.
     in_line = (c.serial_key.is_not(None), c.status != constant("dead"), has_status(c, status))
     children = select(c.dependencies.c.child_id).distinct().subquery("children")
     child = (looks_up(c.id, children.c.child_id), c.serial_key.is_not_distinct_from(None))

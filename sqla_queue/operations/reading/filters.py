@@ -23,7 +23,8 @@ STATES = (*map(str, Status), DUE, SCHEDULED)
 
 _SYNONYMS = {"running": "processing", "canceled": "cancelled", "completed": "done"}
 
-# Ids, numbers and addresses differ from job to job, though the error is the same.
+# Ids, numbers and addresses differ from job to job even when the error is the same, so an error's
+# pattern has # in their place.
 _PARTICULARS = r"\m([0-9a-f]{8}[0-9a-f-]*\M|[0-9]\w*|[\w.+-]+@[\w.-]+)"
 _LONGEST = 200
 
@@ -39,21 +40,23 @@ class JobFilter(TypedDict, total=False):
     error: str | None
     """Text within the last error, in any letter case."""
     error_pattern: str | None
-    """That of a `DeadLetterGroup`."""
+    """The `error_pattern` of a `DeadLetterGroup`."""
     columns: Mapping[str, Any] | None
     """Values by column name. Text is read as the column's type, and `None` means NULL."""
 
 
 @dataclass(frozen=True)
 class Search:
+    """A filter as somebody typed it, on the command line or in the dashboard."""
+
     status: str | None = None
     task: str | None = None
     queue: str | None = None
     error: str | None = None
     error_pattern: str | None = None
-    """It is empty for jobs without an error."""
+    """An empty pattern finds the jobs without an error, while `None` finds all."""
     columns: tuple[tuple[str, str], ...] = ()
-    """Names and values."""
+    """Pairs of a column's name and its value as text."""
 
     def filter(self, c: QueueColumns) -> JobFilter:
         values = column_values(c, self.columns)
@@ -106,7 +109,7 @@ def conditions(c: QueueColumns, table: Table, wanted: JobFilter) -> list[Conditi
 
 
 def own_rows(c: QueueColumns, table: Table) -> list[Condition]:
-    """A subclass's queue has only the subclass's rows."""
+    """The condition, if any is needed, that keeps a subclass's queue to that subclass's rows."""
     if not c.mapper.inherits or table is not c.table:
         return []
     return [tuple_(*c.keys).in_(select(*c.keys).select_from(c.mapper).correlate(None))]
@@ -118,6 +121,7 @@ def finished_table(c: QueueColumns) -> Table:
 
 
 def task_in(c: QueueColumns, table: Table) -> ColumnElement[str]:
+    """A job's task. A queued row has none, and goes by its model's name instead."""
     is_job = isinstance(c, JobColumns)
     return table.c.task if is_job else cast(constant(c.mapper.class_.__name__), Text)
 
@@ -129,7 +133,7 @@ def own_columns(c: QueueColumns) -> dict[str, Column[Any]]:
 
 
 def column_named(c: QueueColumns, name: str) -> Column[Any]:
-    """By its name in the table or in the model."""
+    """Find a column by its name in the table or in the model, in any letter case."""
     by_name = {column.name: column for column in c.table.columns}
     by_name |= {key: each for key, each in c.mapper.columns.items() if each.table is c.table}
     folded = {key.casefold(): column for key, column in by_name.items()}
@@ -141,7 +145,8 @@ def column_named(c: QueueColumns, name: str) -> Column[Any]:
 
 
 def _equals(table: Table, column: Column[Any], given: Any) -> Condition:
-    if column.key not in table.c:  # history leaves out what only a live job has
+    # History lacks the columns that only a live job needs, so there they count as NULL.
+    if column.key not in table.c:
         return literal(given is None)
     if given is None:
         return table.c[column.key].is_(None)
@@ -158,7 +163,10 @@ def first_line_of(error: ColumnElement[str]) -> ColumnElement[str]:
 
 
 def pattern_of(line: ColumnElement[str]) -> ColumnElement[str]:
-    """Without passwords, since a pattern is printed, and travels in the dashboard's links."""
+    """What errors with one cause have in common: their first line, less its particulars.
+
+    A pattern is printed and travels in the dashboard's URLs, so passwords are masked too.
+    """
     masked = func.regexp_replace(line, *map(constant, (passwords.PASSWORD, passwords.MASKED, "gi")))
     start = func.left(masked, constant(_LONGEST))
     return func.regexp_replace(start, *map(constant, (_PARTICULARS, "#", "g")), type_=Text)
@@ -167,7 +175,7 @@ def pattern_of(line: ColumnElement[str]) -> ColumnElement[str]:
 def column_values(
     c: QueueColumns, pairs: Iterable[tuple[str, str]]
 ) -> dict[Column[Any], str | None]:
-    """The word `null` is NULL, in a column that can hold it."""
+    """Look up the columns that were named. The word `null` means NULL in a nullable column."""
     values: dict[Column[Any], str | None] = {}
     for name, value in pairs:
         column = column_named(c, name)

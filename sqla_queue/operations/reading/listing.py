@@ -47,7 +47,8 @@ def find(
     with steered(connection, FRESH_PLANS):
         floors = [floor for search in searches if (floor := search.floor(connection))]
         floor = max(floors, default=None)
-        # History comes last, so a job that finishes in between is found, in its later state.
+        # History is read last, so a job that finishes between the two reads is still found, and its
+        # later state wins.
         found = {
             job.id: job for search in searches for job in search.run(connection, floor, limit + 1)
         }
@@ -74,6 +75,8 @@ def _tables(c: QueueColumns, status: Status | None) -> list[Table]:
 
 
 class _Search:
+    """The search of one table, among the keys below `ceiling`."""
+
     def __init__(
         self,
         c: QueueColumns,
@@ -89,7 +92,11 @@ class _Search:
         self._indexed = [has_status(c, status)] if status and status in _INDEXED else []
 
     def floor(self, connection: Connection) -> Key | None:
-        """The lowest key that this call may look at, if there are rows beyond it."""
+        """The lowest key that this call may look at, or `None` if it may look at all that remain.
+
+        A filter that matches little would read the whole table, so a call stops after `SEARCHED`
+        rows.
+        """
         keys = select(*self._keys).where(*self._below, *self._indexed).order_by(*self._order)
         last = connection.execute(keys.offset(constant(SEARCHED - 1)).limit(constant(2))).all()
         return tuple(last[0]) if len(last) == 2 else None
@@ -99,7 +106,8 @@ class _Search:
         if floor is not None:
             rows = rows.where(tuple_(*self._keys) >= self._bound(floor))
         elif self._indexed:
-            # Few have this status. Sort them, rather than walk the primary key in search of them.
+            # Without a floor, few jobs have this status. Sorting them all is cheaper than walking
+            # the primary key in search of them, and OFFSET 0 keeps the planner from doing that.
             few = rows.with_only_columns(*self._keys).offset(constant(0)).subquery("few")
             top = select(few).order_by(*(key.desc() for key in few.c)).limit(limit)
             rows = select(self._table).where(tuple_(*self._keys).in_(top))

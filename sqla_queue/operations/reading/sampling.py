@@ -55,7 +55,7 @@ class BlockSample:
         return self.blocks is not None
 
     def read(self, connection: Connection, rows: AnySelect, summary: Summary) -> Sequence[Any]:
-        """Run `summary` over those of `rows`, a plain SELECT on one table, that are sampled."""
+        """Run `summary` over the sampled part of `rows`, which is a plain SELECT on one table."""
         source: FromClause = rows.subquery("sampled")
         if self.blocks is not None:
             blocks = unnest("blocks", {"number": BigInteger()}, {"blocks_number": self.blocks})
@@ -80,13 +80,13 @@ def sizes(connection: Connection, table: Table) -> Sequence[int]:
 
 
 def spread_over(lengths: Sequence[int], blocks: int) -> BlockSample:
-    """About so many blocks in all, from partitions of these lengths."""
+    """A sample of about `blocks` blocks in all, from partitions of these lengths."""
     step = math.ceil(sum(lengths) / blocks)
     return BlockSample(range(step // 2, max(lengths), step), step) if step > 1 else WHOLE
 
 
 def sample_of(connection: Connection, table: Table, *, whole_up_to: int = 0) -> BlockSample:
-    """The whole table if it has up to about so many rows, or else a sample of it."""
+    """The whole table if it is small or has up to about `whole_up_to` rows, or else a sample."""
     sample = spread_over(sizes(connection, table), SAMPLED_BLOCKS)
     if sample.is_partial and whole_up_to:
         rows = select(constant(1).label("one")).select_from(table)

@@ -22,7 +22,7 @@ def wait_for(parent: int) -> None:
 
 
 def programs(folder: Path) -> set[psutil.Process]:
-    """This process group, servers that left it by way of pg_ctl, and the children of both."""
+    """The processes to stop: this group, servers that pg_ctl detached, and their children."""
     found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -73,7 +73,8 @@ def execute(statement: str, connection_options: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    # Whoever signals a whole tree of processes means the parent. This one ends right after it.
+    # A signal to the whole process tree is meant for the parent. This process must outlive the
+    # parent to clean up, and ends right after it.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     # Unbuffered, so that reading this line can't swallow the one that says "done".

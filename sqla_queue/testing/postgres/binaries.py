@@ -43,7 +43,8 @@ def _installed() -> Iterator[Path]:
     usual = [folder for place in USUAL_PLACES for folder in sorted(glob(place), reverse=True)]
     for folder in [*os.get_exec_path(), *usual]:
         server = Path(folder, "postgres")
-        # Client-only packages have initdb too, and a link on PATH may lack its siblings.
+        # Client-only packages have initdb too, so `postgres` is what is looked for. It may be a
+        # symlink on PATH, so the other programs are sought beside its target.
         if server.is_absolute() and os.path.isfile(server):
             home = server.resolve().parent
             if os.path.isfile(home / "initdb"):

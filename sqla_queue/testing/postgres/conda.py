@@ -62,7 +62,8 @@ def _claim(folder: Path, account: Account) -> bool:
         if not os.path.lexists(folder):
             folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         found = folder.lstat()
-        # We run what is in there, so it must not be anything that another user could have put.
+        # The programs in this folder get run, so no other user may have been able to put them
+        # there.
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
             return False
         folder.chmod(0o755)  # whatever the umask was
@@ -79,7 +80,8 @@ def _install(version: int, prefix: Path, lock: int) -> None:
             f"`pip install 'sqla-queue[testing]'`. Otherwise {alternatives}."
         )
     logger.info("Downloading PostgreSQL %d from conda-forge into %s", version, prefix)
-    # A prefix has its own path written into it, so it can't be built aside and renamed.
+    # A conda installation has its own path written into it, so it can't be built elsewhere and
+    # renamed.
     shutil.rmtree(prefix, ignore_errors=True)
     downloads = tempfile.mkdtemp(prefix="downloads-", dir=prefix.parent)
     with guarded(folder=downloads) as group:

@@ -13,7 +13,8 @@ VERSION_VARIABLE = "SQLA_QUEUE_POSTGRES_VERSION"
 VERSIONS = range(14, 19)
 DRIVER = "postgresql+psycopg"
 
-# Drivers apply these even to a complete URL, and no URL option that all drivers accept undoes them.
+# Drivers apply these variables even to a complete URL, and no URL option that all drivers accept
+# undoes them. So they are unset while a private server runs.
 _OVERRIDES = (
     "PGCHANNELBINDING",
     "PGGSSENCMODE",
@@ -76,7 +77,7 @@ def configured_url() -> URL | None:
         url = make_url(scheme.lower() + separator + rest)
     except (ArgumentError, ValueError):
         url = None
-    # A stray @ means that a piece of the password was taken for the host or the database.
+    # An unescaped @ makes a piece of the password pass for the host or the database.
     if (
         url is None
         or url.get_backend_name() not in ("postgres", "postgresql")

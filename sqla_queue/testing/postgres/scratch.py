@@ -39,7 +39,8 @@ def temporary_postgres(
         return
 
     _check_version(url, requested_version(version))
-    if sys.platform == "win32":  # has no process groups to guard with
+    # Windows has no process groups, which `guarded()` needs.
+    if sys.platform == "win32":
         with scratch_database(url) as scratch:
             yield scratch
         return

@@ -78,7 +78,8 @@ class PostgresServer:
             self.data_directory = folder / "data"
             self._group = stack.enter_context(guarded(folder=str(folder)))
             stack.enter_context(overrides_hidden())
-            # Root writes its files first: afterwards, the folder's new owner could redirect them.
+            # Root writes its files before it hands the folder over. Afterwards, the new owner could
+            # swap them for symlinks.
             self._log = stack.enter_context((folder / "server.log").open("a+b", buffering=0))
             (folder / "password").write_text(self._password)
             self._account.take(folder / "password")
@@ -172,7 +173,8 @@ class PostgresServer:
         )
 
     def _environment(self) -> dict[str, str]:
-        # Not inherited: other programs of a shared account could read the caller's secrets.
+        # Other programs of a shared account such as `nobody` can read the server's environment, so
+        # it inherits none of the caller's secrets.
         libraries = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         return {
             **libraries,
