@@ -1,6 +1,7 @@
 """A job queue and event bus in the PostgreSQL that your SQLAlchemy application already runs."""
 
 from sqla_queue import migration as migration  # waits for Alembic, and doesn't import it
+from sqla_queue.codec.references import Locked
 from sqla_queue.errors import (
     Abort,
     ArgumentError,
@@ -84,6 +85,7 @@ __all__ = [
     "Kafka",
     "LeaseLost",
     "Limit",
+    "Locked",
     "Message",
     "Overview",
     "QueueDepth",

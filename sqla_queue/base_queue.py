@@ -1,5 +1,6 @@
 """What `JobQueue` and `RowQueue` share: looking at jobs, managing them, and working them."""
 
+from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
 from sqlalchemy import Connection, and_
@@ -7,9 +8,11 @@ from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
 from sqla_queue.durations import Duration
+from sqla_queue.errors import DefinitionError
 from sqla_queue.handling.runner import AroundHook
+from sqla_queue.handling.scoped import join_jobs
 from sqla_queue.hooks import EnqueueHook
-from sqla_queue.operations import manage, presence, records
+from sqla_queue.operations import manage, presence, progress, records
 from sqla_queue.operations.presence import WorkerRecord
 from sqla_queue.operations.reading import (
     activity,
@@ -49,8 +52,22 @@ class BaseQueue(Workable):
     """
 
     def __init__(
-        self, definition: QueueDefinition, enqueue_hooks: list[EnqueueHook], aging: Duration | None
+        self,
+        definition: QueueDefinition,
+        enqueue_hooks: list[EnqueueHook],
+        aging: Duration | None,
+        commits: bool,
+        scoped: bool,
     ) -> None:
+        definition.commits = check.flag(commits, "commits")
+        definition.scoped = check.flag(scoped, "scoped")
+        if scoped and not definition.binds.scoped:
+            raise DefinitionError(
+                "scoped=True needs the application's scoped session, "
+                "as in JobQueue(Job, db.session, scoped=True)"
+            )
+        for session in definition.binds.scoped if scoped else ():
+            join_jobs(session)
         if aging is not None:
             definition.aging = check.seconds(aging, "aging", positive=True)
         self._definition = definition
@@ -77,7 +94,9 @@ class BaseQueue(Workable):
     def get(self, session: Session, job: Any) -> JobRecord | None:
         """The job, live or in history."""
         key = key_of(session, self._columns, job)
-        return records.get(connection_for(session, self._columns), self._columns, key)
+        connection = connection_for(session, self._columns)
+        record = records.get(connection, self._columns, key)
+        return record and progress.added_to(connection, self._columns, [record])[0]
 
     @SessionMethod
     def wait(self, session: Session, job: Any, *, timeout: Duration = 60) -> Any:
@@ -134,7 +153,9 @@ class BaseQueue(Workable):
         **wanted: Unpack[JobFilter],
     ) -> JobPage:
         """A page of jobs, live or in history, highest id first. It has the next one's cursor."""
-        return listing.find(self._reader(session), self._columns, wanted, limit, cursor)
+        connection = self._reader(session)
+        page = listing.find(connection, self._columns, wanted, limit, cursor)
+        return replace(page, jobs=progress.added_to(connection, self._columns, page.jobs))
 
     @SessionMethod
     def ids(self, session: Session, **wanted: Unpack[JobFilter]) -> list[Any]:

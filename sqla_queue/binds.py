@@ -31,6 +31,7 @@ class Binds:
     def __init__(self, mapper: Mapper[Any], binds: Sequence[Bind]) -> None:
         self._columns = columns_of(mapper.class_)
         self._makers = [_maker(bind) for bind in binds]
+        self.scoped = [b for b in binds if isinstance(b, scoped_session | async_scoped_session)]
         self._engine: Engine | None = None
         self._found_for: object = None
         self.context = Context()

@@ -42,6 +42,12 @@ def count(value: object, option: str) -> int:
     return _whole_number(value, option, 1, MAX_COUNT)
 
 
+def flag(value: object, option: str) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentError(f"{option} must be True or False, not {value!r:.80}")
+    return value
+
+
 def seconds(value: Duration, option: str, *, positive: bool = False) -> float:
     try:
         return to_seconds(value, option, positive=positive)

@@ -64,7 +64,8 @@ class JobQueue(BaseQueue):
 
     `bind` is the application's engine or sessionmaker, sync or async. An application that has
     both kinds may give both. With `fair_by`, a column's values take turns. With `aging`, a job
-    gains one priority level for each such stretch that it waits.
+    gains one priority level for each such stretch that it waits. `commits` is the default for its
+    tasks. With `scoped`, the scoped session given as `bind` is `ctx.session` inside a handler.
     """
 
     model: type[JobMixin]
@@ -78,6 +79,8 @@ class JobQueue(BaseQueue):
         fair_by: Any = None,
         aging: Duration | None = None,
         max_payload_size: int = jsonb.DEFAULT_MAX_SIZE,
+        commits: bool = False,
+        scoped: bool = False,
     ) -> None:
         c = columns_of(model)
         if not isinstance(c, JobColumns):
@@ -87,7 +90,7 @@ class JobQueue(BaseQueue):
         self._max_payload_size = check.count(max_payload_size, "max_payload_size")
         self._labelling = Labelling(c, _column(c, fair_by, "fair_by"))
         definition = QueueDefinition(c, Binds(c.mapper, [bind, *other_binds]), self._labelling)
-        super().__init__(definition, [], aging)
+        super().__init__(definition, [], aging, commits, scoped)
         hooks, size = self._enqueue_hooks, self._max_payload_size
         self._bus = Bus(TopicHost(definition, self._labelling, hooks, size, self._add))
         self.topics = self._bus.topics

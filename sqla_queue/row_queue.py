@@ -18,18 +18,24 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class RowQueue(BaseQueue, Generic[M]):
-    """The queue of a `QueueMixin` model. `bind` and `aging` are as for `JobQueue`."""
+    """The queue of a `QueueMixin` model. Its options are as for `JobQueue`."""
 
     model: type[M]
 
     def __init__(
-        self, model: type[M], bind: Bind, *other_binds: Bind, aging: Duration | None = None
+        self,
+        model: type[M],
+        bind: Bind,
+        *other_binds: Bind,
+        aging: Duration | None = None,
+        commits: bool = False,
+        scoped: bool = False,
     ) -> None:
         c = columns_of(model)
         if not isinstance(c, RowColumns):
             raise DefinitionError(f"{model.__name__} uses JobMixin, so it needs a JobQueue")
         definition = QueueDefinition(c, Binds(c.mapper, [bind, *other_binds]))
-        super().__init__(definition, row_enqueue_hooks(c), aging)
+        super().__init__(definition, row_enqueue_hooks(c), aging, commits, scoped)
 
     @overload
     def handler(self, function: F, /) -> F: ...

@@ -106,7 +106,7 @@ def add_job(
     if arguments.instances:
         arguments.check_session(session)
     if template.after:
-        template.check_parents(buffer.newest_first(session))
+        template.check_parents(reversed(buffer.entries(session)))
     job = NewJob(template, arguments, JobHandle(handler.name), task._headers())
     buffer.add(session, job)
     return job.handle

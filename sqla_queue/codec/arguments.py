@@ -25,6 +25,10 @@ class Snapshot:
     encoded: bytes
     instances: dict[str, list[InstanceState[Any]]]
 
+    @property
+    def has_keys(self) -> bool:
+        return all(state.has_identity for states in self.instances.values() for state in states)
+
     def check_session(self, session: Session) -> None:
         """Refuse an instance to which no flush of this session would give a key."""
         for name, states in self.instances.items():

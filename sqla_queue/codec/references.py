@@ -2,14 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, Self, Union, get_args, get_origin
+from typing import Annotated, Any, Self, TypeVar, Union, get_args, get_origin
 
 from sqlalchemy import ColumnElement, Executable, TypeDecorator, bindparam, inspect, select
 from sqlalchemy.orm import InstanceState, Mapper, Session
 
-from sqla_queue.errors import Abort
+from sqla_queue.errors import Abort, DefinitionError
+
+T = TypeVar("T")
+Key = tuple[Any, ...]
+LOCK = "sqla_queue.locked"
+
+Locked = Annotated[T, LOCK]
+"""`Locked[Order]` is an `Order` whose row stays locked for as long as the handler runs."""
 
 
 @dataclass(frozen=True)
@@ -19,18 +26,22 @@ class Reference:
     mapper: Mapper[Any]
     optional: bool = False
     many: bool = False
+    locked: bool = False
 
     @classmethod
     def from_annotation(cls, annotation: Any) -> Self | None:
-        if get_origin(annotation) is Annotated:
-            annotation = get_args(annotation)[0]
+        locked, whole, annotation = is_locked(annotation), annotation, _bare(annotation)
         members = set(get_args(annotation)) if get_origin(annotation) in (Union, UnionType) else ()
         if optional := (len(members) == 2 and NoneType in members):
-            (annotation,) = (member for member in members if member is not NoneType)
+            (annotation,) = (_bare(member) for member in members if member is not NoneType)
         if many := (get_origin(annotation) in (list, Sequence) and bool(get_args(annotation))):
-            (annotation,) = get_args(annotation)
+            (annotation,) = map(_bare, get_args(annotation))
         mapper = inspect(annotation, raiseerr=False) if isinstance(annotation, type) else None
-        return cls(mapper, optional, many) if isinstance(mapper, Mapper) else None
+        if isinstance(mapper, Mapper):
+            return cls(mapper, optional, many, locked)
+        if locked:
+            raise DefinitionError(f"Locked[...] takes a mapped class, which {whole} doesn't name")
+        return None
 
     @property
     def stored_type(self) -> Any:
@@ -60,27 +71,42 @@ class Reference:
         keys = [identity[0] if len(identity) == 1 else identity for identity in identities]
         return keys if self.many else keys[0]
 
+    def keys(self, stored: Any) -> list[Key]:
+        """The primary keys in what the payload holds."""
+        stored = [] if stored is None else stored if self.many else [stored]
+        return [tuple(key) if isinstance(key, tuple | list) else (key,) for key in stored]
+
+    def argument(self, stored: object, instances: list[object]) -> object:
+        """What the handler gets, given the instance for each of `keys(stored)`."""
+        return None if stored is None else instances if self.many else instances[0]
+
     def load(self, session: Session, stored: Any) -> object:
-        if stored is None:
-            return None
-        if self.many:
-            return [self._load_one(session, key) for key in stored]
-        return self._load_one(session, stored)
+        instances = [load_one(session, self.mapper, key) for key in self.keys(stored)]
+        return self.argument(stored, instances)
 
-    @cached_property
-    def _by_key(self) -> Executable:
-        """Kept, as `session.get()` would build it again for every job."""
-        keys = enumerate(self.mapper.primary_key)
-        return select(self.mapper).where(*(part == bindparam(f"key{n}") for n, part in keys))
 
-    def _load_one(self, session: Session, key: object) -> object:
-        parts = key if isinstance(key, tuple | list) else (key,)
-        values = {f"key{index}": part for index, part in enumerate(parts)}
-        instance = session.execute(self._by_key, values).scalars().unique(id).one_or_none()
-        if instance is None:
-            name = f"{self.mapper.class_.__name__} {', '.join(map(str, parts))}"
-            raise Abort(f"{name} no longer exists: it was deleted")
-        return instance
+def is_locked(annotation: Any) -> bool:
+    return annotation is LOCK or any(map(is_locked, get_args(annotation)))
+
+
+def load_one(session: Session, mapper: Mapper[Any], key: Key) -> object:
+    values = {f"key{index}": part for index, part in enumerate(key)}
+    instance = session.execute(_by_key(mapper), values).scalars().unique(id).one_or_none()
+    if instance is None:
+        name = f"{mapper.class_.__name__} {', '.join(map(str, key))}"
+        raise Abort(f"{name} no longer exists: it was deleted")
+    return instance
+
+
+@lru_cache(maxsize=1024)
+def _by_key(mapper: Mapper[Any]) -> Executable:
+    """Kept, as `session.get()` would build it again for every job."""
+    named = (part == bindparam(f"key{index}") for index, part in enumerate(mapper.primary_key))
+    return select(mapper).where(*named).execution_options(populate_existing=True)
+
+
+def _bare(annotation: Any) -> Any:
+    return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
 
 
 def _python_type(column: ColumnElement[Any]) -> Any:

@@ -11,7 +11,8 @@ import gc
 import socket
 from typing import Any
 
-from sqlalchemy import Dialect
+from sqlalchemy import Connection, Dialect
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.util import await_only
 
 _COMMAND_IN_PROGRESS = 1  # libpq's PQTRANS_ACTIVE
@@ -28,16 +29,14 @@ def duplicate_socket(dialect: Dialect, connection: Any) -> socket.socket:
     return socket.socket(fileno=socket.dup(owner.fileno()))
 
 
-def backend_pid(dialect: Dialect, connection: Any) -> int:
-    """The process id that the other end gave when the connection was opened."""
-    driver = dialect.get_driver_connection(connection)
-    return int(driver.get_server_pid() if dialect.driver == "asyncpg" else driver.info.backend_pid)
+def backend_pid(driver: Any) -> int:
+    """The process id that the other end gave when the driver's connection was opened."""
+    return int(driver.get_server_pid() if _is_asyncpg(driver) else driver.info.backend_pid)
 
 
-def is_awaiting_reply(dialect: Dialect, connection: Any) -> bool:
+def is_awaiting_reply(driver: Any) -> bool:
     """Does no I/O, so any thread may ask."""
-    driver = dialect.get_driver_connection(connection)
-    if dialect.driver == "asyncpg":
+    if _is_asyncpg(driver):
         # Its protocol keeps the pending reply in a field that only the collector can see.
         return not driver.is_closed() and any(
             asyncio.isfuture(each) and not each.done()
@@ -46,9 +45,34 @@ def is_awaiting_reply(dialect: Dialect, connection: Any) -> bool:
     return not driver.closed and driver.info.transaction_status == _COMMAND_IN_PROGRESS
 
 
+def _is_asyncpg(driver: Any) -> bool:
+    return hasattr(driver, "get_server_pid")
+
+
+def run_script(connection: Connection, raw: Any, script: str) -> None:
+    """Run several statements in one round trip, and fail as `Connection.execute()` would."""
+    dialect = connection.dialect
+    try:
+        if dialect.driver == "asyncpg":  # whose cursors prepare, and so take one statement
+            await_only(raw.driver_connection.execute(script))
+        else:
+            raw.cursor().execute(script)
+    except Exception as error:
+        driver = dialect.get_driver_connection(raw)
+        if is_lost := bool(driver.is_closed() if dialect.driver == "asyncpg" else driver.closed):
+            connection.invalidate(error)
+        raise DBAPIError.instance(
+            script, None, error, Exception, connection_invalidated=is_lost
+        ) from error
+    except BaseException:  # a cancelled task leaves the reply unread
+        connection.invalidate()
+        raise
+
+
 def leads_to_pooler(dialect: Dialect, connection: Any) -> bool:
     """A pooler makes its process id up, since no one backend is the client's."""
-    query = f"SELECT 1 WHERE pg_backend_pid() = {backend_pid(dialect, connection)}"
+    pid = backend_pid(dialect.get_driver_connection(connection))
+    query = f"SELECT 1 WHERE pg_backend_pid() = {pid}"
     if dialect.driver == "asyncpg":  # its execute() prepares nothing
         return bool(await_only(connection.driver_connection.execute(query)) == "SELECT 0")
     cursor = connection.cursor()

@@ -7,7 +7,8 @@ from typing import Any
 from sqlalchemy import Engine, NullPool, QueuePool, create_engine, event
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from sqla_queue.connections import internals, tracking
+from sqla_queue import internals
+from sqla_queue.connections import tracking
 from sqla_queue.connections.libpq import arguments_like, needs_both_kinds
 from sqla_queue.schema.install import require_postgresql
 
@@ -43,13 +44,13 @@ def for_handlers(engine: Engine, *, is_async: bool) -> Engine:
     return own
 
 
-def behaving_like(engine: Engine, pooled: Engine) -> Engine:
+def behaving_like(engine: Engine, pooled: Engine, kind: type[Engine] = Engine) -> Engine:
     """The connections of `pooled`, with the options and listeners of `engine`, in transactions."""
     options = dict(engine.get_execution_options())
     level = options.get("isolation_level") or internals.creation_options(engine)["isolation_level"]
     if level and level.upper() == "AUTOCOMMIT":
         options["isolation_level"] = "READ COMMITTED"
-    copy = Engine(
+    copy = kind(
         pooled.pool,
         pooled.dialect,
         pooled.url,

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Engine
 
-from sqla_queue.connections import internals
+from sqla_queue import internals
 from sqla_queue.errors import DefinitionError
 
 

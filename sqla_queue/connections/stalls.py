@@ -60,8 +60,8 @@ class StallWatch:
 
 def _waiting_pid(dialect: Dialect, connection: Any) -> int | None:
     try:
-        is_waiting = drivers.is_awaiting_reply(dialect, connection)
-        return drivers.backend_pid(dialect, connection) if is_waiting else None
+        driver = dialect.get_driver_connection(connection)
+        return drivers.backend_pid(driver) if drivers.is_awaiting_reply(driver) else None
     except Exception:  # its own thread has just closed it
         return None
 

@@ -10,13 +10,14 @@ from weakref import WeakKeyDictionary, WeakSet
 from sqlalchemy import Dialect, Engine, Pool, event
 from sqlalchemy.pool import ConnectionPoolEntry, PoolProxiedConnection
 
-from sqla_queue.connections import drivers, internals
+from sqla_queue import internals
+from sqla_queue.connections import drivers
 from sqla_queue.connections.deadline import cut
 
 CONNECT_TIMEOUT = 3
 
 in_worker: ContextVar[bool] = ContextVar("sqla_queue.in_worker", default=False)
-"""Where this is true, connecting has a deadline even if the application gave it none."""
+"""True in a worker's threads and handlers, whose waits on a connection all have a deadline."""
 
 KEEPALIVES = {
     "tcp_keepalives_idle": "10",
@@ -26,7 +27,7 @@ KEEPALIVES = {
 """So that the server lets go of a client whose host is gone, and of its locks."""
 
 _IS_POOLED = "sqla_queue.is_pooled"
-_IS_MARKED = "sqla_queue.is_marked"
+_IS_WORKERS = "sqla_queue.is_workers"
 _RUN = secrets.token_hex(4)  # in containers, every run has the same process id
 _engines: WeakSet[Engine] = WeakSet()
 # Not in a WeakSet, which has no atomic copy for another thread to look through.
@@ -57,9 +58,7 @@ def track(engine: Engine) -> None:
         info = entry.info
         if _IS_POOLED not in info:  # it was opened before the engine was tracked
             on_connect(connection, entry)
-        if in_worker.get() and _IS_MARKED not in info and not info[_IS_POOLED]:
-            _mark(connection)
-            info[_IS_MARKED] = True
+        info[_IS_WORKERS] = in_worker.get()
 
     event.listen(engine, "do_connect", _limit_connecting, insert=True)
     event.listen(engine.pool, "connect", on_connect, insert=True)
@@ -72,8 +71,9 @@ def is_pooled(connection: ConnectionPoolEntry | PoolProxiedConnection) -> bool:
 
 
 def direct_connections(dialect: Dialect) -> list[Any]:
-    """The open connections of an engine and its copies that lead straight to PostgreSQL."""
-    connections = [entry.dbapi_connection for entry in _entries_of(dialect) if not is_pooled(entry)]
+    """Those connections of an engine and its copies that a worker took, and that use no pooler."""
+    taken = (entry for entry in _entries_of(dialect) if entry.info.get(_IS_WORKERS))
+    connections = [entry.dbapi_connection for entry in taken if not is_pooled(entry)]
     return [connection for connection in connections if connection is not None]
 
 
@@ -106,19 +106,6 @@ def _limit_connecting(dialect: Dialect, _: object, __: object, arguments: dict[s
             arguments.setdefault(name, _OurTimeout(CONNECT_TIMEOUT))
     elif isinstance(arguments.get(name), _OurTimeout):  # older SQLAlchemy reuses the dict
         arguments.pop(name, None)
-
-
-def _mark(connection: Any) -> None:
-    """Let the server and other workers end its transaction if this process is cut off."""
-    defaults = {**KEEPALIVES, "application_name": application_name()}
-    rows = ", ".join(f"('{name}', '{value}')" for name, value in defaults.items())
-    cursor = connection.cursor()
-    cursor.execute(
-        f"SELECT set_config(name, value, false) FROM (VALUES {rows}) AS ours (name, value) "
-        "JOIN pg_catalog.pg_settings USING (name) WHERE source = 'default'"
-    )
-    cursor.close()
-    connection.commit()
 
 
 def _after_fork() -> None:

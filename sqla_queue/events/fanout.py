@@ -64,6 +64,10 @@ class NewEvent:
     def writer(self) -> Any:
         return _write
 
+    @property
+    def ready_for(self) -> JobColumns | None:
+        return self.route.columns if self.event.has_keys else None
+
 
 def _write(session: Session, connect: Connect, events: Sequence[NewEvent]) -> None:
     for route, neighbours in groupby(events, attrgetter("route")):

@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 from sqlalchemy import BigInteger, select
-from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
 from sqla_queue.codec.failures import Failure
@@ -17,7 +16,8 @@ from sqla_queue.connections.retrying import brief
 from sqla_queue.errors import DefinitionError
 from sqla_queue.events.broker import Broker, Message
 from sqla_queue.handling.handler import ITEM, BatchHandler, Handler
-from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.job import KEY_HEADER, ClaimedJob
+from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.operations.outcomes import Setback
 from sqla_queue.operations.sessions import connection_for
 from sqla_queue.schema.columns import JobColumns, per_model
@@ -28,7 +28,6 @@ from sqla_queue.sql.typing import AnySelect
 logger = logging.getLogger("sqla_queue.events")
 
 DEFAULT_SIZE = 1_000
-KEY_HEADER = "event_key"
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 15.0
@@ -95,6 +94,8 @@ class Relay:
 class _Relaying(BatchHandler):
     """Passes payloads on as the text that they are, without rebuilding the objects in them."""
 
+    mixes_tenants = True  # each message carries its own headers
+
     def __init__(self, relay: Relay, name: str) -> None:
         super().__init__(relay.forward, name, {"max_attempts": check.MAX_COUNT})
         self.batch_size = relay.size
@@ -109,7 +110,9 @@ class TopicRelay(_Relaying):
         super().__init__(relay, name)
         self._topic = topic
 
-    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
+    def arguments(
+        self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
+    ) -> dict[str, Any]:
         parcels = []
         for job in jobs:
             headers = _headers(job.headers or "{}")
@@ -128,8 +131,11 @@ class TaskRelay(_Relaying):
         super().__init__(relay, replaced.name)
         self.limit = replaced.limit
 
-    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
-        assert session is not None
+    def arguments(
+        self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
+    ) -> dict[str, Any]:
+        assert transaction is not None
+        session = transaction.sync_session
         c, ids = self._columns, [job.key[0] for job in jobs]
         found = connection_for(session, c).execute(_serial_keys(c), {"relayed_id": ids})
         keys = {row.id: row.serial_key for row in found}

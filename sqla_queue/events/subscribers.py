@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
-from sqlalchemy.orm import Session
-
 from sqla_queue.handling.handler import ITEM, BatchHandler, Handler, HandlerOptions
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.transaction import JobTransaction
 
 
 def event_parameter(annotation: Any) -> Parameter:
@@ -32,8 +31,10 @@ class Subscriber(Handler):
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Mapping[str, object]:
         return {ITEM: args[0]} if len(args) == 1 and not kwargs else kwargs
 
-    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
-        return {self._parameters[0].name: Handler.arguments(self, jobs, session)[ITEM]}
+    def arguments(
+        self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
+    ) -> dict[str, Any]:
+        return {self._parameters[0].name: Handler.arguments(self, jobs, transaction)[ITEM]}
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

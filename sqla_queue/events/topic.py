@@ -15,9 +15,10 @@ from sqla_queue.events import groups
 from sqla_queue.events.broker import Broker
 from sqla_queue.events.fanout import NewEvent, Route
 from sqla_queue.events.groups import Group
-from sqla_queue.events.relay import DEFAULT_SIZE, KEY_HEADER, Relay, TopicRelay
+from sqla_queue.events.relay import DEFAULT_SIZE, Relay, TopicRelay
 from sqla_queue.events.subscribers import BatchSubscriber, Subscriber, event_parameter
 from sqla_queue.handling.handler import ITEM, Handler, HandlerOptions
+from sqla_queue.handling.job import KEY_HEADER
 from sqla_queue.handling.limit import Limit
 from sqla_queue.hooks import EnqueueHook, headers_for
 from sqla_queue.operations import buffer

@@ -1,8 +1,6 @@
 """What a handler is told of its job."""
 
-import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, Generic, TypeVar
 
@@ -11,44 +9,30 @@ from sqlalchemy.orm import Session
 
 from sqla_queue.codec import jsonb
 from sqla_queue.errors import ArgumentError
-from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.job import TICK_HEADER, ClaimedJob
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.operations import records
-from sqla_queue.operations.sessions import connection_for, sync_session
-from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.operations.sessions import connection_for
+from sqla_queue.schema.columns import JobColumns
 from sqla_queue.session import AsyncQueueSession, QueueSession
 
 S = TypeVar("S", QueueSession, AsyncQueueSession)
 
-TICK_HEADER = "cron_tick"
 _MAX_MESSAGE_LENGTH = 500
 
 
 class JobContext(Generic[S]):
     """What `Context` and `AsyncContext` share. For a batch, it describes the first job."""
 
-    def __init__(
-        self,
-        c: QueueColumns,
-        jobs: Sequence[ClaimedJob],
-        open_session: Callable[[], S],
-        timeout: float | None = None,
-    ) -> None:
-        self._columns = c
-        self._jobs = jobs
-        self._open_session: Callable[[], S] = open_session
-        self._deadline = time.monotonic() + timeout if timeout else math.inf
-        self._session: S | None = None
-        self._transaction: JobTransaction | None = None
+    def __init__(self, transaction: JobTransaction) -> None:
+        self._transaction = transaction
+        self._jobs = transaction.jobs
 
     @property
     def session(self) -> S:
         """Opened on first use. Its writes commit with the job's completion, or not at all."""
-        if self._session is None:
-            self._session = self._open_session()
-            current = sync_session(self._session)
-            self._transaction = JobTransaction(current, self._columns, self._jobs)
-        return self._session
+        session: S = self._transaction.session
+        return session
 
     @property
     def job_id(self) -> Any:
@@ -101,7 +85,7 @@ class JobContext(Generic[S]):
 
     @property
     def timed_out(self) -> bool:
-        return time.monotonic() >= self._deadline
+        return self._transaction.timeout.has_passed
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         """Report progress. It does no I/O, and others see it within a second."""
@@ -115,7 +99,7 @@ class JobContext(Generic[S]):
             job.progress = encoded
 
     def _parent_results(self, session: Session) -> dict[int, Any]:
-        c = self._columns
+        c = self._transaction.environment.columns
         if not isinstance(c, JobColumns):
             return {}
         return records.parent_results(connection_for(session, c), c, self.job_id)
@@ -142,6 +126,5 @@ def claimed_jobs(context: JobContext[Any]) -> Sequence[ClaimedJob]:
     return context._jobs
 
 
-def transaction_of(context: JobContext[Any]) -> JobTransaction | None:
-    """The transaction of `context.session`, once the handler has asked for that."""
+def transaction_of(context: JobContext[Any]) -> JobTransaction:
     return context._transaction

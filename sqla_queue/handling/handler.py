@@ -5,20 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from inspect import Parameter
 from types import SimpleNamespace
-from typing import Any, TypedDict, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypedDict, get_args, get_origin, get_type_hints
 
-from sqlalchemy.orm import Mapper, Session
+from sqlalchemy.orm import Mapper
 
 from sqla_queue import options as check
 from sqla_queue.backoff import DEFAULT_MAX_ATTEMPTS, Backoff, wait_strategy
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.arguments import ArgumentCodec
-from sqla_queue.codec.references import Reference
+from sqla_queue.codec.references import Locked, Reference, is_locked
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.limit import Limit
+from sqla_queue.handling.transaction import JobTransaction
 
 ITEM = "item"
 """The key under which a batch task's payload holds its item."""
@@ -29,6 +30,8 @@ class HandlerOptions(TypedDict, total=False):
     backoff: Backoff
     """A fixed duration, or a tenacity wait strategy. Exponential by default."""
     timeout: Duration
+    commits: bool
+    """Let the handler commit `ctx.session` itself. What it commits may repeat on a retry."""
 
 
 class Handler:
@@ -36,6 +39,8 @@ class Handler:
 
     batch_size: int | None = None
     limit: Limit | None = None
+    mixes_tenants = False
+    """Whether a batch may hold jobs that differ in their headers or their lanes."""
 
     def __init__(
         self,
@@ -52,6 +57,10 @@ class Handler:
         self.backoff = wait_strategy(options.get("backoff"))
         timeout = options.get("timeout")
         self.timeout = None if timeout is None else check.seconds(timeout, "timeout", positive=True)
+        self.commits = options.get("commits")
+        """`None` leaves it to the queue."""
+        if self.commits is not None:
+            check.flag(self.commits, "commits")
         self.max_payload_size = max_payload_size
         self.is_async = inspect.iscoroutinefunction(function)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -83,12 +92,13 @@ class Handler:
         """What the payload holds for an enqueue with these arguments."""
         return self.codec.bind(args, kwargs)
 
-    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
-        """The function's keyword arguments. `session` is given if it loads instances."""
+    def arguments(
+        self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
+    ) -> dict[str, Any]:
+        """The function's keyword arguments. `transaction` is given if it loads instances."""
         arguments = self.codec.decode(jobs[0].payload)
-        if session is not None:
-            for name, reference in self.codec.references.items():
-                arguments[name] = reference.load(session, arguments[name])
+        if transaction is not None:
+            transaction.load([arguments], self.codec.references)
         return arguments
 
     def _is_context(self, first: Parameter) -> bool:
@@ -146,9 +156,13 @@ class BatchHandler(Handler):
             raise ArgumentError(f"Batch task {self.name!r} takes one item for each job")
         return {ITEM: args[0]}
 
-    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
-        items = [Handler.arguments(self, (job,), session)[ITEM] for job in jobs]
-        return {self._parameters[0].name: items}
+    def arguments(
+        self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
+    ) -> dict[str, Any]:
+        calls = [self.codec.decode(job.payload) for job in jobs]
+        if transaction is not None:
+            transaction.load(calls, self.codec.references)
+        return {self._parameters[0].name: [call[ITEM] for call in calls]}
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -157,6 +171,8 @@ class BatchHandler(Handler):
 
     def _resolved_parameters(self) -> list[Parameter]:
         items = self._resolve(self._parameters[0])
+        if get_origin(items) is Annotated and is_locked(items):  # Locked[list[Order]]
+            items = list[Locked[get_args(get_args(items)[0])[0]]]  # type: ignore[misc]
         if items is not Parameter.empty and (get_origin(items) or items) not in (list, Sequence):
             raise self._refusal("must annotate its items as list[...]")
         item = get_args(items)[0] if get_args(items) else Parameter.empty
@@ -172,11 +188,25 @@ class RowHandler(Handler):
         self, function: Callable[..., Any], mapper: Mapper[Any], options: HandlerOptions
     ) -> None:
         super().__init__(function, mapper.class_.__name__, options)
-        self._row = Reference(mapper)
+        self._mapper = mapper
 
-    def arguments(self, jobs: Sequence[ClaimedJob], session: Session | None) -> dict[str, Any]:
-        assert session is not None
-        return {self._parameters[0].name: self._row.load(session, jobs[0].key)}
+    def arguments(
+        self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
+    ) -> dict[str, Any]:
+        assert transaction is not None
+        arguments = {self._parameters[0].name: jobs[0].key}
+        transaction.load([arguments], self._references)
+        return arguments
+
+    @cached_property
+    def _references(self) -> dict[str, Reference]:
+        row = self._parameters[0]
+        # The annotation is needed only for this, so it may name a type that isn't imported.
+        try:
+            locked = is_locked(self._resolve(row))
+        except DefinitionError:
+            locked = "Locked[" in str(row.annotation)
+        return {row.name: Reference(self._mapper, locked=locked)}
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

@@ -9,6 +9,9 @@ from sqla_queue.operations.outcomes import Setback
 from sqla_queue.schema.columns import Key
 from sqla_queue.sql.claim import DESCRIBED_BEFORE_KEY
 
+TICK_HEADER = "cron_tick"
+KEY_HEADER = "event_key"
+
 _KEY_AT = 1 + DESCRIBED_BEFORE_KEY
 
 
@@ -25,12 +28,20 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     max_attempts: int
     has_lapsed: bool
 
+    lane: object = None
+    """For a batch handler's job, what tells its tenant and its limit from those of others."""
+    conflicts: int = 0
+    """How often it has run again within this claim, because a row had changed under it."""
+    has_snapshot: bool = False
+    """Its transaction could not complete the job if a heartbeat updated the job's row."""
     cancelled: bool = False
     """The handler should stop: it was asked to, or the claim is gone."""
     is_ending: bool = False
     """The handler has returned, so there is nothing left to interrupt."""
     progress: str | None = None
     """JSON that the next heartbeat is to store."""
+    has_progress_aside: bool = False
+    """Its row was locked, so its progress goes to the registry from now on."""
 
     # The outcome. With no setback, the job is done.
     result: str | None = None

@@ -4,20 +4,29 @@ import asyncio
 import inspect
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import copy_context
 from functools import partial
 from typing import Any
+
+from sqlalchemy.util import greenlet_spawn
 
 from sqla_queue.backoff import delay_after
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure
 from sqla_queue.errors import Abort, DefinitionError, Snooze
-from sqla_queue.handling.context import AsyncContext, Context, JobContext, transaction_of
+from sqla_queue.handling import batches
+from sqla_queue.handling.context import AsyncContext, Context, JobContext
+from sqla_queue.handling.environment import Environment, current_job
+from sqla_queue.handling.failures import CommitRefused, explained, is_free
 from sqla_queue.handling.handler import Handler
+from sqla_queue.handling.hot_rows import HotRows
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.lost_updates import RowChanged
+from sqla_queue.handling.timeout import Timeout
+from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.operations.outcomes import HANDED_BACK, Setback
-from sqla_queue.schema.columns import QueueColumns
 
 logger = logging.getLogger("sqla_queue.job")
 
@@ -28,81 +37,117 @@ Jobs = Sequence[ClaimedJob]
 
 
 class Runner:
-    """Runs the jobs of one handler: one at a time, or several for a batch handler.
-
-    `open_session` makes `ctx.session`: a `QueueSession`, or an `AsyncQueueSession` for `async def`.
-    """
+    """Runs the jobs of one handler: one at a time, or several for a batch handler."""
 
     def __init__(
-        self,
-        c: QueueColumns,
-        handler: Handler,
-        hooks: Sequence[AroundHook],
-        open_session: Callable[[], Any],
-        on_enqueue: Callable[[], None] = lambda: None,
+        self, handler: Handler, hooks: Sequence[AroundHook], environment: Environment
     ) -> None:
         self.handler = handler
-        self._columns = c
         self._hooks = hooks
-        self._open_session = open_session
-        self._on_enqueue = on_enqueue
-        self._needs_context = handler.needs_context or bool(hooks)
+        self._environment = environment
+        self._hot_rows = HotRows()
+        self._commits = environment.commits if handler.commits is None else handler.commits
+        self._needs_context = handler.needs_context or bool(hooks or environment.scoped)
 
     def run(self, jobs: Jobs) -> None:
-        handler, context = self.handler, None
-        try:
-            if self._needs_context:
-                context = Context(self._columns, jobs, self._open_session, handler.timeout)
-                self._call(jobs, context)
-            else:
+        handler = self.handler
+        if not self._needs_context:
+            try:
                 self._returned(jobs, handler.function(**handler.arguments(jobs, None)))
-        except BaseException as error:
-            for part in self._raised(jobs, error, context):
-                self.run(part)
+            except BaseException as error:
+                self._raised(jobs, error, None)
+            return
+        parts = self._parts(jobs)
+        while parts:
+            transaction = self._begin(parts.pop())
+            try:  # with variables of its own, so that one tenant's don't reach the next
+                copy_context().run(self._call, transaction)
+            except BaseException as error:
+                parts += reversed(self._raised(transaction.jobs, error, transaction))
 
     async def run_async(self, jobs: Jobs) -> None:
-        handler, context = self.handler, None
-        try:
-            if self._needs_context:
-                context = AsyncContext(self._columns, jobs, self._open_session, handler.timeout)
-                await self._call_async(jobs, context)
-            else:
+        handler = self.handler
+        if not self._needs_context:
+            try:
                 self._returned(jobs, await handler.function(**handler.arguments(jobs, None)))
-        except BaseException as error:
-            for part in self._raised(jobs, error, context):
-                await self.run_async(part)
+            except BaseException as error:
+                self._raised(jobs, error, None)
+            return
+        parts = self._parts(jobs)
+        is_divided = len(parts) > 1
+        while parts:
+            call = self._try_async(self._begin(parts.pop()))
+            # A task has variables of its own, so that one tenant's don't reach the next.
+            parts += reversed(await (_in_task(call) if is_divided else call))
 
-    def _call(self, jobs: Jobs, context: Context) -> None:
-        handler = self.handler
+    def _parts(self, jobs: Jobs) -> list[Jobs]:
+        """The calls to make, last first."""
+        if len(jobs) == 1 or self.handler.mixes_tenants:
+            return [jobs]
+        return [*reversed(batches.by_tenant(jobs, self._environment.trace_headers))]
+
+    def _begin(self, jobs: Jobs) -> JobTransaction:
+        timeout = Timeout(self.handler.timeout)
+        return JobTransaction(
+            self._environment, jobs, timeout, self._hot_rows, commits=self._commits
+        )
+
+    def _call(self, transaction: JobTransaction) -> None:
+        handler, jobs, context = self.handler, transaction.jobs, Context(transaction)
+        current_job.set(transaction)
         try:
             with self._around(context):
-                session = context.session if handler.loads_instances else None
-                first = (context,) if handler.takes_context else ()
-                result = handler.function(*first, **handler.arguments(jobs, session))
-                self._finish(jobs, result, context)
-        finally:
-            if transaction := transaction_of(context):
-                transaction.close()
-
-    async def _call_async(self, jobs: Jobs, context: AsyncContext) -> None:
-        handler = self.handler
-        try:
-            with self._around(context):
-                async with asyncio.timeout(handler.timeout):
-                    if handler.loads_instances:
-                        load = partial(handler.arguments, jobs)
-                        arguments = await context.session.run_sync(load)
-                    else:
-                        arguments = handler.arguments(jobs, None)
+                try:
+                    transaction.refuse_cancelled()
+                    arguments = handler.arguments(
+                        jobs, transaction if handler.loads_instances else None
+                    )
                     first = (context,) if handler.takes_context else ()
-                    result = await handler.function(*first, **arguments)
-                if transaction_of(context) is None:
-                    self._finish(jobs, result, context)
-                else:
-                    await context.session.run_sync(lambda _: self._finish(jobs, result, context))
+                    self._finish(transaction, handler.function(*first, **arguments))
+                except BaseException as error:
+                    raise explained(error, transaction)  # noqa: B904 - it has its cause
         finally:
-            if transaction := transaction_of(context):
-                await asyncio.shield(context.session.run_sync(lambda _: transaction.close()))
+            transaction.close()
+
+    async def _try_async(self, transaction: JobTransaction) -> Sequence[Jobs]:
+        outside = current_job.set(transaction)
+        try:
+            await self._call_async(transaction)
+        except BaseException as error:
+            return self._raised(transaction.jobs, error, transaction)
+        finally:
+            current_job.reset(outside)
+        return ()
+
+    async def _call_async(self, transaction: JobTransaction) -> None:
+        context = AsyncContext(transaction)
+        try:
+            with self._around(context):
+                try:
+                    transaction.refuse_cancelled()
+                    call = self._await_handler(transaction, context)
+                    result = await (
+                        transaction.timeout.bound(call) if self.handler.timeout else call
+                    )
+                    if transaction.is_open:
+                        await greenlet_spawn(self._finish, transaction, result)
+                    else:
+                        self._finish(transaction, result)
+                except BaseException as error:
+                    raise explained(error, transaction)  # noqa: B904 - it has its cause
+        finally:
+            await transaction.close_async()
+
+    async def _await_handler(self, transaction: JobTransaction, context: AsyncContext) -> object:
+        handler = self.handler
+        if handler.loads_instances:
+            arguments = await greenlet_spawn(
+                partial(handler.arguments, transaction.jobs, transaction)
+            )
+        else:
+            arguments = handler.arguments(transaction.jobs, None)
+        first = (context,) if handler.takes_context else ()
+        return await handler.function(*first, **arguments)
 
     def _around(self, context: JobContext[Any]) -> AbstractContextManager[object]:
         if not self._hooks:
@@ -112,14 +157,11 @@ class Runner:
                 stack.enter_context(_NeverSwallowing(hook(context)))
             return stack.pop_all()
 
-    def _finish(self, jobs: Jobs, result: object, context: JobContext[Any]) -> None:
-        if context.timed_out:
+    def _finish(self, transaction: JobTransaction, result: object) -> None:
+        if transaction.timeout.has_passed:
             raise TimeoutError
-        self._returned(jobs, result)
-        if transaction := transaction_of(context):
-            transaction.commit()
-            if transaction.has_enqueued:
-                self._on_enqueue()
+        self._returned(transaction.jobs, result)
+        transaction.complete()
 
     def _returned(self, jobs: Jobs, result: object) -> None:
         if result is not None:
@@ -155,22 +197,25 @@ class Runner:
             return jsonb.encode({"result_not_kept": Failure.of(f"It {error}").message}).decode()
 
     def _raised(
-        self, jobs: Jobs, error: BaseException, context: JobContext[Any] | None
+        self, jobs: Jobs, error: BaseException, transaction: JobTransaction | None
     ) -> Sequence[Jobs]:
-        """Give the jobs their setbacks, or return the parts of a batch to run again."""
+        """Give the jobs their setbacks, or return the parts of them to run again now."""
         if any(job.is_stored for job in jobs):
             logger.error("An error followed the commit of %s", self.handler.name, exc_info=error)
             return ()
         for job in jobs:
             job.result, job.setback = None, HANDED_BACK if job.cancelled else None
             job.is_ending = False
-        timed_out = context is not None and context.timed_out
+        timed_out = transaction is not None and transaction.timeout.has_passed
         if timed_out:
             cause, error = error, TimeoutError(f"Timed out after {self.handler.timeout:g} seconds")
             error.__cause__ = cause
         going = [job for job in jobs if not job.cancelled]
-        is_blameless = _is_blameless(error, context)
-        if len(jobs) > 1 and not (timed_out or is_blameless or isinstance(error, Snooze)):
+        if isinstance(error, RowChanged):
+            return [going] if going else ()
+        is_blameless = transaction is not None and is_free(error, transaction)
+        concerns_all = timed_out or is_blameless or isinstance(error, Snooze | CommitRefused)
+        if len(jobs) > 1 and not concerns_all:
             # Halving finds one bad item among n in about 2 log n calls.
             half = len(going) // 2
             return [part for part in (going[:half], going[half:]) if part]
@@ -184,7 +229,7 @@ class Runner:
     def _setback(self, job: ClaimedJob, error: BaseException) -> Setback:
         if isinstance(error, Snooze):
             return Setback(error.delay.total_seconds(), free=True)
-        is_fatal = isinstance(error, Abort)
+        is_fatal = isinstance(error, Abort | CommitRefused)
         is_last = is_fatal or job.attempt >= job.max_attempts
         failure = Failure.of(error)
         logger.log(
@@ -198,10 +243,14 @@ class Runner:
         return Setback(delay, failure, fatal=is_fatal)
 
 
-def _is_blameless(error: BaseException, context: JobContext[Any] | None) -> bool:
-    """Did the job fail for want of a connection, or only in our part of its transaction?"""
-    transaction = context and transaction_of(context)
-    return bool(transaction and transaction.excuses(error))
+async def _in_task(call: Coroutine[Any, Any, Sequence[Jobs]]) -> Sequence[Jobs]:
+    """Cancelling the caller cancels the task, which still gives its jobs their outcomes."""
+    task = asyncio.create_task(call)
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        task.cancel()
+    return await task
 
 
 class _NeverSwallowing(AbstractContextManager[None]):

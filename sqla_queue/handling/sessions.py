@@ -14,6 +14,8 @@ from sqla_queue.binds import Binds, Maker
 from sqla_queue.connections import engines
 from sqla_queue.connections.libpq import needs_both_kinds
 from sqla_queue.errors import DefinitionError
+from sqla_queue.handling.job_session import job_session_class
+from sqla_queue.handling.pool import handler_engine
 from sqla_queue.session import AsyncQueueSession, QueueSessionMixin
 
 GetBind = Callable[..., Engine | Connection]
@@ -23,12 +25,12 @@ def session_factory(
     maker: Maker, *, is_async: bool, get_bind: GetBind | None = None, **overrides: Any
 ) -> Callable[[], Any]:
     """Makes sessions as `maker` does, but of either kind and with the queue's methods."""
-    options = {**maker.kw, "autobegin": True, **overrides}
+    options = {**maker.kw, "autobegin": True, "close_resets_only": False, **overrides}
     options.pop("sync_session_class", None)
     sync_class = _sync_class(maker)
     if get_bind:
         sync_class = type(sync_class.__name__, (sync_class,), {"get_bind": get_bind})
-    sync_class = _with_queue_methods(sync_class)
+    sync_class = job_session_class(_with_queue_methods(sync_class))
     if not is_async:
         return partial(sync_class, **options)
     async_class = maker.class_ if isinstance(maker, async_sessionmaker) else AsyncQueueSession
@@ -93,7 +95,7 @@ class HandlerSessions:
                 key = (engine.dialect, is_async)
                 if key not in self._pooled:
                     self._pooled.setdefault(key, engines.for_handlers(engine, is_async=is_async))
-                made.setdefault(engine, engines.behaving_like(engine, self._pooled[key]))
+                made.setdefault(engine, handler_engine(engine, self._pooled[key]))
             return made[engine]
 
         return stand_in

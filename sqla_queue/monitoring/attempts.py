@@ -6,7 +6,9 @@ from typing import Any
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.errors import Abort, Snooze
 from sqla_queue.handling.context import JobContext, claimed_jobs
+from sqla_queue.handling.failures import CommitRefused
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.runner import AroundHook
 from sqla_queue.operations.outcomes import HANDED_BACK
 from sqla_queue.worker.definition import definition_of
@@ -26,7 +28,7 @@ def outcomes(ctx: JobContext[Any], error: BaseException | None) -> Counter[str]:
     A batch that raised has none yet: its halves are run again.
     """
     jobs = claimed_jobs(ctx)
-    if error and len(jobs) > 1 and not (ctx.timed_out or isinstance(error, Snooze)):
+    if error and len(jobs) > 1 and not (ctx.timed_out or isinstance(error, Snooze | CommitRefused)):
         return Counter()
     return Counter(_outcome(job, error) for job in jobs)
 
@@ -35,9 +37,9 @@ def _outcome(job: ClaimedJob, error: BaseException | None) -> str:
     setback = job.setback
     if job.is_stored or not (error or setback):
         return "done"
-    if job.cancelled or setback is HANDED_BACK:
+    if job.cancelled or setback is HANDED_BACK or isinstance(error, RowChanged):
         return "interrupted"
     if isinstance(error, Snooze) or (setback and setback.free):
         return "snoozed"
-    is_fatal = isinstance(error, Abort) or (setback and setback.fatal)
+    is_fatal = isinstance(error, Abort | CommitRefused) or (setback and setback.fatal)
     return "dead" if is_fatal or job.attempt >= job.max_attempts else "failed"

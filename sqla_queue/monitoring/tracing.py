@@ -15,6 +15,7 @@ from sqla_queue.handling.context import JobContext, claimed_jobs
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.monitoring.attempts import outcomes, wrap_once
 from sqla_queue.passwords import without_passwords
+from sqla_queue.worker.definition import definition_of
 
 with needs_extra("opentelemetry"):
     from opentelemetry import context, propagate, trace
@@ -31,6 +32,9 @@ def instrument(*queues: BaseQueue, tracer_provider: trace.TracerProvider | None 
         spans = _Spans(queue.table.fullname, tracer)
         if wrap_once(queue, spans):
             queue.on_enqueue(spans.create)
+            definition_of(queue).trace_headers.update(
+                propagate.get_global_textmap().fields - {"baggage"}
+            )
 
 
 @dataclass(frozen=True)

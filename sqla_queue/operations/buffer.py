@@ -2,23 +2,27 @@
 
 Everything in the buffer belongs to the innermost transaction: it is written before a SAVEPOINT
 opens and before a commit, and dropped when a transaction ends in any other way.
+
+A session with no changed objects skips its flush events. So while it has a buffer, it reports
+unflushed work and its `flush()` ends by writing the buffer. Nothing is flushed early and nothing
+is added to the session, so the application's listeners see what they would without a queue.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, Protocol
 
-from sqlalchemy import Column, Connection, Integer, Table, event, inspect
-from sqlalchemy.orm import Mapper, Session, SessionTransaction, make_transient_to_detached, registry
-from sqlalchemy.orm.attributes import flag_dirty
+from sqlalchemy import Connection, event
+from sqlalchemy.orm import Mapper, Session, SessionTransaction
 
+from sqla_queue import internals
 from sqla_queue.errors import TransactionError
 from sqla_queue.operations.sessions import connection_to_write
+from sqla_queue.schema.columns import JobColumns
 
-_ENTRIES = "sqla_queue.buffer"
-_REMINDER = "sqla_queue.reminder"
+_BUFFER = "sqla_queue.buffer"
 
 Connect = Callable[[Mapper[Any] | None], Connection]
 
@@ -29,20 +33,35 @@ class Entry(Protocol):
     @property
     def writer(self) -> Callable[[Session, Connect, Sequence[Any]], None]: ...
 
-
-class _Reminder:
-    """A session with no changes skips its flush events. One of these gives it a change."""
-
-    id: int
+    @property
+    def ready_for(self) -> JobColumns | None:
+        """The job table that it goes to, if it can be written without flushing its session."""
 
 
-def _map_reminder() -> None:
-    own = registry()
-    table = Table("reminder", own.metadata, Column("id", Integer, primary_key=True))
-    own.map_imperatively(_Reminder, table)
+class _Buffer:
+    def __init__(self, session: Session) -> None:
+        self.entries: list[Entry] = []
+        self._session = session
+        self._is_writing = False
+        self._flush = session.flush
+        overrides = {"flush": self._flush_and_write, internals.IS_CLEAN: lambda: False}
+        self._restore = internals.override(session, overrides)
 
+    def write(self, connect: Connect | None = None) -> None:
+        if self._is_writing:  # connecting has run a listener, whose query autoflushes
+            return
+        self._is_writing = True
+        try:
+            # After a failure the rest stays, so that a later commit fails too rather than lose it.
+            session = self._session
+            write(session, connect or partial(connection_to_write, session), self.entries)
+        finally:
+            self._is_writing = False
+        discard(session)
 
-_map_reminder()
+    def _flush_and_write(self, *args: Any, **kwargs: Any) -> None:
+        self._flush(*args, **kwargs)
+        _write(self._session)
 
 
 def add(session: Session, entry: Entry) -> None:
@@ -56,64 +75,37 @@ def add(session: Session, entry: Entry) -> None:
             "The session's transaction is over, so this would be lost. After an error, call "
             "session.rollback() first; in a listener, use before_commit rather than after_commit"
         )
-    entries = session.info.setdefault(_ENTRIES, [])
-    if not entries and _is_clean(session):
-        _remind(session)
-    entries.append(entry)
+    if _BUFFER not in session.info:
+        session.info[_BUFFER] = _Buffer(session)
+    session.info[_BUFFER].entries.append(entry)
 
 
-def newest_first(session: Session) -> Iterator[Entry]:
-    return reversed(session.info.get(_ENTRIES, []))
+def entries(session: Session) -> Sequence[Entry]:
+    return session.info[_BUFFER].entries if _BUFFER in session.info else ()
 
 
-def _is_clean(session: Session) -> bool:
-    return not (session.identity_map.check_modified() or session.new or session.deleted)
-
-
-def _remind(session: Session) -> None:
-    if inspect(_Reminder, raiseerr=False) is None:  # after clear_mappers()
-        _map_reminder()
-    reminder = session.info[_REMINDER] = _Reminder()
-    reminder.id = 0
-    make_transient_to_detached(reminder)
-    session.add(reminder)
-    flag_dirty(reminder)
-
-
-def _dismiss_reminder(session: Session) -> None:
-    reminder = session.info.pop(_REMINDER, None)
-    if reminder is not None and reminder in session:
-        session.expunge(reminder)
-
-
-def _write(session: Session, connect: Connect | None = None) -> None:
-    # After a failure the rest stays, so that a later commit fails too rather than lose it.
-    entries: list[Entry] = session.info.get(_ENTRIES, [])
+def write(session: Session, connect: Connect, entries: list[Entry]) -> None:
+    """Write the entries in order, and take each off the list once it is written."""
     while entries:
         writer, neighbours = next(groupby(entries, attrgetter("writer")))
         batch = list(neighbours)
-        writer(session, connect or partial(connection_to_write, session), batch)
+        writer(session, connect, batch)
         del entries[: len(batch)]
 
 
-@event.listens_for(Session, "before_flush")
-def _before_flush(session: Session, *_: object) -> None:
-    if _REMINDER in session.info:
-        _dismiss_reminder(session)
-        if _is_clean(session):  # the flush ends here
-            _write(session)
+def discard(session: Session) -> None:
+    if buffer := session.info.pop(_BUFFER, None):
+        buffer._restore()
+
+
+def _write(session: Session, connect: Connect | None = None) -> None:
+    if buffer := session.info.get(_BUFFER):
+        buffer.write(connect)
 
 
 @event.listens_for(Session, "after_flush_postexec")
 def _after_flush(session: Session, _: object) -> None:
     _write(session)
-
-
-@event.listens_for(Session, "before_commit")
-def _before_commit(session: Session) -> None:
-    if session.info.get(_ENTRIES):
-        session.flush()
-        _write(session)
 
 
 @event.listens_for(Session, "after_transaction_create")
@@ -123,8 +115,12 @@ def _before_savepoint(session: Session, transaction: SessionTransaction) -> None
         _write(session, transaction.parent.connection)
 
 
+@event.listens_for(Session, "after_rollback")
+def _after_rollback(session: Session) -> None:
+    discard(session)
+
+
 @event.listens_for(Session, "after_transaction_end")
 def _after_transaction(session: Session, transaction: SessionTransaction) -> None:
     if transaction.parent is None or transaction.nested:
-        session.info.pop(_ENTRIES, None)
-        _dismiss_reminder(session)
+        discard(session)

@@ -31,6 +31,10 @@ class NewJob:
     def writer(self) -> Any:
         return _write_buffered
 
+    @property
+    def ready_for(self) -> JobColumns | None:
+        return self.template.columns if self.arguments.has_keys else None
+
     def parameters(self) -> dict[str, Any]:
         payload = self.arguments.payload()
         parameters = {**self.template.values, "payload_json": payload.decode()}

@@ -77,14 +77,21 @@ def completion_parameters(
 
 
 def complete(
-    connection: Connection, c: QueueColumns, claims: Sequence[Claim], results: Sequence[str | None]
+    connection: Connection,
+    c: QueueColumns,
+    claims: Sequence[Claim],
+    results: Sequence[str | None],
+    *,
+    is_steered: bool = False,
 ) -> dict[Key, Completion]:
     """Finish rows in the application's transaction, with their results as JSON.
 
-    Rows whose claim is gone are not in the answer.
+    Rows whose claim is gone are not in the answer. With `is_steered`, the caller has made the
+    planner settings.
     """
     parameters = completion_parameters(c, claims, results)
-    if isinstance(c, RowColumns) and len(claims) == 1:  # like any update of the application's
+    # One row of the application's is updated as the application itself would update it.
+    if is_steered or (isinstance(c, RowColumns) and len(claims) == 1):
         rows = connection.execute(_complete(c, restores=False), parameters).all()
     else:
         with steered(connection) as steering:
@@ -147,10 +154,13 @@ def renew(
     claims: Sequence[Claim],
     lease: float,
     progress: Sequence[str | None] = (),
+    *,
+    spares_snapshots: bool = False,
 ) -> dict[int, Renewal]:
     """Renew leases. The answer has the index of each claim that holds."""
     parameters = claim_parameters(c, claims) | {"claims_progress": progress, "lease_seconds": lease}
-    holding = connection.execute(heartbeat.heartbeat(c), parameters)
+    statement = heartbeat.heartbeat(c, spares_snapshots=spares_snapshots)
+    holding = connection.execute(statement, parameters)
     return {position - 1: Renewal(*state) for position, *state in holding}
 
 

@@ -53,6 +53,7 @@ class _LiveEvent:
     channel: str
     payload: str
     mapper: Mapper[Any] | None
+    ready_for = None  # one transaction would merge equal events of different sessions
 
     @property
     def writer(self) -> Any:

@@ -49,6 +49,7 @@ class NewRow:
     columns: RowColumns
     row: object
     parameters: dict[str, Any]
+    ready_for = None
 
     @property
     def writer(self) -> Any:

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Engine, Table, Update, update
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 from sqlalchemy.orm import Mapper, Session, scoped_session
 
+from sqla_queue import internals
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.install import require_postgresql
 
@@ -48,31 +49,33 @@ def connection_for(session: Session, c: QueueColumns) -> Connection:
 
 
 def connection_to_write(session: Session, mapper: Mapper[Any] | None) -> Connection:
-    write = None if mapper is None else _a_write(mapper)
-    connection = session.connection(bind_arguments={"mapper": mapper, "clause": write})
+    connection = session.connection(bind_arguments=as_write(mapper))
     require_postgresql(connection.dialect)
     return connection
 
 
+def as_write(mapper: Mapper[Any] | None) -> dict[str, Any]:
+    """The arguments of `get_bind()` for a write to the mapper's table."""
+    return {"mapper": mapper, "clause": None if mapper is None else _a_write(mapper)}
+
+
 def engine_for(session: Session, c: QueueColumns) -> Engine:
-    return session.get_bind(mapper=c.mapper, clause=_a_write(c.mapper)).engine
+    return session.get_bind(**as_write(c.mapper)).engine
 
 
 @contextmanager
 def routed_as_write(session: Session, c: QueueColumns) -> Iterator[None]:
     """Keep ORM queries off replicas. A session's own `get_bind()` need not heed a `bind`."""
-    attributes, get_bind = vars(session), session.get_bind
+    get_bind = session.get_bind
     if getattr(get_bind, "__func__", None) is Session.get_bind:  # which knows no replicas
         yield
         return
-    had_own = "get_bind" in attributes
-    attributes["get_bind"] = lambda **given: get_bind(**given | {"clause": _a_write(c.mapper)})
+    to_primary = {"get_bind": lambda **given: get_bind(**given | {"clause": _a_write(c.mapper)})}
+    restore = internals.override(session, to_primary)
     try:
         yield
     finally:
-        del attributes["get_bind"]
-        if had_own:
-            attributes["get_bind"] = get_bind
+        restore()
 
 
 @lru_cache(maxsize=256)

@@ -26,7 +26,7 @@ def renew(
         HeldClaim(tuple(key), token) for *key, token, recent in rows if recent or token in tokens
     ]
     if claims:
-        outcomes.renew(connection, c, claims, lease)
+        outcomes.renew(connection, c, claims, lease, spares_snapshots=True)
 
 
 def lock(connection: Connection, c: QueueColumns, worker: str) -> tuple[list[HeldClaim], bool]:

@@ -35,6 +35,8 @@ from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
 Values = dict[Column[Any], Any]
 Condition = ColumnElement[bool]
 
+# A claim shares its statement, and so its parameters, with the UPDATE that finishes other rows.
+_CLAIM_PARAMETERS = {"claim_limit", "lease_seconds", "new_token", "worker_name"}
 _NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9_ .,:*/-]")
 
 # Not now(), which stands still for as long as a transaction lasts.
@@ -88,7 +90,7 @@ def update_queue(c: QueueColumns, values: Values, model: Any = None) -> Update:
     """An UPDATE of queue columns alone, which the model's `onupdate` columns take no note of."""
     # A column that shares its name with a parameter would be set from it, unless set here.
     parts = (part for value in values.values() for part in visitors.iterate(value))
-    names = {part.key for part in parts if isinstance(part, BindParameter)}
+    names = {part.key for part in parts if isinstance(part, BindParameter)} | _CLAIM_PARAMETERS
     untouched = {
         column: column
         for column in c.table.columns

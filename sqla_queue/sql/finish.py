@@ -101,6 +101,13 @@ def count_completed(c: QueueColumns) -> AnySelect:
     return complete(c).select(func.count())
 
 
+@per_model
+def count_done(c: QueueColumns) -> AnySelect:
+    """Like `count_completed`, but leaving out the jobs that were asked to cancel."""
+    done = complete(c)
+    return done.select(func.count()).where(done.rows.c.outcome == constant("done"))
+
+
 def cancel(c: QueueColumns, *where: Condition) -> Finish:
     return Finish(c, where, constant("cancelled"), c.result)
 

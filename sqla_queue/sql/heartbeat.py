@@ -11,16 +11,17 @@ from sqla_queue.sql.typing import AnySelect
 
 
 @per_model
-def heartbeat(c: QueueColumns) -> AnySelect:
+def heartbeat(c: QueueColumns, *, spares_snapshots: bool = False) -> AnySelect:
     """Renew leases and store progress. Returns `holding`, and whether each was renewed.
 
     It never waits. A row that somebody has locked is passed over, and cannot be reclaimed either.
+    With `spares_snapshots`, that includes the weak lock of `pin`.
     """
     held = claims(c, progress=Text())
     free = (
         select(*labelled_keys(c), held.c.progress, held.c.position)
         .where(fenced(c, held))
-        .with_for_update(of=c.table, key_share=True, skip_locked=True)
+        .with_for_update(of=c.table, key_share=not spares_snapshots, skip_locked=True)
         .cte("_unlocked")
     )
     renewed = update_queue(
@@ -59,6 +60,12 @@ def lock(c: QueueColumns, *, skip_locked: bool) -> AnySelect:
         .where(fenced(c, held))
         .with_for_update(of=c.table, skip_locked=skip_locked)
     )
+
+
+@per_model
+def pin(c: QueueColumns) -> AnySelect:
+    """`holding`, with a lock that keeps the rows from being reclaimed but lets a cancel through."""
+    return holding(c).with_for_update(of=c.table, read=True, key_share=True)
 
 
 @per_model

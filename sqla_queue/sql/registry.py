@@ -17,6 +17,7 @@ class Kind(StrEnum):
     WORKER = "worker"
     SCHEDULE = "schedule"
     RATE = "rate"
+    PROGRESS = "progress"
     GROUP = "group"
     """A consumer group of a topic."""
     REMOVED_GROUP = "removed_group"

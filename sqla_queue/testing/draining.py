@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, case, select
+from sqlalchemy import Connection, case, null, select
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.util import await_only
@@ -17,6 +17,7 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.durations import Duration
 from sqla_queue.errors import Snooze
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.runner import Runner
 from sqla_queue.handling.sessions import session_factory
 from sqla_queue.operations import outcomes, records
@@ -102,7 +103,9 @@ class _Drain:
         if handler.batch_size and handler.batch_size > 1:
             jobs += self._claim(self._task == handler.name, handler.batch_size - 1)
         hooks = [*self._definition.around, self._noting_errors]
-        runner = Runner(c, handler, hooks, partial(self._open_session, handler.is_async))
+        open_session = partial(self._open_session, handler.is_async)
+        environment = self._definition.environment(open_session, is_async=handler.is_async)
+        runner = Runner(handler, hooks, environment)
         if not handler.is_async:
             runner.run(jobs)
         elif connection.dialect.is_async:
@@ -136,12 +139,15 @@ class _Drain:
         values = claim.lease_values(
             c, seconds=_LEASE, claimed_by=constant("drain"), max_attempts=caps, isolated=False
         )
-        token = claim.new_token()
+        token, labelling = claim.new_token(), self._definition.labelling
+        lane = labelling.expression() if labelling else null()
         claimed = claim.lease(c, pick_in_order(c, [where], limit), values).returning(
-            queue_in(c, c.table), *claim.described(c, self._task)
+            queue_in(c, c.table), *claim.described(c, self._task), lane.label("lane")
         )
-        rows = self.connection.execute(claimed, {"new_token": token})
-        jobs = [ClaimedJob.from_row(row, token, queue=row[0]) for row in rows]
+        jobs = []
+        for row in self.connection.execute(claimed, {"new_token": token}):
+            jobs.append(ClaimedJob.from_row(row[:-1], token, queue=row[0]))
+            jobs[-1].lane = row.lane
         return sorted(jobs, key=lambda job: (job.due, job.key))
 
     def _open_session(self, is_async: bool) -> Any:
@@ -159,7 +165,7 @@ class _Drain:
         try:
             yield
         except BaseException as error:
-            if not isinstance(error, Snooze):
+            if not isinstance(error, Snooze | RowChanged):
                 self._errors.append(error)
             raise
 

@@ -4,9 +4,11 @@ import math
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain
 from operator import attrgetter
 from types import MappingProxyType
 
+from sqla_queue.handling.batches import by_tenant
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.runner import Runner
 from sqla_queue.operations.outcomes import HANDED_BACK
@@ -135,7 +137,10 @@ class Claimer(Service):
         runners = self.runners[feed]
         size = runners[jobs[0].task].handler.batch_size
         if size:
-            runs = [Run(feed, runners[jobs[0].task], part) for part in _batches(jobs, size)]
+            runner = runners[jobs[0].task]
+            if not runner.handler.mixes_tenants:  # so that each tenant's batches are full
+                jobs = list(chain(*by_tenant(jobs, feed.definition.trace_headers)))
+            runs = [Run(feed, runner, part) for part in _batches(jobs, size)]
         else:
             runs = [Run(feed, runners[job.task], (job,)) for job in jobs]
         self._running.update(runs)

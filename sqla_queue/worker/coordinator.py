@@ -10,7 +10,9 @@ from sqla_queue.connections.link import Link
 from sqla_queue.connections.retrying import brief, is_transient, reconnecting
 from sqla_queue.connections.stalls import StallWatch
 from sqla_queue.connections.tracking import application_name
-from sqla_queue.operations import backends, presence, rate_windows
+from sqla_queue.handling.environment import Activity
+from sqla_queue.handling.self_blocking import SelfBlockWatch
+from sqla_queue.operations import backends, presence, progress, rate_windows
 from sqla_queue.operations.verify import verify_schema
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.claimer import Claimer
@@ -22,6 +24,7 @@ from sqla_queue.worker.settings import WorkerSettings
 
 _LISTENERS = ("sqla_queue listener", "sqla_queue events")
 _DEAF_AFTER = 60.0
+_WARN_EVERY = 60.0
 _BURST_PATIENCE = 10.0
 
 
@@ -39,11 +42,13 @@ class Coordinator(Service):
         self,
         claimer: Claimer,
         settings: WorkerSettings,
+        activity: Activity,
         problems: Callable[[], list[str]],
         on_unreachable: Callable[[], None],
     ) -> None:
         super().__init__(claimer.links)
         self._problems = problems
+        self._warn_at = 0.0
         self._on_unreachable = on_unreachable
         self.stall_watches = {engine: StallWatch() for engine in self.links}
         self._claimer = claimer
@@ -55,6 +60,7 @@ class Coordinator(Service):
         ]
         for engine, watch in self.stall_watches.items():
             self._chores.append(_Scheduled(watch, self.links[engine]))
+            self._chores.append(_Scheduled(SelfBlockWatch(activity), self.links[engine]))
 
     def prepare(self) -> None:
         """Wait for the server, unless it refuses the login or the schema is wrong."""
@@ -119,6 +125,11 @@ class Coordinator(Service):
             problems=self._problems(),
             application_name=application_name(),
         )
+        if report.problems and time.monotonic() > self._warn_at:
+            self._warn_at = time.monotonic() + _WARN_EVERY
+            logger.warning(
+                "Worker %s is not healthy: %s", settings.name, "; ".join(report.problems)
+            )
         with link.statement() as connection:
             presence.report(connection, feed.columns, settings.name, report)
         return min(presence.REPORT_EVERY, settings.lease / 3)
@@ -134,6 +145,7 @@ def _end_abandoned_transactions(c: QueueColumns, link: Link) -> float:
 def _tidy(c: QueueColumns, link: Link) -> float:
     with link.statement() as connection:
         presence.forget_dead(connection, c)
+        progress.forget_finished(connection, c)
         rate_windows.forget_expired(connection, c)
         for name in _LISTENERS:
             backends.end_deaf_listeners(connection, name, _DEAF_AFTER)

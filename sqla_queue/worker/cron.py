@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import Connection, select
 
 from sqla_queue.connections.link import Link
-from sqla_queue.handling.context import TICK_HEADER
+from sqla_queue.handling.job import TICK_HEADER
 from sqla_queue.handling.schedule import CATCH_UP, Schedule
 from sqla_queue.operations.locks import try_lock
 from sqla_queue.schema.columns import JobColumns

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from sqla_queue.binds import Binds
 from sqla_queue.connections.link import Link
+from sqla_queue.handling.batches import TRACE_HEADERS
+from sqla_queue.handling.environment import Environment
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.runner import AroundHook
 from sqla_queue.schema.columns import QueueColumns
@@ -26,6 +29,20 @@ class QueueDefinition:
     handlers: dict[str, Handler] = field(default_factory=dict)
     around: list[AroundHook] = field(default_factory=list)
     chores: list[Chore] = field(default_factory=list)
+    commits: bool = False
+    scoped: bool = False
+    trace_headers: set[str] = field(default_factory=lambda: set(TRACE_HEADERS))
+    """These differ from job to job, and don't keep jobs from sharing a batch."""
+
+    def environment(self, open_session: Callable[[], Any], *, is_async: bool) -> Environment:
+        return Environment(
+            columns=self.columns,
+            open_session=open_session,
+            is_async=is_async,
+            commits=self.commits,
+            scoped=self.binds.scoped if self.scoped else (),
+            trace_headers=self.trace_headers,
+        )
 
 
 class Workable:

@@ -164,6 +164,9 @@ class Feed:
         for position, its_rows in groupby(rows, itemgetter(0)):
             lane = lanes[position - 1]
             its_jobs = [make(row, token, lane.queue) for row in its_rows]
+            if lane.batching:
+                for job in its_jobs:
+                    job.lane = lane.id
             lane.due, lane.key = its_jobs[-1].due, its_jobs[-1].key
             taken[position - 1] += len(its_jobs)
             jobs += its_jobs

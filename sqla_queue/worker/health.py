@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqla_queue.handling.context import JobContext
+from sqla_queue.handling.environment import Activity
 from sqla_queue.worker.service import Service
 
 STALLED_AFTER = 10.0
 LOOP_BLOCKED_AFTER = 30.0
+POOL_FULL_AFTER = 1.0
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Health:
 class Vitals:
     """Does no I/O, so any thread may ask at any time."""
 
-    def __init__(self, concurrency: int) -> None:
+    def __init__(self, concurrency: int, activity: Activity) -> None:
+        self._activity = activity
         self.services: Sequence[Service] = ()
         self.loop: asyncio.AbstractEventLoop | None = None
         self._concurrency = concurrency
@@ -51,6 +54,12 @@ class Vitals:
                 problems.append(f"its {service.name} has been stuck for {stalled:.0f} s{reason}")
         if sum(context.timed_out for context in list(self._timed)) >= self._concurrency:
             problems.append("every slot is held by a job that is past its timeout")
+        waits = [now - since for since in list(self._activity.waiting_since.values())]
+        if max(waits, default=0) > POOL_FULL_AFTER:
+            problems.append(
+                f"{len(waits)} handlers wait for a connection from the pool, one for "
+                f"{max(waits):.0f} s: raise the engine's pool_size, or lower the concurrency"
+            )
         if (blocked := self._loop_blocked_for(now)) > LOOP_BLOCKED_AFTER:
             problems.append(f"its event loop has been blocked for {blocked:.0f} s")
         return problems

@@ -3,7 +3,7 @@
 import time
 
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.operations import outcomes
+from sqla_queue.operations import outcomes, progress
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.feed import Feed
 from sqla_queue.worker.service import Service
@@ -44,16 +44,32 @@ class Leases(Service):
     def _renew(self, feed: Feed, *, everything: bool) -> None:
         locked = self._locked.pop(feed, ())
         jobs = [job for job in list(feed.held) if everything or job.progress or job in locked]
-        if not jobs:
-            return
-        progress = [job.progress for job in jobs]
+        by_snapshot: dict[bool, list[ClaimedJob]] = {}
+        for job in jobs:
+            by_snapshot.setdefault(job.has_snapshot, []).append(job)
+        for has_snapshot, alike in by_snapshot.items():
+            self._renew_alike(feed, alike, has_snapshot)
+
+    def _renew_alike(self, feed: Feed, jobs: list[ClaimedJob], has_snapshot: bool) -> None:
+        c, reported = feed.columns, [job.progress for job in jobs]
         with self.links[feed.definition.binds.engine].statement() as connection:
-            holding = outcomes.renew(connection, feed.columns, jobs, self._lease, progress)
-        for job, stored in zip(jobs, progress, strict=True):
+            holding = outcomes.renew(
+                connection, c, jobs, self._lease, reported, spares_snapshots=has_snapshot
+            )
+            passed_over = {jobs[index] for index, each in holding.items() if not each.is_renewed}
+            aside = {
+                job: encoded
+                for job, encoded in zip(jobs, reported, strict=True)
+                if encoded and (job in passed_over or job.has_progress_aside)
+            }
+            if aside:
+                progress.put(connection, c, aside.items())
+        for job, stored in zip(jobs, reported, strict=True):
+            job.has_progress_aside |= job in aside
             if job.progress is stored:
                 job.progress = None
-        if passed_over := {jobs[index] for index, each in holding.items() if not each.is_renewed}:
-            self._locked[feed] = passed_over
+        if passed_over:
+            self._locked.setdefault(feed, set()).update(passed_over)
         told_to_stop = (
             job
             for index, job in enumerate(jobs)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
+from dataclasses import replace
 from functools import partial
 from typing import Self, Unpack
 
@@ -15,11 +16,13 @@ from sqlalchemy import Engine, create_engine
 from sqla_queue.connections import tracking
 from sqla_queue.connections.retrying import brief, is_transient
 from sqla_queue.errors import DefinitionError
+from sqla_queue.handling.environment import Activity
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.runner import AroundHook, Runner
 from sqla_queue.handling.sessions import HandlerSessions
 from sqla_queue.operations.sessions import engine_for, sync_session
 from sqla_queue.worker.claimer import Claimer
+from sqla_queue.worker.committer import Committer
 from sqla_queue.worker.coordinator import Coordinator
 from sqla_queue.worker.definition import Workable, definition_of
 from sqla_queue.worker.executors import LoopExecutor, own_event_loop
@@ -62,10 +65,11 @@ class Worker:
         for_handlers = copy_context()
         for_handlers.run(tracking.in_worker.set, True)
         self._claimer = claimer = for_handlers.run(Claimer, self._definitions, settings)
-        self._vitals = Vitals(settings.concurrency)
+        self._activity = Activity()
+        self._vitals = Vitals(settings.concurrency, self._activity)
         self._leases = Leases(claimer, settings.lease)
         self._coordinator = Coordinator(
-            claimer, settings, self._vitals.problems, self._let_caller_continue
+            claimer, settings, self._activity, self._vitals.problems, self._let_caller_continue
         )
 
     @property
@@ -168,7 +172,7 @@ class Worker:
             _make_siblings([claimer, claimer.completer, self._leases, coordinator, *listeners])
             others = [self._leases, *listeners, Maintenance(self._definitions)]
             stack.enter_context(_running(others))
-            self._prepare_handlers(stack, loop)
+            others += self._prepare_handlers(stack, loop)
             self._on_ready()
             with _running([claimer]):
                 self._vitals.services = [claimer, self._leases, coordinator]
@@ -201,41 +205,53 @@ class Worker:
         """The worker's own hooks. Most handlers get none, which keeps them on the fast path."""
         return [self._vitals.timing] if handler.timeout else []
 
-    def _prepare_handlers(self, stack: ExitStack, loop: asyncio.AbstractEventLoop | None) -> None:
+    def _prepare_handlers(
+        self, stack: ExitStack, loop: asyncio.AbstractEventLoop | None
+    ) -> list[Committer]:
         claimer, coordinator = self._claimer, self._coordinator
-        used_engines = {engine: {engine} for engine in claimer.links}
+        used_engines: dict[Engine, set[Engine]] = {engine: set() for engine in claimer.links}
         stack.callback(claimer.threads.close)
-        all_sessions = []
+        all_sessions, committers = [], []
         for feed in claimer.feeds:
             definition = feed.definition
             sessions = HandlerSessions(definition.binds)
             stack.callback(sessions.dispose)
             all_sessions.append(sessions)
             kinds = {handler.is_async for handler in definition.handlers.values()}
-            factories = {is_async: sessions.factory(is_async=is_async) for is_async in kinds}
-            for open_session in factories.values():
+            environments = {}
+            for is_async in kinds:
+                open_session = sessions.factory(is_async=is_async)
                 used = engine_for(sync_session(open_session()), definition.columns)
                 used_engines[definition.binds.engine].add(used)
+                committers.append(Committer(definition.columns, used))
+                environments[is_async] = replace(
+                    definition.environment(open_session, is_async=is_async),
+                    activity=self._activity,
+                    sharing=committers[-1].sharing,
+                    on_enqueue=feed.hint,
+                )
             claimer.runners[feed] = {
                 name: Runner(
-                    definition.columns,
                     handler,
                     [*self._hooks(feed, handler), *definition.around],
-                    factories[handler.is_async],
-                    on_enqueue=feed.hint,
+                    environments[handler.is_async],
                 )
                 for name, handler in definition.handlers.items()
             }
         for engine, engines in used_engines.items():
             for each in engines:
                 tracking.track(each)
-            coordinator.stall_watches[engine].dialects = {each.dialect for each in engines}
+            coordinator.stall_watches[engine].dialects = {
+                each.dialect for each in (engine, *engines)
+            }
             # What ended the claimer's connection has most likely ended the handlers' too.
             claimer.links[engine].on_reconnect = partial(_expire_pools, engines)
+        stack.enter_context(_running(committers))
         if any(h.is_async for each in self._definitions for h in each.handlers.values()):
             self._vitals.loop = used_loop = loop or stack.enter_context(own_event_loop())
             claimer.tasks = LoopExecutor(used_loop, claimer.run_ended)
             stack.callback(_close_on, used_loop, claimer.tasks, all_sessions)
+        return committers
 
     @contextmanager
     def _stopping_on_error(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import OperationalError
 
 from sqla_queue import AsyncContext, Context, SchemaError
-from sqla_queue.handling.transaction import MOST_EXCUSES
+from sqla_queue.handling.failures import MOST_FREE_RETRIES
 from sqla_queue.operations import backends
 from sqla_queue.testing.postgres import PostgresServer
 from sqla_queue.worker import coordinator, pacing
@@ -151,7 +151,7 @@ def test_job_that_always_breaks_its_connection_still_ends(app):
 
     with app.jobs.worker():
         assert finish(app, app.enqueue(hang_up)) == ("dead", 1)
-    assert len(runs) == MOST_EXCUSES + 1
+    assert len(runs) == MOST_FREE_RETRIES + 1
 
 
 def test_handlers_that_deadlock_are_retried_at_no_cost(app):

@@ -30,17 +30,20 @@ class TimedJob:
 
 @dataclass(frozen=True)
 class Began:
-    """A handler that has a timeout was called."""
+    """A handler that has a timeout was called, or goes on after waiting for a connection."""
 
     run: int
     table: str
     task: str
     timeout: float
+    left: float
     jobs: list[TimedJob]
 
 
 @dataclass(frozen=True)
 class Returned:
+    """Its timeout no longer runs."""
+
     run: int
 
 

@@ -55,10 +55,10 @@ class WatchedProcess:
                 self.hello, self.heard_at = message, time.monotonic()
             case messages.Pulse(tokens):
                 self.tokens, self.heard_at = tokens, time.monotonic()
-            case messages.Began(run, timeout=timeout):
+            case messages.Began(run, timeout=timeout, left=left):
                 allowance = min(max(_LEAST_ALLOWANCE, timeout / 10), _MOST_ALLOWANCE)
-                self._kill_at[run] = (time.monotonic() + timeout + allowance, message)
+                self._kill_at[run] = (time.monotonic() + left + allowance, message)
             case messages.Returned(run):
-                del self._kill_at[run]
+                self._kill_at.pop(run, None)
             case messages.Retiring():
                 self.retiring = message

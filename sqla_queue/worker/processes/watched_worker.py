@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from sqla_queue.durations import LONGEST
-from sqla_queue.handling.context import JobContext, claimed_jobs
+from sqla_queue.handling.context import JobContext, claimed_jobs, transaction_of
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.runner import AroundHook
 from sqla_queue.worker.definition import Workable
@@ -108,15 +108,19 @@ class SupervisedWorker(WatchedWorker):
             hooks.append(self._counting)
         return hooks
 
-    @contextmanager
-    def _reporting(self, table: str, timeout: float, context: JobContext[Any]) -> Iterator[None]:
+    def _reporting(
+        self, table: str, timeout: float, context: JobContext[Any]
+    ) -> AbstractContextManager[None]:
         run = next(self._runs)
         jobs = [messages.TimedJob(job.key, job.token, job.attempt) for job in claimed_jobs(context)]
-        self._send(messages.Began(run, table, context.task, timeout, jobs))
-        try:
-            yield
-        finally:
-            self._send(messages.Returned(run))
+
+        def report(left: float | None) -> None:
+            if left is None:
+                self._send(messages.Returned(run))
+            else:
+                self._send(messages.Began(run, table, context.task, timeout, left, jobs))
+
+        return transaction_of(context).timeout.watched_by(report)
 
     @contextmanager
     def _counting(self, context: JobContext[Any]) -> Iterator[None]:

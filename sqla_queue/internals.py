@@ -1,6 +1,7 @@
-"""Every use of a private attribute of SQLAlchemy's engines and pools.
+"""Every use of a private attribute of SQLAlchemy.
 
-An engine has no public way to be copied, or to say what `create_engine()` was given.
+An engine has no public way to be copied, or to say what `create_engine()` was given. A session has
+none to be told of work that it must flush, or of work that was written for it.
 """
 
 import inspect
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from sqlalchemy import AsyncAdaptedQueuePool, Engine, Pool, QueuePool
+from sqlalchemy.orm import InstanceState, Session
 from sqlalchemy.pool import ConnectionPoolEntry
 
 # The modules of listeners that every engine of ours gets for itself.
@@ -16,7 +18,7 @@ _BUILT_IN = (
     "sqlalchemy.engine.create",
     "sqlalchemy.engine.default",
     "sqlalchemy.util.langhelpers",
-    "sqla_queue.connections.tracking",
+    "sqla_queue.",
 )
 
 
@@ -75,6 +77,15 @@ def missing_pool_listeners(source: Pool, target: Pool, name: str) -> list[Callab
     return _missing(getattr(source.dispatch, name), getattr(target.dispatch, name))
 
 
+def runs_code_to_connect(engine: Engine) -> bool:
+    """May the application have run statements on a connection before it is checked out?"""
+    listeners = [*engine.dialect.dispatch.do_connect, *engine.dispatch.engine_connect]
+    for name in ("first_connect", "connect", "checkout"):
+        listeners += getattr(engine.pool.dispatch, name)
+    arguments = connect_arguments(engine)
+    return arguments is None or "async_creator_fn" in arguments[1] or bool(_missing(listeners, ()))
+
+
 def pool_of(entry: ConnectionPoolEntry) -> Pool:
     pool: Pool = entry._ConnectionRecord__pool  # type: ignore[attr-defined]
     return pool
@@ -90,5 +101,35 @@ def _missing(listeners: Iterable[Any], present: Iterable[Any]) -> list[Any]:
     return [
         each
         for each in listeners
-        if each not in known and getattr(each, "__module__", None) not in _BUILT_IN
+        if each not in known and not str(getattr(each, "__module__", "")).startswith(_BUILT_IN)
     ]
+
+
+IS_CLEAN = "_is_clean"
+"""The method by which a session's commit asks whether there is anything left to flush."""
+
+
+def is_clean(session: Session) -> bool:
+    return session._is_clean()
+
+
+def override(session: Session, methods: dict[str, Any]) -> Callable[[], None]:
+    """Replace methods of one session, and return a function that puts them back."""
+    attributes = vars(session)
+    earlier = {name: attributes[name] for name in methods if name in attributes}
+    attributes.update(methods)
+
+    def restore() -> None:
+        for name in methods:
+            attributes.pop(name, None)
+        attributes.update(earlier)
+
+    return restore
+
+
+def mark_flushed(
+    session: Session, saved: set[InstanceState[Any]], deleted: Iterable[InstanceState[Any]]
+) -> None:
+    """Do the bookkeeping that ends a flush, for objects that were written by other means."""
+    session._remove_newly_deleted(deleted)
+    session._register_persistent(saved)

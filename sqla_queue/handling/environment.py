@@ -1,0 +1,42 @@
+"""What the jobs of one queue share, in one worker or one `drain()`."""
+
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from sqla_queue.handling.hot_rows import Turns
+from sqla_queue.handling.sharing import Sharing
+from sqla_queue.schema.columns import QueueColumns
+
+if TYPE_CHECKING:
+    from sqla_queue.handling.transaction import JobTransaction
+
+current_job: ContextVar["JobTransaction | None"] = ContextVar("sqla_queue.job", default=None)
+
+
+@dataclass(eq=False)
+class Activity:
+    """What a worker's jobs are doing with connections, for those who watch over them."""
+
+    turns: Turns = field(default_factory=Turns)
+    connected: set["JobTransaction"] = field(default_factory=set)
+    waiting_since: dict[object, float] = field(default_factory=dict)
+    """An entry for each job that is getting a connection from its pool."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Environment:
+    """There is one for `def` handlers and one for `async def` handlers."""
+
+    columns: QueueColumns
+    open_session: Callable[[], Any]
+    is_async: bool
+    commits: bool
+    """For handlers that don't say."""
+    scoped: Collection[object]
+    """The application's scoped sessions that stand for `ctx.session` in a handler."""
+    trace_headers: Collection[str]
+    activity: Activity = field(default_factory=Activity)
+    sharing: Sharing | None = None
+    on_enqueue: Callable[[], None] = lambda: None

@@ -1,0 +1,87 @@
+"""Whose fault a failed run was, and what to say of it."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import count
+from typing import TYPE_CHECKING
+
+from sqlalchemy import exc
+
+from sqla_queue.connections.tracking import expire_pool
+from sqla_queue.errors import QueueError, TransactionError
+from sqla_queue.handling.guard import REFUSAL
+from sqla_queue.operations.sqlstate import READ_ONLY_TRANSACTION, is_conflict, sqlstate
+from sqla_queue.schema.columns import Key
+
+if TYPE_CHECKING:
+    from sqla_queue.handling.transaction import JobTransaction
+
+MOST_FREE_RETRIES = 5
+
+
+class CommitRefused(TransactionError):
+    """Every attempt would end the same way, and would repeat what came before the commit."""
+
+
+CommitRefused.__name__ = TransactionError.__name__  # which is the name that users know
+
+
+def commit_refusal(*, may_commit_session: bool) -> CommitRefused:
+    if may_commit_session:
+        return CommitRefused(f"{REFUSAL}, even with commits=True: call ctx.session.commit()")
+    return CommitRefused(
+        "A handler cannot commit ctx.session: the worker commits it with the job's completion, "
+        "which is what makes its writes happen exactly once. Use flush() instead. For writes that "
+        "must outlast a failure, declare the task with commits=True, or divide the work into "
+        "steps that each enqueue the next"
+    )
+
+
+def explained(error: BaseException, transaction: "JobTransaction") -> BaseException:
+    """The error to end the run with, whatever the handler has caught, wrapped or raised instead."""
+    found = transaction.verdict
+    for cause in () if found else _causes(error):
+        if isinstance(cause, CommitRefused):
+            found = commit_refusal(may_commit_session=transaction.commits)
+            found = error if cause is error else found
+        elif sqlstate(cause) and REFUSAL in str(cause):
+            found = commit_refusal(may_commit_session=transaction.commits)
+    if found is None or found is error:
+        return error
+    found.__cause__ = error
+    return found
+
+
+def is_free(error: BaseException, transaction: "JobTransaction") -> bool:
+    """Was the error the database's doing, so that the attempt shouldn't count?
+
+    A job may itself be what breaks its connection, so an attempt gets only a few free retries.
+    """
+    if transaction.is_completing and is_conflict(error):
+        return True
+    is_read_only = sqlstate(error) == READ_ONLY_TRANSACTION
+    if is_read_only and transaction.engine:  # its pool still leads to the former primary
+        expire_pool(transaction.engine)
+    is_lost = isinstance(error, exc.DBAPIError) and error.connection_invalidated
+    is_unreachable = not isinstance(error, QueueError) and any(
+        cause is transaction.connect_error for cause in _causes(error)
+    )
+    if not (is_lost or is_unreachable or is_read_only or is_conflict(error)):
+        return False
+    job = transaction.jobs[0]
+    return next(_free_retries(transaction.environment, job.key, job.attempt)) < MOST_FREE_RETRIES
+
+
+@lru_cache(maxsize=10_000)
+def _free_retries(queue: object, key: Key, attempt: int) -> "count[int]":
+    return count()
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    pending, seen = [error], set()
+    while pending:
+        if id(error := pending.pop()) not in seen:
+            seen.add(id(error))
+            yield error
+            pending += filter(None, (error.__cause__, error.__context__))
+            pending += error.exceptions if isinstance(error, BaseExceptionGroup) else ()

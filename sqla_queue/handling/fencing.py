@@ -1,0 +1,83 @@
+"""Tying a handler's own transaction to its claims, so that it commits only while they hold."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection
+from sqlalchemy.orm import InstanceState
+
+from sqla_queue.errors import LeaseLost
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.operations import outcomes
+from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.sql import heartbeat
+from sqla_queue.status import Status
+
+_LOST = "The job was cancelled or lost its lease, so its writes are undone"
+
+
+class Claims:
+    def __init__(self, c: QueueColumns, jobs: Sequence[ClaimedJob]) -> None:
+        self._columns = c
+        self._jobs = jobs
+        self._deleted_row: InstanceState[Any] | None = None
+
+    def refuse_cancelled(self) -> None:
+        """The rest of a batch then runs again without the cancelled jobs."""
+        if any(job.cancelled for job in self._jobs):
+            raise LeaseLost(_LOST)
+
+    def pin(self, connection: Connection) -> None:
+        """Keep the claims without heartbeats, for a transaction that has one snapshot throughout.
+
+        Such a transaction cannot complete a job whose row was updated after it began. That is
+        what a cancel wants, but a heartbeat must not do it.
+        """
+        for job in self._jobs:
+            job.has_snapshot = True
+        parameters = outcomes.claim_parameters(self._columns, self._jobs)
+        connection.execute(heartbeat.pin(self._columns), parameters).close()
+
+    def unpin(self) -> None:
+        for job in self._jobs:
+            job.has_snapshot = False
+
+    def hold(self, connection: Connection) -> None:
+        """Lock the claims for a commit in the middle of a run, or raise if one is gone."""
+        held = self._lock(connection)
+        for position, job in enumerate(self._jobs, 1):
+            if position not in held:
+                self._missing(job)
+                self.refuse_cancelled()
+
+    def complete(self, connection: Connection, done: list[ClaimedJob], *, is_steered: bool) -> None:
+        results = [job.result for job in done]
+        finished = outcomes.complete(
+            connection, self._columns, done, results, is_steered=is_steered
+        )
+        for job in done:
+            if job.key not in finished:
+                self._missing(job)
+            elif finished[job.key].status == Status.CANCELLED:
+                job.cancelled = True
+        self.refuse_cancelled()
+
+    def note_deleting(self, connection: Connection, state: InstanceState[Any]) -> None:
+        """No row will be left to fence the completion, so check the claim now, under a lock."""
+        is_own_row = state.mapper.isa(self._columns.mapper) and state.identity == self._jobs[0].key
+        if is_own_row and self._lock(connection):
+            self._deleted_row = state
+
+    def _lock(self, connection: Connection) -> set[int]:
+        parameters = outcomes.claim_parameters(self._columns, self._jobs)
+        return set(connection.scalars(heartbeat.lock(self._columns, skip_locked=False), parameters))
+
+    def _missing(self, job: ClaimedJob) -> None:
+        if isinstance(self._columns, JobColumns):
+            job.cancelled = True
+        elif not (self._deleted_row and self._deleted_row.was_deleted):  # a rollback undoes that
+            # If the claim holds after the rollback, this counts as a failure, so it cannot loop.
+            raise LeaseLost(
+                "The row lost its lease, or its handler deleted it by other means than "
+                "ctx.session.delete(), so the handler's writes are undone"
+            )

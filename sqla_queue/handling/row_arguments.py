@@ -1,0 +1,181 @@
+"""The rows that a handler is given: loading them, locking them, and checking them at each flush."""
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from sqlalchemy import Connection, select
+from sqlalchemy.orm import InstanceState, Session
+from sqlalchemy.orm.attributes import instance_state
+
+from sqla_queue.codec.references import Reference, load_one
+from sqla_queue.handling import lost_updates
+from sqla_queue.handling.hot_rows import RowName
+from sqla_queue.handling.lost_updates import KEYS_AT_ONCE, Reads, changed_columns, differs
+from sqla_queue.handling.models import Model, model_of
+from sqla_queue.operations.sessions import as_write
+from sqla_queue.schema.columns import Key
+
+
+class RowArgument:
+    __slots__ = ("instance", "is_locked", "key", "model", "name", "reads", "state", "wants_lock")
+
+    def __init__(self, model: Model, key: Key, name: RowName) -> None:
+        self.model, self.key, self.name = model, key, name
+        self.instance: object = None
+        self.wants_lock = False
+        self.is_locked = False
+        """The open transaction has held its lock since the values were loaded."""
+
+    def watch(self, instance: object) -> None:
+        """Give it its instance, and start to note what is read of that."""
+        self.instance = instance
+        self.state: InstanceState[Any] = instance_state(instance)
+        known = vars(instance)
+        self.reads: Reads = known if isinstance(known, Reads) else Reads(instance)
+        self.model, self.key = self.reads.model, self.state.identity or self.key
+
+    def at_risk(self, *, is_deleted: bool) -> dict[str, Any]:
+        """What the handler read of the columns that it is about to overwrite."""
+        seen = self.reads.seen
+        if is_deleted:
+            return dict(seen)
+        return {key: seen[key] for key in changed_columns(self.state, self.model) if key in seen}
+
+
+Stored = dict[RowArgument, dict[str, Any] | None]
+
+
+class RowArguments:
+    def __init__(
+        self, session: Session, calls: Sequence[dict[str, Any]], references: Mapping[str, Reference]
+    ) -> None:
+        self._session = session
+        self._places: list[tuple[dict[str, Any], str, Reference, list[RowArgument]]] = []
+        named: dict[tuple[RowName, Model], RowArgument] = {}
+        for call in calls:
+            for parameter, reference in references.items():
+                model, rows = model_of(reference.mapper), []
+                for key in reference.keys(call[parameter]):
+                    name = (model.name, repr(key))
+                    row = named.setdefault((name, model), RowArgument(model, key, name))
+                    row.wants_lock |= reference.locked
+                    rows.append(row)
+                self._places.append((call, parameter, reference, rows))
+        self.rows = sorted(named.values(), key=attrgetter("name"))
+        self.flushing: Stored = {}
+        """The unlocked rows of the flush that is under way, with what they held before it."""
+        self._deleted: Container[object] = ()
+        self._written: dict[RowArgument, set[str]] = {}
+
+    def load_rest(self) -> None:
+        """Load the rows that have no instance yet, through the job's own session."""
+        missing = [row for row in self.rows if row.instance is None]
+        for model, rows in _by_model(missing):
+            found = self._load_together(model, rows) if len(rows) > 1 else {}
+            for row in rows:
+                instance = found.get(repr(row.key))
+                row.watch(
+                    load_one(self._session, model.mapper, row.key) if instance is None else instance
+                )
+                row.is_locked &= row.model.mapper.tables == model.mapper.tables
+                if row.model.runs_code_on_load:  # which has read who knows what
+                    row.reads.read_all()
+
+    def hand_over(self) -> None:
+        """Put the instances in the place of their keys."""
+        for call, parameter, reference, rows in self._places:
+            call[parameter] = reference.argument(call[parameter], [row.instance for row in rows])
+
+    def lock(self, connection: Connection | None = None) -> None:
+        """Lock the rows that want it, or only those of them that are behind `connection`."""
+        for model, rows in _by_model([row for row in self.rows if row.wants_lock]):
+            bind = self._session.get_bind(**as_write(model.mapper))
+            if connection is None or connection.engine is bind.engine:
+                keys = [row.key for row in rows]
+                lost_updates.lock(connection or self._connection(model), model, keys)
+
+    def check_before_flush(self) -> list[RowArgument]:
+        """Lock the rows that are about to be written, and return those that have changed."""
+        session = self._session
+        deleted = self._deleted = session.deleted
+        self.flushing = {
+            row: {}
+            for row in self.rows
+            if not row.is_locked
+            and row.state.session is session
+            and (row.state.modified or row.instance in deleted)
+        }
+        self._read_stored(list(self.flushing), self._to_compare, self.flushing)
+        return self._changed()
+
+    def check_after_flush(self) -> list[RowArgument]:
+        """Look again, since mapper listeners read and change columns in the middle of a flush."""
+        changed = self._changed()
+        for row in self.rows:
+            if row.state.modified:
+                self._written.setdefault(row, set()).update(changed_columns(row.state, row.model))
+        return changed
+
+    def note_commit(self) -> None:
+        """The handler goes on after this commit, so later checks compare with what it stored."""
+        stored: Stored = {}
+        self._read_stored(list(self._written), self._written.__getitem__, stored)
+        for row, values in stored.items():
+            for key in self._written[row] if values else ():
+                if values and key in row.reads.seen:
+                    row.reads.note(key, values[key])
+
+    def note_unlocked(self, *, by_savepoint: bool) -> None:
+        """A rollback or a commit has let go of the locks that flushes took."""
+        self._written.clear()
+        if not by_savepoint:
+            for row in self.rows:
+                row.is_locked = False
+
+    def _to_compare(self, row: RowArgument) -> set[str]:
+        if row.model.mapper.dispatch.before_update:
+            return row.model.columns.keys() & row.reads.keys() | row.reads.seen.keys()
+        return set(self._unverified(row))
+
+    def _unverified(self, row: RowArgument) -> dict[str, Any]:
+        """Nobody else can have changed a column since this transaction wrote it."""
+        written = self._written.get(row, ())
+        at_risk = row.at_risk(is_deleted=row.instance in self._deleted)
+        return {key: seen for key, seen in at_risk.items() if key not in written}
+
+    def _changed(self) -> list[RowArgument]:
+        changed = []
+        for row, stored in self.flushing.items():
+            seen = {k: v for k, v in self._unverified(row).items() if stored is None or k in stored}
+            if seen and differs(row.model, seen, stored):
+                changed.append(row)
+        return changed
+
+    def _read_stored(
+        self, rows: list[RowArgument], columns_of: Callable[[RowArgument], set[str]], into: Stored
+    ) -> None:
+        for model, alike in _by_model(rows):
+            if columns := set().union(*map(columns_of, alike)):
+                keys = [row.state.identity or row.key for row in alike]
+                found = lost_updates.lock(self._connection(model), model, keys, columns)
+                into.update(zip(alike, map(found.get, keys), strict=True))
+
+    def _load_together(self, model: Model, rows: list[RowArgument]) -> dict[str, object]:
+        query = select(model.mapper).where(lost_updates.has_key(model))
+        query, found = query.execution_options(populate_existing=True), {}
+        for start in range(0, len(rows), KEYS_AT_ONCE):
+            keys = [row.key for row in rows[start : start + KEYS_AT_ONCE]]
+            for instance in self._session.scalars(query, lost_updates.key_list(model, keys)).unique(
+                id
+            ):
+                found[repr(instance_state(instance).identity)] = instance
+        return found
+
+    def _connection(self, model: Model) -> Connection:
+        return self._session.connection(bind_arguments=as_write(model.mapper))
+
+
+def _by_model(rows: list[RowArgument]) -> Iterator[tuple[Model, list[RowArgument]]]:
+    return ((model, list(alike)) for model, alike in groupby(rows, attrgetter("model")))

@@ -1,0 +1,102 @@
+"""Finding a handler that waits, on a second connection, for a lock that its own ctx.session holds.
+
+PostgreSQL sees no deadlock there, because it doesn't know that the two connections are one job's.
+"""
+
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Connection, Pool, event, text
+
+from sqla_queue.connections import drivers
+from sqla_queue.connections.link import Link
+from sqla_queue.errors import TransactionError
+from sqla_queue.handling.environment import Activity, current_job
+from sqla_queue.handling.transaction import JobTransaction
+
+_LOOK_EVERY = 0.5
+_BLOCKED = text("""
+    WITH RECURSIVE waits AS (
+        SELECT pid, unnest(pg_blocking_pids(pid)) AS holder,
+               extract(epoch FROM statement_timestamp() - query_start) AS seconds
+        FROM pg_catalog.pg_stat_activity
+        WHERE wait_event_type = 'Lock' AND datname = current_database()
+    ), chains AS (
+        SELECT * FROM waits
+        UNION
+        SELECT chains.pid, waits.holder, chains.seconds
+        FROM chains JOIN waits ON waits.pid = chains.holder
+    )
+    SELECT chains.pid, holder, application_name, CAST(seconds AS float8) AS seconds
+    FROM chains JOIN pg_catalog.pg_stat_activity AS activity ON activity.pid = holder
+""")
+
+
+class SelfBlockWatch:
+    """Cancels such a handler's waiting statement, and has its job fail with the cause."""
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._looks: dict[tuple[JobTransaction, int], int] = {}
+        # The second connection may come from any engine, so all pools are followed.
+        if not event.contains(Pool, "checkout", _note_checkout):
+            event.listen(Pool, "checkout", _note_checkout)
+
+    def __call__(self, link: Link) -> float:
+        waits = [(job, pid) for job in list(self._activity.connected) for pid in _waiting(job)]
+        self._looks = {wait: self._looks.get(wait, 0) + 1 for wait in waits}
+        if suspects := {wait: looks for wait, looks in self._looks.items() if looks > 1}:
+            with link.statement() as connection:
+                blocked = connection.execute(_BLOCKED).all()
+                for (job, pid), looks in suspects.items():
+                    _examine(connection, job, pid, looks * _LOOK_EVERY, blocked)
+        return _LOOK_EVERY
+
+
+def _examine(
+    connection: Connection, job: JobTransaction, pid: int, waited: float, blocked: Iterable[Any]
+) -> None:
+    for guard in list(job.guards):
+        for wait in blocked:
+            if guard.backend_name:
+                # A pooler makes process ids up, so the waiter is known by when it began to wait.
+                is_it = wait.application_name == guard.backend_name
+                is_it &= abs(wait.seconds - waited) <= 2 * _LOOK_EVERY
+            else:
+                is_it = (wait.pid, wait.holder) == (pid, _pid(guard.raw))
+            if is_it:
+                job.fail_with(
+                    TransactionError(
+                        "The handler waited for itself: it used a second session or connection "
+                        "on a row that ctx.session had locked, by a flush or through Locked[...]. "
+                        "Write that row through ctx.session, with commits=True if the write must "
+                        "outlast a failure"
+                    )
+                )
+                connection.execute(text("SELECT pg_cancel_backend(:pid)"), {"pid": wait.pid})
+                return
+
+
+def _waiting(job: JobTransaction) -> list[int]:
+    """The job's other connections that wait for an answer."""
+    own, pids = [guard.raw for guard in list(job.guards)], []
+    for raw in (reference() for reference in job.checkouts):
+        with suppress(Exception):  # it is closed by now, or leads to another kind of database
+            if not any(raw is each for each in own) and drivers.is_awaiting_reply(
+                raw.driver_connection
+            ):
+                pids.append(drivers.backend_pid(raw.driver_connection))
+    return pids
+
+
+def _pid(raw: Any) -> int | None:
+    with suppress(Exception):
+        return drivers.backend_pid(raw.driver_connection)
+    return None
+
+
+def _note_checkout(_: object, __: object, raw: Any) -> None:
+    if job := current_job.get():
+        job.checkouts = [*(each for each in job.checkouts if each()), weakref.ref(raw)]

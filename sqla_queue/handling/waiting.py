@@ -1,0 +1,47 @@
+"""Waiting for another thread, in code that runs for `def` and `async def` handlers alike."""
+
+import asyncio
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+
+from sqlalchemy.util import await_only
+
+
+class Waiter:
+    """Blocks a handler's thread, or suspends its task from inside SQLAlchemy's greenlet."""
+
+    __slots__ = ("_future", "_lock")
+
+    def __init__(self, *, is_async: bool) -> None:
+        self._future: asyncio.Future[None] | None = None
+        if is_async:
+            self._future = asyncio.get_running_loop().create_future()
+        else:
+            self._lock = threading.Lock()
+            self._lock.acquire()
+
+    def wait(self) -> None:
+        if self._future is None:
+            self._lock.acquire()
+        else:
+            await_only(self._future)
+
+
+def wake(waiters: Iterable[Waiter]) -> None:
+    """From any thread. Each event loop is woken once, however many of its tasks wait."""
+    futures_of = defaultdict(list)
+    for waiter in waiters:
+        if waiter._future is None:
+            waiter._lock.release()
+        else:
+            futures_of[waiter._future.get_loop()].append(waiter._future)
+    for loop, futures in futures_of.items():
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.cancelled():
+            future.set_result(None)

@@ -1,0 +1,105 @@
+"""The service that loads rows and commits changes for all the jobs that are waiting for it.
+
+It never waits for more jobs: those that come while it is busy make up its next transaction.
+"""
+
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import TypeVar
+
+from sqlalchemy import Engine
+from sqlalchemy.exc import DBAPIError
+
+from sqla_queue.connections.retrying import is_transient
+from sqla_queue.handling import shared_loads, shared_writes
+from sqla_queue.handling.sharing import Commit, Load, Sharing, is_observed
+from sqla_queue.handling.waiting import wake
+from sqla_queue.operations.sqlstate import is_about_locks, sqlstate
+from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.worker.service import Service, logger
+
+R = TypeVar("R", Load, Commit)
+
+
+class Committer(Service):
+    name = "committer"
+    # A job that has to wait for a lock does so in its own transaction, where it delays no other.
+    link_settings = MappingProxyType({"lock_timeout": "10ms"})
+
+    def __init__(self, c: QueueColumns, engine: Engine) -> None:
+        super().__init__([engine])
+        self._columns = c
+        self._link = self.links[engine]
+        self.sharing = Sharing(c, engine, self.wake)
+
+    def prepare(self) -> None:
+        self.ended.add_done_callback(lambda _: _answer(self.sharing.take(is_last=True)))
+
+    def step(self) -> float:
+        requests = self.sharing.take()
+        if loads := [each for each in requests if isinstance(each, Load)]:
+            self._serve_all(self._load, loads)
+        commits = [each for each in requests if isinstance(each, Commit)]
+        while commits:
+            together, commits = _one_for_each_row(commits)
+            self._serve_all(self._commit, together)
+        if not requests:
+            self.sharing.is_observed = is_observed(self.sharing.engine)
+        return 1.0
+
+    def _serve_all(self, serve: Callable[[list[R]], None], requests: list[R]) -> None:
+        """After an error, halving finds the requests that caused it. Those are declined."""
+        try:
+            serve(requests)
+        except Exception as error:
+            logger.debug("%d jobs could not share a transaction", len(requests), exc_info=error)
+            is_outage = is_transient(error) and not is_about_locks(error)
+            if len(requests) > 1 and not is_outage:
+                half = len(requests) // 2
+                self._serve_all(serve, requests[:half])
+                self._serve_all(serve, requests[half:])
+                return
+        _answer(requests)
+
+    def _load(self, loads: list[Load]) -> None:
+        with self._link.statement() as connection:
+            values = shared_loads.fetch(connection, [row for each in loads for row in each.rows])
+        for each in loads:
+            each.values = values
+
+    def _commit(self, commits: list[Commit]) -> None:
+        written: list[Commit] = []
+        try:
+            with self._link.transaction() as connection:
+                failed = shared_writes.check(connection, [each.changes for each in commits])
+                if not (passed := [each for each in commits if each.changes not in failed]):
+                    return
+                changes = [each.changes for each in passed]
+                jobs = [job for each in passed for job in each.jobs]
+                generated = shared_writes.write(connection, self._columns, changes, jobs)
+                written = passed
+        except Exception as error:
+            is_refusal = isinstance(error, DBAPIError) and not error.connection_invalidated
+            if not written or (is_refusal and sqlstate(error)):
+                raise
+            for each in written:
+                each.lost_reply = error
+            return
+        for write, values in generated.items():
+            write.values |= values
+        for each in written:
+            each.is_committed = True
+
+
+def _one_for_each_row(commits: list[Commit]) -> tuple[list[Commit], list[Commit]]:
+    """Those that can go together, and those that have to see what the others wrote."""
+    together, later, taken = list[Commit](), list[Commit](), set[object]()
+    for each in commits:
+        rows = shared_writes.rows_of(each.changes)
+        (together if taken.isdisjoint(rows) else later).append(each)
+        taken |= rows
+    return together, later
+
+
+def _answer(requests: list[R] | list[Load | Commit]) -> None:
+    wake(each.waiter for each in requests)
