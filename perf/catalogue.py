@@ -24,6 +24,7 @@ class Entry:
     most_jobs: Mapping[int, int] = field(default_factory=dict)
     packages: tuple[str, ...] = ()  # from PyPI, for a virtual environment of its own
     programs: tuple[str, ...] = ()  # from conda-forge
+    module: str = ""  # that of its adapter, if it isn't named after the system
 
     @property
     def name(self) -> str:
@@ -37,7 +38,8 @@ class Entry:
 
     @property
     def adapter(self) -> type[System]:
-        adapter: type[System] = importlib.import_module(f"perf.systems.{self.system}").Adapter
+        module = importlib.import_module(f"perf.systems.{self.module or self.system}")
+        adapter: type[System] = module.Adapter
         return adapter
 
 

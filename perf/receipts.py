@@ -13,3 +13,4 @@ class Receipt(Base):
     id: Mapped[int] = mapped_column(primary_key=True)
     n: Mapped[int]
     text: Mapped[str]
+    copies: Mapped[int] = mapped_column(default=1)

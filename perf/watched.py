@@ -74,8 +74,8 @@ def watched_worker(system: System, entry: Entry) -> Iterator[WatchedWorker]:
         yield WatchedWorker(system, child, folder, handler.times)
     check_count("finished jobs", system.verify(), load.jobs)
     if load.writes_row:
-        for rows in ("count(*)", "count(DISTINCT n)"):
-            found = database.scalar(system.url, f"SELECT {rows} FROM receipts")
+        for rows in ("count(*)", "count(DISTINCT n) FILTER (WHERE copies = 1)"):
+            found = database.scalar(system.url, f"SELECT {rows} FROM {system.receipts}")
             check_count("rows from the handlers", found, load.jobs)
 
 

@@ -22,7 +22,7 @@ class Workload:
     priorities: int = 1
     fail_every: int = 0  # one job in this many fails once, and is retried at once
     sleep: tuple[float, float] | None = None  # shortest and longest handler, in seconds
-    writes_row: bool = False  # the handler inserts a row in the transaction that completes it
+    writes_row: bool = False  # the handler writes a row in the transaction that completes it
     round_trip: float = 0  # seconds of network delay between the worker and PostgreSQL
 
     @property

@@ -21,7 +21,8 @@ class System(ABC):
     """Built anew in each process that takes part in a trial."""
 
     count_waiting: ClassVar[str]
-    count_finished: ClassVar[str]
+    count_finished: str
+    receipts = "receipts"  # the table in which handlers write
 
     def __init__(self, url: URL, load: Workload) -> None:
         self.url = url

@@ -13,10 +13,10 @@ from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import sessionmaker
 
 from perf.app import Job
-from perf.receipts import Base, Receipt
+from perf.receipts import Base
 from perf.systems import System, forever
 from perf.workload import Handler, Workload
-from sqla_queue import AsyncContext, AsyncQueueSession, Context, JobQueue, QueueSession
+from sqla_queue import AsyncQueueSession, JobQueue, QueueSession, RowQueue
 
 
 class Adapter(System):
@@ -31,22 +31,22 @@ class Adapter(System):
         asynchronous: bool = False,
         driver: str = "psycopg",
         command: bool = False,
-        batched: bool = False,
         **engine_options: Any,
     ) -> None:
         super().__init__(url, load)
         self.asynchronous = asynchronous
         self.command = command
-        self.concurrency = 1 if batched else load.slots
+        self.concurrency = load.slots
         url = url.set(drivername=f"postgresql+{driver}")
         if asynchronous:
             async_engine = create_async_engine(url, **engine_options)
             self.async_sessions = async_sessionmaker(async_engine, class_=AsyncQueueSession)
-            self.jobs = JobQueue(Job, async_engine)
         else:
             engine = create_engine(url, **engine_options)
             self.sessions = sessionmaker(engine, class_=QueueSession)
-            self.jobs = JobQueue(Job, engine)
+        self.engine = async_engine if asynchronous else engine
+        self.jobs = JobQueue(Job, self.engine)
+        self.queue: JobQueue | RowQueue[Any] = self.jobs
 
         def run(n: int, text: str) -> None:
             self.handler.run(n, text)
@@ -54,21 +54,7 @@ class Adapter(System):
         async def run_async(n: int, text: str) -> None:
             await self.handler.run_async(n, text)
 
-        def write(ctx: Context, n: int, text: str) -> None:
-            self.handler.run(n, text)
-            ctx.session.add(Receipt(n=n, text=text))
-
-        async def write_async(ctx: AsyncContext, n: int, text: str) -> None:
-            await self.handler.run_async(n, text)
-            ctx.session.add(Receipt(n=n, text=text))
-
-        def write_batch(ctx: Context, items: list[dict[str, Any]]) -> None:
-            for item in items:
-                write(ctx, **item)
-
-        functions: list[Callable[..., Any]] = (
-            [write, write_async] if load.writes_row else [run, run_async]
-        )
+        functions: list[Callable[..., Any]] = [run, run_async]
         # A route is a queue and a priority; job n takes route n modulo their number.
         self.routes: list[Any] = [
             self.jobs.task(
@@ -79,8 +65,6 @@ class Adapter(System):
             )(functions[asynchronous])
             for route in range(math.lcm(load.queues, load.priorities))
         ]
-        if batched:
-            self.routes = [self.jobs.batch_task(name="batch", size=load.slots)(write_batch)]
 
     def install(self) -> None:
         Base.metadata.create_all(create_engine(self.url))
@@ -103,7 +87,7 @@ class Adapter(System):
         elif self.asynchronous:
             self.wait(self._work_async())
         else:
-            self.jobs.worker(concurrency=self.concurrency).run()
+            self.queue.worker(concurrency=self.concurrency).run()
 
     def _become_command(self) -> None:
         trial = self.handler.path.with_name("trial")
@@ -121,7 +105,7 @@ class Adapter(System):
                     await session.enqueue_many(task, payloads)
 
     async def _work_async(self) -> None:
-        async with self.jobs.worker(concurrency=self.concurrency):
+        async with self.queue.worker(concurrency=self.concurrency):
             await forever()
 
     def _routed(self, numbers: range) -> Iterator[tuple[Any, list[dict[str, Any]]]]:
