@@ -48,7 +48,9 @@ SELECT concat_ws(' ', name, relkind, pg_get_partkeydef(oid), pg_get_expr(relpart
 FROM relations
 UNION ALL
 SELECT concat_ws(' ', name, attname, format_type(atttypid, atttypmod), attnotnull, attidentity,
-                 attstorage, attcompression, nullif(attstattarget, -1), attoptions,
+                 attstorage, attcompression, nullif(attstattarget, -1),
+                 -- Recent servers stamp each column with a pg_attver that is never the same.
+                 (SELECT array_agg(o) FROM unnest(attoptions) o WHERE o !~ '^pg_attver='),
                  pg_get_expr(adbin, adrelid))
 FROM relations JOIN pg_attribute ON attrelid = relations.oid
 LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
