@@ -28,12 +28,15 @@ from sqla_queue.task import Task
 
 
 def _moment(typed: str) -> datetime:
+    # Older Clicks would drop the message of a ValueError.
     try:
         moment = datetime.fromisoformat(typed.strip())
     except ValueError:
-        raise ValueError(f"{typed!r} is not a time such as 2030-01-31T09:30Z") from None
+        raise click.BadParameter(f"{typed!r} is not a time such as 2030-01-31T09:30Z") from None
     if moment.tzinfo is None:
-        raise ValueError(f"say which time zone {typed} is in, by adding Z or an offset like +01:00")
+        raise click.BadParameter(
+            f"say which time zone {typed} is in, by adding Z or an offset like +01:00"
+        )
     return moment
 
 
