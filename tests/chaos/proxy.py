@@ -24,7 +24,8 @@ class Proxy:
         self._is_stalling = False
 
     def __enter__(self):
-        self._loop = asyncio.new_event_loop()
+        # Not uvloop, which an older uvicorn makes the default: it reads from a client too early.
+        self._loop = asyncio.SelectorEventLoop()
         listen = self._loop.create_server(lambda: _Pair(self).client, self._host, 0)
         self._listener = self._loop.run_until_complete(listen)
         address = self._server_url.difference_update_query(["host", "port"])
