@@ -1,4 +1,4 @@
-"""A script that installs conda-forge's PostgreSQL: `_download.py VERSION PREFIX DOWNLOADS`."""
+"""A script that installs a package from conda-forge: `_download.py PACKAGE PREFIX DOWNLOADS`."""
 
 import asyncio
 import os
@@ -8,10 +8,10 @@ from pathlib import Path
 from rattler import Gateway, VirtualPackage, install, solve
 
 
-async def download(version: str, prefix: Path, downloads: Path) -> None:
+async def download(package: str, prefix: Path, downloads: Path) -> None:
     records = await solve(
         ["conda-forge"],
-        [f"postgresql {version}.*"],
+        [package],
         gateway=Gateway(cache_dir=downloads / "index"),
         virtual_packages=VirtualPackage.detect(),
     )

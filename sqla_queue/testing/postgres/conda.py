@@ -85,7 +85,7 @@ def _install(version: int, prefix: Path, lock: int) -> None:
     downloads = tempfile.mkdtemp(prefix="downloads-", dir=prefix.parent)
     with guarded(folder=downloads) as group:
         result = subprocess.run(
-            [*helper_command("_download.py"), str(version), str(prefix), downloads],
+            [*helper_command("_download.py"), f"postgresql {version}.*", str(prefix), downloads],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
