@@ -4,7 +4,7 @@ EXTRAS := demo,prometheus,opentelemetry,rabbitmq,kafka,reload,uvloop
 SUITES := drain enqueue session transaction latency claim snapshot memory ladder workloads drivers startup
 RESULTS ?= perf/results
 
-.PHONY: demo test test-slow matrix chaos lint bench bench-all $(SUITES:%=bench-%) bench-publish clean
+.PHONY: demo test test-slow test-release matrix chaos lint bench bench-all $(SUITES:%=bench-%) bench-publish clean
 .NOTPARALLEL:
 
 demo: .venv/demo
@@ -15,6 +15,9 @@ test: .venv/dev
 
 test-slow: .venv/dev
 	$(BIN)/pytest -m slow
+
+test-release: .venv/dev
+	$(BIN)/pytest -n 2 tests/release
 
 matrix: .venv/dev
 	$(BIN)/python -m tests.matrix -n 4 --dist worksteal $(ARGS)

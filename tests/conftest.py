@@ -3,6 +3,8 @@ import pytest
 from sqla_queue.testing.postgres import scratch_database, temporary_postgres
 from tests.support.app import App, AsyncApp, Base
 
+collect_ignore = ["release"]  # needs the git history; `make test-release` runs it
+
 
 @pytest.fixture(scope="session")
 def server_url():

@@ -1,10 +1,7 @@
 """The manual's code runs: each page's Python blocks, in order, as one program."""
 
 import inspect
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,10 +10,10 @@ from sqlalchemy import make_url
 import sqla_queue
 from sqla_queue import JobMixin, QueueMixin, Status
 from tests.support.app import App
+from tests.support.manual import BLOCK, assert_page_runs
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(<!-- fragment -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:|#)([^)#]+)")
 SECTION_LINK = re.compile(r"\]\((?!https?:)([^)#]*)#([^)]+)")
 
@@ -25,15 +22,7 @@ SECTION_LINK = re.compile(r"\]\((?!https?:)([^)#]*)#([^)]+)")
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
 def test_code_runs(page, url, tmp_path):
-    blocks = BLOCK.findall(page.read_text())
-    for _, code in blocks:
-        compile(code, page.name, "exec")
-    (tmp_path / "page.py").write_text("\n".join(code for skip, code in blocks if not skip))
-    environment = os.environ | {"DATABASE_URL": url.render_as_string(hide_password=False)}
-    run = subprocess.run(
-        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
+    assert_page_runs(page.name, page.read_text(), url, tmp_path)
 
 
 def test_links_lead_to_files():

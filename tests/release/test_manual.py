@@ -1,0 +1,29 @@
+"""The programs in each release's manual run on today's code."""
+
+import pytest
+
+from tests.release.releases import FORMATS, manual_of
+from tests.support.manual import BLOCK, assert_page_runs
+
+PAGES = {
+    (version, path): text
+    for version, commit in FORMATS.items()
+    for path, text in manual_of(commit).items()
+    if BLOCK.search(text)
+}
+
+
+@pytest.mark.parametrize(("version", "path"), PAGES)
+def test_code_runs(version, path, url, tmp_path):
+    assert_page_runs(path, PAGES[version, path], url, tmp_path)
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_pages_are_found(version):
+    assert {(version, "README.md"), (version, "docs/tasks.md")} <= PAGES.keys()
+
+
+def test_program_that_needs_a_missing_name_fails(url, tmp_path):
+    text = PAGES[1, "README.md"].replace(".enqueue(", ".gone(")
+    with pytest.raises(AssertionError, match="no attribute 'gone'"):
+        assert_page_runs("README.md", text, url, tmp_path)
