@@ -6,7 +6,8 @@ none to be told of work that it must flush, or of work that was written for it.
 
 import inspect
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
+from operator import attrgetter
 from typing import Any
 
 from sqlalchemy import AsyncAdaptedQueuePool, Engine, Pool, QueuePool
@@ -111,6 +112,16 @@ IS_CLEAN = "_is_clean"
 
 def is_clean(session: Session) -> bool:
     return session._is_clean()
+
+
+def has_own_listeners(session: Session) -> bool:
+    """Has anybody listened on this very session, rather than on its class?"""
+    return any(map(attrgetter("listeners"), vars(session.dispatch).values()))
+
+
+def class_listeners(session: Session, events: Iterable[str]) -> list[Sized]:
+    """The collections to which listeners on the session's class, or on its bases, are added."""
+    return [getattr(session.dispatch, name).parent_listeners for name in events]
 
 
 def override(session: Session, methods: dict[str, Any]) -> Callable[[], None]:

@@ -16,8 +16,9 @@ from sqlalchemy.orm.attributes import History, instance_state
 from sqlalchemy.sql import ClauseElement
 
 from sqla_queue import internals
+from sqla_queue.handling.listeners import has_listeners
 from sqla_queue.handling.lost_updates import changed_columns
-from sqla_queue.handling.models import Model, has_listeners, is_custom, model_of
+from sqla_queue.handling.models import Model, is_custom, model_of
 from sqla_queue.handling.row_arguments import RowArgument
 from sqla_queue.operations import buffer
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, per_model

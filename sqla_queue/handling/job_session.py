@@ -12,8 +12,6 @@ from sqla_queue.errors import TransactionError
 if TYPE_CHECKING:
     from sqla_queue.handling.transaction import JobTransaction
 
-_USES = ("add", "add_all", "begin", "commit", "delete", "flush", "get_bind", "merge")
-
 
 class JobSession(Session):
     """Comes first among the bases of a handler's session class, before the application's class."""
@@ -50,7 +48,8 @@ class JobSession(Session):
         try:
             super().close()
         finally:
-            vars(self).update(dict.fromkeys(_USES, refuse_use))
+            vars(self).update(_REFUSALS)
+        del self.job_transaction  # so that both are freed without the cycle collector
 
     def listen_last(self, name: str) -> None:
         """Have the job's transaction hear of this event after all the application's listeners."""
@@ -66,6 +65,12 @@ def refuse_use(*_: object, **__: object) -> NoReturn:
         "The job has ended, and its ctx.session with it. Await or join whatever uses the session "
         "before the handler returns, or give that a session of its own"
     )
+
+
+_REFUSALS = dict.fromkeys(
+    ("add", "add_all", "begin", "commit", "connection", "delete", "flush", "get_bind", "merge"),
+    refuse_use,
+)
 
 
 def job_session_class(application_class: type[Session]) -> type[JobSession]:

@@ -1,6 +1,6 @@
 """What loading and writing a handler's objects needs to know of their mapped class."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -8,8 +8,9 @@ from sqlalchemy import ARRAY, Column, Dialect, Table, TypeDecorator
 from sqlalchemy.orm import MANYTOONE, Mapper
 from sqlalchemy.types import NullType, TypeEngine
 
+from sqla_queue.handling.listeners import has_listeners
+
 _LAZY = ("select", True, "dynamic", "write_only", "raise", "raise_on_sql")
-_HARMLESS_LISTENERS = ("sqla_queue.", "sqlalchemy.ext.mutable", "sqlalchemy.orm.descriptor_props")
 
 
 class Model:
@@ -57,15 +58,6 @@ def is_custom(type_: TypeEngine[Any]) -> bool:
     if isinstance(type_, ARRAY):
         return is_custom(type_.item_type)
     return not type(type_).__module__.startswith("sqlalchemy.")
-
-
-def has_listeners(dispatch: Any, events: Iterable[str]) -> bool:
-    """Does the application listen for one of these events?"""
-    for name in events:
-        for listener in getattr(dispatch, name):
-            if not (getattr(listener, "__module__", None) or "").startswith(_HARMLESS_LISTENERS):
-                return True
-    return False
 
 
 class ConvertedByJob(TypeDecorator[Any]):

@@ -6,7 +6,6 @@ A job shares only where nobody could tell. Otherwise it uses a transaction of it
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import Engine
@@ -15,7 +14,7 @@ from sqlalchemy.orm import Mapper, Session
 from sqla_queue.handling import shared_loads
 from sqla_queue.handling.changes import Changes, changes_of
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.handling.models import has_listeners
+from sqla_queue.handling.listeners import has_listeners
 from sqla_queue.handling.row_arguments import RowArgument
 from sqla_queue.handling.shared_loads import Values
 from sqla_queue.handling.waiting import Waiter
@@ -23,16 +22,6 @@ from sqla_queue.operations.sessions import as_write
 from sqla_queue.operations.transactions import has_snapshot
 from sqla_queue.schema.columns import QueueColumns
 
-_TRANSACTION_EVENTS = ("after_begin", "after_transaction_create", "after_transaction_end")
-_LOAD_EVENTS = (
-    *_TRANSACTION_EVENTS,
-    *("do_orm_execute", "loaded_as_persistent"),
-    *("before_attach", "after_attach", "detached_to_persistent"),
-)
-_FLUSH_EVENTS = (
-    *_TRANSACTION_EVENTS,
-    *("after_flush", "after_flush_postexec", "pending_to_persistent", "persistent_to_deleted"),
-)
 _ENGINE_EVENTS = (
     *("engine_connect", "begin", "commit"),
     *("before_execute", "after_execute", "before_cursor_execute", "after_cursor_execute"),
@@ -74,7 +63,7 @@ class Sharing:
         models = {
             m for m in models if shared_loads.can_share(m) and self._reaches(session, m.mapper)
         }
-        if models and self._suits(session, _LOAD_EVENTS, "execute"):
+        if models and self._suits(session):
             request = Load(Waiter(is_async=is_async), [row for row in rows if row.model in models])
             self._ask(request)
             for row in request.rows:
@@ -90,7 +79,7 @@ class Sharing:
         is_async: bool,
     ) -> bool:
         """Write the session's changes and complete the jobs, or return False with nothing done."""
-        if not self._suits(session, _FLUSH_EVENTS, "flush"):
+        if not self._suits(session):
             return False
         try:
             changes = changes_of(session, self._columns, rows, self.engine.dialect)
@@ -111,8 +100,8 @@ class Sharing:
     def _reaches(self, session: Session, mapper: Mapper[Any]) -> bool:
         return session.get_bind(**as_write(mapper)) is self.engine
 
-    def _suits(self, session: Session, events: Sequence[str], method: str) -> bool:
-        """Can the session do without a transaction, these events and a call of this method?"""
+    def _suits(self, session: Session) -> bool:
+        """Can the session do without a transaction of its own?"""
         # The level is unknown until the engine's first connection.
         level = getattr(self.engine.dialect, "default_isolation_level", None)
         return not (
@@ -122,8 +111,6 @@ class Sharing:
             or session.twophase
             or session.connection_callable
             or getattr(session, "execution_options", None)
-            or has_listeners(session.dispatch, events)
-            or _overrides(type(session).__mro__, method)
         )
 
     def _ask(self, request: Load | Commit) -> None:
@@ -142,13 +129,6 @@ class Sharing:
 
     def __len__(self) -> int:
         return len(self._requests)
-
-
-@lru_cache(maxsize=256)
-def _overrides(classes: tuple[type, ...], method: str) -> bool:
-    modules = (each.__module__ for each in classes if method in vars(each))
-    # SQLModel overrides execute() only to deprecate it.
-    return not all(name.startswith(("sqlalchemy.", "sqla_queue.", "sqlmodel.")) for name in modules)
 
 
 def is_observed(engine: Engine) -> bool:

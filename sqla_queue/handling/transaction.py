@@ -18,7 +18,7 @@ from sqla_queue import internals
 from sqla_queue.codec.references import Reference
 from sqla_queue.connections import tracking
 from sqla_queue.errors import TransactionError
-from sqla_queue.handling import fencing
+from sqla_queue.handling import fencing, listeners
 from sqla_queue.handling.environment import Environment
 from sqla_queue.handling.failures import MOST_FREE_RETRIES, commit_refusal
 from sqla_queue.handling.guard import Guard
@@ -26,7 +26,6 @@ from sqla_queue.handling.hot_rows import HotRows, RowName
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.job_session import JobSession, refuse_use
 from sqla_queue.handling.lost_updates import RowChanged
-from sqla_queue.handling.models import has_listeners
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
 from sqla_queue.handling.timeout import Timeout
 from sqla_queue.operations import buffer
@@ -136,7 +135,7 @@ class JobTransaction:
         if self.guards:  # a hook has begun the transaction, and may have set it up
             rows.load_rest()
             return
-        if sharing is not None:
+        if sharing is not None and listeners.observed(session).isdisjoint(listeners.LOAD):
             sharing.load(session, rows.rows, is_async=self.environment.is_async)
         rows.load_rest()
         must_stay = any(guard.has_written or guard.has_snapshot for guard in self.guards)
@@ -284,17 +283,24 @@ class JobTransaction:
             )
         self.refuse_cancelled()
         self._done = [job for job in self.jobs if job.setback is None]
-        if self._done and session.in_transaction() and self._is_worth_a_commit():
-            self.is_completing = True
-            session.commit()
-            if self._has_enqueued:
-                self.environment.on_enqueue()
+        if self._done and session.in_transaction():
+            self._commit(session)
+        if self._has_enqueued:
+            self.environment.on_enqueue()
         self.close()
 
-    def _is_worth_a_commit(self) -> bool:
-        session = self.sync_session
-        is_awaited = has_listeners(session.dispatch, ("before_commit", "after_commit"))
-        return bool(self.guards) or not internals.is_clean(session) or is_awaited
+    def _commit(self, session: JobSession) -> None:
+        self.is_completing = True
+        observed = listeners.observed(session)
+        self._may_share = observed.isdisjoint(listeners.FLUSH)
+        if self.guards or not observed.isdisjoint(listeners.COMMIT):
+            session.commit()
+        elif internals.is_clean(session):
+            return
+        elif not self._share():
+            session.commit()
+        elif session.expire_on_commit:  # all that commit() has left to do
+            session.expire_all()
 
     def before_commit(self) -> None:
         """Comes after the application's listeners, which see the session still unflushed."""
@@ -303,9 +309,8 @@ class JobTransaction:
             return
         if self.verdict:
             raise self.verdict
-        self._may_share = self.is_completing
         # The application's before_flush listeners go first, and then before_flush() tries.
-        if not has_listeners(session.dispatch, ["before_flush"]) and self._share():
+        if "before_flush" not in listeners.observed(session) and self._share():
             return
         for _ in range(_MOST_FLUSHES):
             if internals.is_clean(session):
@@ -359,9 +364,11 @@ class JobTransaction:
     # Ending
 
     def close(self) -> None:
-        was_open, self.has_ended = not self.has_ended, True
+        if self.has_ended:
+            return
+        self.has_ended = True
         try:
-            if was_open and self._sync_session is not None:
+            if self._sync_session is not None:
                 self._sync_session.end()
         finally:
             for guard in list(self.guards):  # only if another thread kept the session from closing
@@ -369,6 +376,7 @@ class JobTransaction:
                 guard.connection.close()
             self._claims.unpin()
             self.environment.activity.connected.discard(self)
+            self._rows = None
             while self._turns:
                 self.environment.activity.turns.pass_on(self._turns.pop())
 
