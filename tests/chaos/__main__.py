@@ -10,7 +10,8 @@ import click
 from tests.chaos import faults, hosts
 from tests.chaos.run import Plan, carry_out
 
-SCENARIOS = ["faults", "hosts", "failover", "supervised", "unfenced"]
+SCENARIOS = ["faults", "hosts", "failover", "supervised", "unfenced", "unchecked"]
+HARM_WITHOUT = {"fencing": "doubled effects", "checking": "lost updates"}
 RESUMES_WITHIN = 5
 
 
@@ -20,7 +21,8 @@ def plan_of(scenario, jobs, fault_count, seed):
         case "faults":
             return Plan(jobs, faults.mixed(fault_count, seed), seed)
         case "hosts":
-            cuts = [faults.cut_off_host] * 2 + [faults.cut_off_host_until_the_end]
+            cuts = [faults.cut_off_host] * 2 + [faults.cut_off_handler_until_the_end]
+            cuts += [faults.cut_off_committer_until_the_end]
             return Plan(side_jobs, cuts, seed, on_hosts=True)
         case "failover":
             return Plan(side_jobs, [faults.kill_worker, faults.promote_standby], seed)
@@ -31,6 +33,8 @@ def plan_of(scenario, jobs, fault_count, seed):
             return Plan(side_jobs, deaths + outages + deaths, seed, worker_options=options)
         case "unfenced":
             return Plan(10_000, [faults.freeze_worker] * 6, seed, without="fencing")
+        case "unchecked":
+            return Plan(10_000, [], seed, without="checking")
 
 
 def passes(plan, keep):
@@ -39,8 +43,9 @@ def passes(plan, keep):
     report = carry_out(plan, folder)
     click.echo(report)
     if plan.without:
-        click.echo("Fencing was taken out, so the audit has to find doubled effects.")
-        has_passed = "doubled effects" in report.failures
+        harm = HARM_WITHOUT[plan.without]
+        click.echo(f"{plan.without.capitalize()} was taken out, so the audit has to find {harm}.")
+        has_passed = harm in report.failures
     else:
         has_passed = not report.failures and max(report.resumptions, default=0) <= RESUMES_WITHIN
     if has_passed and not keep:

@@ -8,16 +8,17 @@ import time
 
 from sqlalchemy import create_engine, func, select
 
-from sqla_queue import Abort, AsyncContext, Context, JobQueue, Limit, RowQueue
+from sqla_queue import Abort, AsyncContext, Context, JobQueue, Limit, Locked, RowQueue
 from tests.chaos import workload
 from tests.chaos.ledger import Ledger
-from tests.chaos.tables import Effect, Job, Parcel, Receipt
+from tests.chaos.tables import Effect, Job, Parcel, Receipt, Tally
 
 NAME = os.environ["CHAOS_NAME"]
 WITHOUT = os.environ["CHAOS_WITHOUT"]
 # So that faults find jobs in mid-run, and runs that could overlap do. Without fencing, a freeze
 # has to catch a handler before its write for the harm to show.
 _PAUSE = 0.1 if WITHOUT == "fencing" else 0.01
+_PAUSE_ON_HOT_ROW = 0.002  # any longer, and the producers would mostly wait for its lock
 
 ledger = Ledger(os.environ["CHAOS_LEDGER"])
 engine = create_engine(os.environ["CHAOS_URL"], pool_size=workload.CONCURRENCY)
@@ -65,6 +66,8 @@ def flaky(ctx: Context, number: int):
 @jobs.task(backoff=0.1)
 def write(ctx: Context, number: int, kind: str):
     _write(ctx, kind, number)
+    if number % 4 == 0:
+        ctx.session.flush()  # which gives the job a transaction of its own
     if kind == "serial" and number % 7 == 0 and ctx.attempt == 1:
         ctx.session.flush()
         raise ValueError("A retry must keep its place in line")
@@ -75,6 +78,46 @@ async def write_async(ctx: AsyncContext, number: int):
     started = ledger.started(number)
     await asyncio.sleep(_PAUSE)
     ctx.session.add(Effect(kind="write_async", number=number, started=started))
+
+
+def _increment(ctx, kind, number, tally):
+    started, total = ledger.started(number), tally.total
+    time.sleep(_PAUSE_ON_HOT_ROW)
+    tally.total = total + 1
+    ctx.session.add(Effect(kind=kind, number=number, started=started))
+
+
+@jobs.task(backoff=0.1)
+def increment(ctx: Context, number: int, tally: Tally):
+    _increment(ctx, "increment", number, tally)
+    if number % 2:
+        ctx.session.flush()  # a job's own transaction has a check of its own
+
+
+@jobs.task(backoff=0.1)
+def increment_locked(ctx: Context, number: int, tally: Locked[Tally]):
+    _increment(ctx, "increment_locked", number, tally)
+
+
+@jobs.task(backoff=0.1)
+async def increment_async(ctx: AsyncContext, number: int, tally: Tally):
+    started, total = ledger.started(number), tally.total
+    await asyncio.sleep(_PAUSE_ON_HOT_ROW)
+    tally.total = total + 1
+    ctx.session.add(Effect(kind="increment_async", number=number, started=started))
+
+
+@jobs.task(backoff=0.1, commits=True)
+def staged(ctx: Context, number: int):
+    started = ledger.started(number)
+    time.sleep(_PAUSE)
+    ctx.session.add(Effect(kind="checkpoint", number=number, started=started))
+    ctx.session.commit()
+    ledger.note("checkpoints", number=number, started=started)
+    time.sleep(_PAUSE)
+    ctx.session.add(Effect(kind="staged", number=number, started=started))
+    if number % 5 == 0 and ctx.attempt == 1:
+        raise ValueError("The checkpoint must outlast this, and what followed it must not")
 
 
 @parcels.handler(backoff=0.1)

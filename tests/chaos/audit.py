@@ -1,10 +1,10 @@
-"""Holding a run against the four promises, and against the rules of flow control."""
+"""Holding a run against the four promises, and the rules of transactions and flow control."""
 
 from collections import Counter
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
-from tests.chaos import flow_audit, workload
+from tests.chaos import flow_audit, transaction_audit, workload
 from tests.chaos.evidence import Evidence
 
 _DEAD = """
@@ -41,7 +41,8 @@ def audit(ledger, query, plan, seen, seconds):
     """`seen` has the findings that only the live system could show."""
     evidence = Evidence(ledger, query)
     effects = list(chain.from_iterable(evidence.effects.values()))
-    written = Counter((effect.kind, effect.number) for effect in effects)
+    # A checkpoint is committed in the middle of a run, so a retry may repeat it.
+    written = Counter((each.kind, each.number) for each in effects if each.kind != "checkpoint")
     owed = set(chain.from_iterable(evidence.owed.values()))
     faults = Counter(entry["kind"] for entry in ledger.entries("faults"))
     findings = {
@@ -51,6 +52,7 @@ def audit(ledger, query, plan, seen, seconds):
         "dead without cause": query(_DEAD),
         **seen,
         "faults that never struck": list(Counter(f.__name__ for f in plan.faults) - faults),
+        **transaction_audit.findings(evidence),
         **flow_audit.findings(evidence, has_faults=bool(plan.faults)),
     }
     events = evidence.events
@@ -62,6 +64,7 @@ def audit(ledger, query, plan, seen, seconds):
         "  writing through ctx.session": len(owed)
         - sum(len(evidence.owed[kind]) for kind in workload.WITHOUT_SESSION),
         "  started more than once": sum(len(starts) > 1 for starts in evidence.starts.values()),
+        **transaction_audit.figures(evidence),
         "unique jobs": len(evidence.effects["unique"]),
         "cron ticks": len(evidence.effects["tick"]),
         "transactions committed": len(evidence.committed),

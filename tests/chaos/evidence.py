@@ -4,7 +4,7 @@ from collections import defaultdict, namedtuple
 
 from tests.chaos import workload
 
-Effect = namedtuple("Effect", "kind number started written key seen")
+Effect = namedtuple("Effect", "kind number started written writer key seen")
 
 
 class Evidence:
@@ -33,6 +33,10 @@ class Evidence:
         """The accepted runs, by kind and in order of their start."""
         for row in query(f"SELECT {', '.join(Effect._fields)} FROM effects ORDER BY started"):
             self.effects[row[0]].append(Effect(*row))
+
+        self.tallies = dict(map(tuple, query("SELECT id, total FROM tallies")))
+        self.checkpoints = {(e["number"], e["started"]) for e in ledger.entries("checkpoints")}
+        """The runs in which a handler's own `commit()` returned."""
 
     def when(self, event, transaction):
         entry = self.events[event].get(transaction)

@@ -14,6 +14,8 @@ from tests.chaos.workload import LEASE
 
 _TRAP_PATIENCE = 3
 _LOOKS = 50
+_COMPLETION = "finished AS"
+_HANDLER, _COMMITTER = "handler", "committer"  # in their connections' application_name
 
 
 def kill_worker(run, rng):
@@ -82,7 +84,11 @@ def stall_connections(run, rng):
 
 
 def lose_handler_commit_reply(run, rng):
-    return _lose_reply(run.workers, rng, COMMIT, after="finished AS")
+    return _lose_reply(run.workers, rng, COMMIT, after=_COMPLETION, client=_HANDLER)
+
+
+def lose_shared_commit_reply(run, rng):
+    return _lose_reply(run.workers, rng, COMMIT, after=_COMPLETION, client=_COMMITTER)
 
 
 def lose_producer_commit_reply(run, rng):
@@ -101,15 +107,23 @@ def cut_off_host(run, rng):
     return True
 
 
-def cut_off_host_until_the_end(run, rng):
-    """At the worst moment: a handler has completed its job, locking it, and has yet to commit."""
+def cut_off_handler_until_the_end(run, rng):
+    return _cut_off_before_commit(run, rng, _HANDLER)
+
+
+def cut_off_committer_until_the_end(run, rng):
+    return _cut_off_before_commit(run, rng, _COMMITTER)
+
+
+def _cut_off_before_commit(run, rng, client):
+    """At the worst moment: the client has completed a job, locking it, and has yet to commit."""
     with _one_of(run.workers, rng) as worker:
         for _ in range(_LOOKS):
             worker.signal_all(signal.SIGSTOP)
             caught = run.query(
                 f"SELECT pid FROM pg_stat_activity WHERE client_addr = '{worker.route.address}' "
-                "AND state = 'idle in transaction' AND query LIKE '%finished AS%' "
-                "AND application_name LIKE '%handler%'"
+                f"AND state = 'idle in transaction' AND query LIKE '%{_COMPLETION}%' "
+                f"AND application_name LIKE '%{client}%'"
             )
             if caught:
                 worker.route.unplug()
@@ -143,6 +157,7 @@ _MIX = {
     refuse_connections: 1,
     stall_connections: 2,
     lose_handler_commit_reply: 2,
+    lose_shared_commit_reply: 2,
     lose_producer_commit_reply: 1,
     lose_claim_reply: 2,
 }
@@ -165,9 +180,9 @@ def _kill(members, rng):
         return was_alive
 
 
-def _lose_reply(members, rng, pattern, after=None):
+def _lose_reply(members, rng, pattern, **conditions):
     with _one_of(members, rng) as member:
-        struck, _ = wait([member.route.lose_reply(pattern, after=after)], _TRAP_PATIENCE)
+        struck, _ = wait([member.route.lose_reply(pattern, **conditions)], _TRAP_PATIENCE)
         member.route.restore()
         return struck
 

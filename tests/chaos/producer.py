@@ -5,12 +5,13 @@ import sys
 import time
 from itertools import count
 
+from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue import QueueSession
 from tests.chaos import app, workload
 from tests.chaos.app import flow_control, ledger
-from tests.chaos.tables import Parcel, Receipt
+from tests.chaos.tables import Parcel, Receipt, Tally
 
 _ROLLED_BACK = 0.1
 _BIG_TENANT, _SMALL_TENANT = {"tenant_id": 1}, {"tenant_id": 2}
@@ -53,6 +54,8 @@ def _fill(session, transaction):
             task = app.jobs.tasks[name].using(columns=_BIG_TENANT)
             session.enqueue_many(task, [{"number": number} for number in numbers[name]])
     session.enqueue(app.plain.using(columns=_SMALL_TENANT), *numbers["small_tenant"])
+    for number in numbers["staged"]:
+        session.enqueue(app.staged, number)
     for number in numbers["row"]:
         session.enqueue(Parcel(number=number))
     for kind in ("bad_item", "item"):
@@ -79,7 +82,19 @@ def _fill(session, transaction):
     refresh = app.refresh.using(delay=workload.UNIQUE_DELAY, **flow_control(unique=key))
     requests = [session.enqueue(refresh, key) for _ in range(2)]
     session.flush()
+    _increment(session, transaction, numbers)  # last, since the row stays locked from here on
     return [request.id for request in requests]
+
+
+def _increment(session, transaction, numbers):
+    """Increment a hot row, and enqueue jobs that do the same."""
+    first = insert(Tally).values(id=workload.tally_of(transaction), total=1)
+    upsert = first.on_conflict_do_update(index_elements=["id"], set_={"total": Tally.total + 1})
+    tally = session.scalar(upsert.returning(Tally))
+    for name in workload.INCREMENTS:
+        for number in numbers[name]:
+            session.enqueue(app.jobs.tasks[name], number, tally)
+    session.flush()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ COMMIT = r"^COMMIT"
 CLAIM = r"picked AS MATERIALIZED"
 
 _READY_FOR_QUERY = b"Z\x00\x00\x00\x05"
+# The server reports the name at the start, and whenever it changes.
+_APPLICATION_NAME = re.compile(rb"(?s)S\0\0\0.application_name\0([^\0]*)")
 
 
 class Proxy:
@@ -70,13 +72,14 @@ class Proxy:
         """Send new connections to another server, as a failover does."""
         self._server_url = server_url
 
-    def lose_reply(self, pattern=COMMIT, *, after=None, stall=False):
+    def lose_reply(self, pattern=COMMIT, *, after=None, client="", stall=False):
         """Let the next statement that matches run, and cut its connection instead of replying.
 
-        With `after`, the statement before it on that connection must match that. With `stall`,
-        the connection is left half-open. The future gets the statement once the server has run it.
+        With `after`, the statement before it on that connection must match that. With `client`,
+        the connection's `application_name` must contain that. With `stall`, the connection is
+        left half-open. The future gets the statement once the server has run it.
         """
-        trap = _Trap(pattern, after, stall)
+        trap = _Trap(pattern, after, client, stall)
         self._call(lambda: self._traps.append(trap))
         return trap.sprung
 
@@ -101,10 +104,13 @@ class Proxy:
 class _Trap:
     pattern: str
     after: str | None
+    client: str
     stalls: bool
     sprung: Future = field(default_factory=Future)
 
-    def catches(self, statement, previous):
+    def catches(self, statement, previous, client):
+        if self.client not in client:
+            return False
         return re.search(self.pattern, statement) and re.search(self.after or "", previous)
 
 
@@ -133,7 +139,7 @@ class _Pair:
         self.server = _End(self, self._from_server)
         self.is_stalled = proxy._is_stalling
         self._statements = _Statements()
-        self._previous = ""
+        self._previous = self._application_name = ""
         self._trap = None
         self._swallowed = b""
 
@@ -169,10 +175,10 @@ class _Pair:
         if self.server.transport is None:
             self.close()
             return
-        traps = self._proxy._traps
+        traps, client = self._proxy._traps, self._application_name
         for statement in self._statements.feed(data):
             for trap in traps:
-                if self._trap is None and trap.catches(statement, self._previous):
+                if self._trap is None and trap.catches(statement, self._previous, client):
                     self._trap, self._caught = trap, statement
                     traps.remove(trap)
             self._previous = statement
@@ -181,6 +187,8 @@ class _Pair:
     def _from_server(self, data):
         if self.is_stalled:
             return
+        for name in _APPLICATION_NAME.findall(data):
+            self._application_name = name.decode()
         if self._trap is None:
             self.client.transport.write(data)
             return

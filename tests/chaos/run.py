@@ -47,7 +47,7 @@ class Plan:
     on_hosts: bool = False
     worker_options: tuple[str, ...] = ()
     without: str | None = None
-    """What to take out, "fencing" or "flow-control", to see the audit notice."""
+    """What to take out, "fencing", "checking" or "flow-control", to see the audit notice."""
 
 
 def carry_out(plan, folder):

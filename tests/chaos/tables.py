@@ -28,6 +28,14 @@ class Receipt(Base):
     unique_key: Mapped[int] = mapped_column(index=True)
 
 
+class Tally(Base):
+    """A hot row. Each increment commits together with a receipt or an effect."""
+
+    __tablename__ = "tallies"
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    total: Mapped[int]
+
+
 class Effect(Base):
     """Written through `ctx.session`, so there is one for each run that was accepted."""
 
@@ -39,6 +47,8 @@ class Effect(Base):
     written: Mapped[float] = mapped_column(
         server_default=text("date_part('epoch', clock_timestamp())")
     )
+    writer: Mapped[str] = mapped_column(server_default=text("current_setting('application_name')"))
+    """Tells a shared commit from a job's own transaction."""
     key: Mapped[int | None]
     seen: Mapped[int | None]
     """For a unique job, the requests that it could see. For an item, the size of its batch."""

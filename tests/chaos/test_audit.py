@@ -9,11 +9,12 @@ from tests.chaos import workload
 from tests.chaos.audit import audit
 from tests.chaos.ledger import Ledger
 from tests.chaos.run import Plan
-from tests.chaos.tables import Base, Effect, Job, Receipt
+from tests.chaos.tables import Base, Effect, Job, Receipt, Tally
 
 TRANSACTION = 16
 NUMBERS = workload.contents(TRANSACTION)
 WRITE, BAD_ITEM = NUMBERS["write"][0], NUMBERS["bad_item"][0]
+STAGED = NUMBERS["staged"][0]
 
 
 @pytest.fixture
@@ -28,12 +29,18 @@ def findings_after(url, tmp_path):
             ledger.started(number)
             if kind not in (*workload.WITHOUT_SESSION, "bad_item"):
                 effects.append((kind, number))
+    effects += [("checkpoint", number) for number in NUMBERS["staged"]]
+    increments = 1 + sum(workload.INCREMENTS.values())
 
     engine = create_engine(url)
     with engine.begin() as connection:
         Base.metadata.create_all(connection)
         connection.execute(insert(Receipt).values(transaction=TRANSACTION, unique_key=key))
         connection.execute(insert(Effect), [effect(*each) | {"key": key} for each in effects])
+        connection.execute(update(Effect).where(Effect.kind == "row").values(writer="committer"))
+        connection.execute(
+            insert(Tally).values(id=workload.tally_of(TRANSACTION), total=increments)
+        )
 
         def findings():
             def query(statement):
@@ -61,6 +68,12 @@ SPOILED = {
         workload.undone_number(TRANSACTION)
     ),
     "dead without cause": insert(Job).values(task="plain", status="dead"),
+    "lost updates": update(Tally).values(total=Tally.total - 1),
+    "updates that nobody committed": update(Tally).values(total=Tally.total + 1),
+    "commits=True: a commit was lost": lambda ledger: ledger.note(
+        "checkpoints", number=STAGED, started=-1
+    ),
+    "ways to commit that no job took": update(Effect).values(writer="committer"),
     "unique: requests that no run saw": update(Effect).values(seen=0),
     "cron: ticks doubled or missed": update(Effect)
     .where(Effect.kind == "tick")
@@ -72,3 +85,16 @@ SPOILED = {
 @pytest.mark.parametrize("finding", SPOILED)
 def test_spoiled_records_give_their_finding_and_no_other(findings_after, finding):
     assert findings_after(SPOILED[finding]) == {finding}
+
+
+@pytest.mark.parametrize(
+    ("started", "written", "is_stale"),
+    [(-2, -1, False), (-2, 1, True), (4e9, 4e9, True)],
+    ids=["before the completing run", "overlapping it", "after it"],
+)
+def test_a_checkpoint_may_repeat_only_under_an_earlier_claim(
+    findings_after, started, written, is_stale
+):
+    repeat = effect("checkpoint", STAGED) | {"started": started, "written": written}
+    expected = {"commits=True: committed without the claim"} if is_stale else set()
+    assert findings_after(insert(Effect).values(repeat)) == expected

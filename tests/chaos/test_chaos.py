@@ -21,7 +21,7 @@ def test_flow_control_holds_across_processes_without_faults(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", ["hosts", "failover", "supervised", "unfenced"])
+@pytest.mark.parametrize("scenario", ["hosts", "failover", "supervised", "unfenced", "unchecked"])
 def test_the_audit_finds_what_it_should(scenario):
     if scenario == "hosts" and subprocess.call(hosts.in_private_network(["true"])):
         pytest.skip("This user may not make network namespaces")

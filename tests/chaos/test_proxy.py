@@ -51,6 +51,17 @@ def test_a_commit_takes_effect_though_its_reply_is_lost(app, proxy):
     assert app.effects() == [1]
 
 
+def test_a_reply_is_lost_only_to_the_client_named(proxy):
+    lost = proxy.lose_reply("SELECT", client="second")
+    with connect(proxy, application_name="the first") as connection:
+        assert connection.execute("SELECT 1").fetchone() == (1,)
+    connection = connect(proxy, application_name="the first")
+    connection.execute("SET application_name = 'the second'")
+    with pytest.raises(psycopg.OperationalError):
+        connection.execute("SELECT 2")
+    assert lost.result(10) == "SELECT 2"
+
+
 def test_a_prepared_statement_is_recognised(app, proxy):
     connection = connect(proxy, autocommit=True, prepare_threshold=0)
     insert = "WITH picked AS MATERIALIZED (SELECT %s) INSERT INTO effects (number) TABLE picked"

@@ -1,31 +1,53 @@
 """A worker process of a run."""
 
 import sys
+from functools import cache
+
+from sqlalchemy import func, literal_column
 
 from sqla_queue import Status
 from sqla_queue.cli import main
+from sqla_queue.handling import fencing, lost_updates
 from sqla_queue.operations import outcomes
-from sqla_queue.sql import keys
+from sqla_queue.sql import finish, keys
 from tests.chaos import app, workload
+
+
+def replace(function, stand_in):
+    """Do so in every module of the library, since some import it by name."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("sqla_queue.") and vars(module).get(function.__name__) is function:
+            setattr(module, function.__name__, stand_in)
 
 
 def take_out_fencing():
     """Make this a worker that takes a job for its own for as long as it runs it."""
-    fenced, complete = keys.fenced, outcomes.complete
-    for name, module in list(sys.modules.items()):
-        if name.startswith("sqla_queue.sql.") and getattr(module, "fenced", None) is fenced:
-            module.fenced = keys.same_row
+    complete = outcomes.complete
 
     def complete_regardless(connection, c, claims, *arguments, **options):
         complete(connection, c, claims, *arguments, **options)
         return {claim.key: outcomes.Completion(Status.DONE, None) for claim in claims}
 
-    outcomes.complete = complete_regardless
+    @cache
+    def count_all_done(c):
+        return finish.complete(c).select(func.count() + literal_column("1000000"))
+
+    replace(keys.fenced, keys.same_row)
+    replace(complete, complete_regardless)
+    replace(finish.count_done, count_all_done)
+    fencing.Claims.hold = lambda *_: None
+
+
+def take_out_checking():
+    """Make this a worker that writes a row whatever has become of it since it was read."""
+    replace(lost_updates.differs, lambda model, seen, stored: stored is None)
 
 
 if __name__ == "__main__":
     app.end_with_parent()
     if app.WITHOUT == "fencing":
         take_out_fencing()
+    elif app.WITHOUT == "checking":
+        take_out_checking()
     options = [f"--concurrency={workload.CONCURRENCY}", f"--lease={workload.LEASE}"]
     main(["worker", "tests.chaos.app:jobs", "tests.chaos.app:parcels", *options, *sys.argv[1:]])

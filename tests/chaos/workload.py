@@ -12,14 +12,16 @@ BATCH_SIZE = 5
 UNIQUE_DELAY = 0.5
 
 JOBS_PER_TRANSACTION = 200
-WITHOUT_SESSION = {"plain": 90, "plain_async": 88, "flaky": 1, "small_tenant": 1}
-_WITH_SESSION = {"write": 8, "write_async": 2, "row": 2}
+WITHOUT_SESSION = {"plain": 87, "plain_async": 85, "flaky": 1, "small_tenant": 1}
+INCREMENTS = {"increment": 2, "increment_async": 1, "increment_locked": 1}
+_WITH_SESSION = {"write": 8, "write_async": 2, "row": 2, "staged": 2, **INCREMENTS}
 _FLOWS = [
     *[{"serial": 8}, {"capped": 8}, {"parent": 6, "join": 1, "tail": 1}, {"item": 8}] * 2,
     {"item": 8, "bad_item": 1},
     {"paced": 8},
 ]
 _NUMBERS_PER_TRANSACTION = 1000
+_HOT_ROWS, _TRANSACTIONS_PER_ROW = 3, 10
 
 
 def contents(transaction):
@@ -47,3 +49,12 @@ def serial_key(number):
 def unique_key(transaction):
     """Shared by neighbouring transactions of all producers."""
     return transaction // (3 * PRODUCERS)
+
+
+def tally_of(transaction):
+    """The row that it increments, as its jobs do too.
+
+    New rows keep taking over, since workers lock a row they have met on and no longer check it.
+    """
+    generation = transaction // (_HOT_ROWS * _TRANSACTIONS_PER_ROW)
+    return generation * _HOT_ROWS + transaction % _HOT_ROWS
