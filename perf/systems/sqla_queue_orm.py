@@ -9,7 +9,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 from perf import database
 from perf.receipts import Base, Receipt
 from perf.systems import sqla_queue
-from perf.workload import Workload
+from perf.workload import Handler, Workload
 from sqla_queue import AsyncContext, Context, QueueMixin, RowQueue
 
 Work = Literal["adds", "changes", "is the row", "queries", "batch"]
@@ -79,6 +79,11 @@ class Adapter(sqla_queue.Adapter):
             self.routes = [self.jobs.batch_task(name="batch", size=load.slots)(function)]
         else:
             self.routes = [self.jobs.task(name="orm")(function)]
+
+    def work(self, handler: Handler) -> None:
+        """In the foreground, as `sqla-queue worker` runs both kinds of handler."""
+        self.handler = handler
+        self.queue.worker(concurrency=self.concurrency).run()
 
     def enqueue(self, numbers: range) -> None:
         """Fills the queue, which is not timed, by plain SQL where the jobs need rows."""

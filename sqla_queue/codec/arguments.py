@@ -71,6 +71,8 @@ class ArgumentCodec:
             values = [each for each in named if each.name not in self.references]
             plain = self._struct(values)
             self._decode = jsonb.decoder(stored).decode
+            keys = [each for each in named if each.name in self.references]
+            self._decode_keys = jsonb.decoder(self._struct(keys, is_partial=True)).decode
             self._validate = jsonb.decoder(plain).decode
             self._validate_lines = jsonb.decoder(plain).decode_lines
             look_alikes = {
@@ -150,6 +152,13 @@ class ArgumentCodec:
         if self._takes_any_keyword:
             return {**msgspec.json.decode(payload), **arguments}
         return arguments
+
+    def decode_keys(self, payload: str) -> dict[str, Any]:
+        """The part of `decode` that holds keys, or nothing if the payload doesn't fit."""
+        try:
+            return msgspec.structs.asdict(self._decode_keys(payload))
+        except (msgspec.DecodeError, RecursionError):
+            return {}
 
     def as_decoded(self, arguments: Mapping[str, object]) -> dict[str, object]:
         """Some of a call's arguments, with keys in the place of instances as `decode` has them."""
@@ -247,7 +256,9 @@ class ArgumentCodec:
             )
         return self.refusal(name, f"does not fit its annotation: {problem}")
 
-    def _struct(self, parameters: Sequence[Parameter]) -> type[msgspec.Struct]:
+    def _struct(
+        self, parameters: Sequence[Parameter], *, is_partial: bool = False
+    ) -> type[msgspec.Struct]:
         fields: list[Any] = []
         for each in parameters:
             reference = self.references.get(each.name)
@@ -257,7 +268,10 @@ class ArgumentCodec:
                 field += (msgspec.field(default_factory=partial(_identity, each.default)),)
             fields.append(field)
         return msgspec.defstruct(
-            "Arguments", fields, kw_only=True, forbid_unknown_fields=not self._takes_any_keyword
+            "Arguments",
+            fields,
+            kw_only=True,
+            forbid_unknown_fields=not (is_partial or self._takes_any_keyword),
         )
 
 

@@ -19,6 +19,7 @@ from sqla_queue.operations.planner import KEPT_PLANS
 from sqla_queue.operations.settings import configure
 from sqla_queue.operations.sqlstate import (
     NO_SUCH_STATEMENT,
+    PLAN_IS_OUTDATED,
     QUERY_CANCELED,
     is_about_locks,
     sqlstate,
@@ -126,22 +127,17 @@ class Link:
             if only_if_pooled and not self.is_pooled:
                 yield connection
                 return
-            try:
-                with explicit_transaction(connection, "BEGIN ISOLATION LEVEL READ COMMITTED"):
-                    if self.is_pooled:  # the next transaction may be another backend's
-                        configure(connection, self._timed_settings(), local=True)
-                    yield connection
-            except BaseException:
-                if not connection.invalidated:
-                    precompiled.start_afresh(connection)
-                raise
+            with explicit_transaction(connection, "BEGIN ISOLATION LEVEL READ COMMITTED"):
+                if self.is_pooled:  # the next transaction may be another backend's
+                    configure(connection, self._timed_settings(), local=True)
+                yield connection
 
     def _connect(self) -> Connection:
         outside = tracking.in_worker.set(True)
         try:
             self._connection = connection = self._engine.connect()
             connection.execution_options(isolation_level="AUTOCOMMIT")
-            precompiled.start_afresh(connection)
+            precompiled.allow(connection)
             self.is_pooled = tracking.is_pooled(connection.connection)
             if not self.is_pooled:
                 configure(connection, _SESSION_SETTINGS | self._timed_settings(), local=False)
@@ -163,7 +159,10 @@ class Link:
             self._patience = max(self._patience, min(2 * self._patience, _MOST_PATIENCE))
             self._patient_until = time.monotonic() + _STAYS_PATIENT_FOR
             self.close()
-        elif sqlstate(error) == NO_SUCH_STATEMENT:  # a new connection prepares it again
+        elif sqlstate(error) in (
+            NO_SUCH_STATEMENT,
+            PLAN_IS_OUTDATED,
+        ):  # a new connection prepares it again
             self.close()
         # That includes a read-only server: the same address may lead to the new primary by now.
         elif is_silent or is_broken or (is_transient(error) and not is_about_locks(error)):

@@ -6,6 +6,7 @@ for that. Only what a flush would write as one statement for each object is take
 """
 
 from collections.abc import Iterator, Sequence
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
@@ -39,34 +40,54 @@ class Write:
     model: Model
     key: Key = ()
     values: dict[str, Any] = field(default_factory=dict)
-    """By attribute. Those that the database generates are added once it is written."""
+    """By attribute, with the defaults that Python computes."""
     parameters: dict[str, Any] = field(default_factory=dict)
     """`values`, with those of custom types converted."""
     seen: dict[str, Any] = field(default_factory=dict)
     """What the row must still hold."""
+    generated: dict[str, Any] = field(default_factory=dict)
+    """What the database has filled in."""
+    is_converted: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class Changes:
     writes: list[Write]
     enqueued: Sequence[buffer.Entry]
+    variables: Context
+    """The job's context variables."""
 
-    def mark_flushed(self, session: Session) -> None:
-        """Leave the session as its own flush would have."""
-        saved, deleted = set(), []
+    @property
+    def needs_its_thread(self) -> bool:
+        """Does writing them convert values, by code that may depend on thread-local state?"""
+        return any(write.is_converted for write in self.writes)
+
+    def keep_defaults(self) -> None:
+        """So that the session's own flush doesn't compute them again, in some other thread."""
         for write in self.writes:
+            for key in _python_defaults(write.model, write.kind).keys() & write.values.keys():
+                if write.state.dict.get(key) is not write.values[key]:
+                    setattr(write.state.object, key, write.values[key])
+
+    def mark_flushed(self, session: Session, *, expires: bool) -> None:
+        """Leave the session as its own flush would have, or with `expires` as its commit would."""
+        saved, deleted = set(), []
+        writes = [each for each in self.writes if not (expires and each.kind == "update")]
+        for write in writes:
             if write.kind == "delete":
                 deleted.append(write.state)
             else:
-                write.state.dict.update(write.values)
+                write.state.dict.update(write.values, **write.model.converted(write.generated))
                 saved.add(write.state)
         buffer.discard(session)
-        internals.mark_flushed(session, saved, deleted)
-        for write in self.writes:
-            if write.kind != "delete" and write.values:
-                generated = _generated(write.model, write.kind) - write.values.keys()
-                if generated:
-                    session.expire(write.state.object, generated)
+        if writes:
+            internals.mark_flushed(session, saved, deleted)
+        if expires:
+            session.expire_all()
+        for write in writes:
+            is_update = write.kind == "update" and write.values
+            if is_update and (unknown := _generated(write.model, "update") - write.values.keys()):
+                session.expire(write.state.object, unknown)
 
 
 def changes_of(
@@ -84,7 +105,7 @@ def changes_of(
     for write in writes:
         if write.state in handed:
             write.seen = handed[write.state].at_risk(is_deleted=write.kind == "delete")
-    return Changes(writes, enqueued)
+    return Changes(writes, enqueued, copy_context())
 
 
 def _unflushed(session: Session) -> Iterator[tuple[Kind, object]]:
@@ -98,7 +119,7 @@ def _unflushed(session: Session) -> Iterator[tuple[Kind, object]]:
 
 def _write(kind: Kind, state: InstanceState[Any], dialect: Dialect) -> Write:
     model = model_of(state.mapper)
-    if not _is_one_statement(model, kind) or _is_listened_to(model, kind):
+    if state.expired or not _is_one_statement(model, kind) or _is_listened_to(model, kind):
         raise NeedsFlush
     write = Write(kind, state, model, state.identity or ())
     if kind == "delete":
@@ -111,17 +132,16 @@ def _write(kind: Kind, state: InstanceState[Any], dialect: Dialect) -> Write:
             raise NeedsFlush
     write.values, write.parameters = values, dict(values)
     for key in model.custom.intersection(values):
-        column = model.columns[key]
-        convert = column.type.dialect_impl(dialect).bind_processor(dialect)
-        if convert and not column.primary_key:
-            write.parameters[key] = convert(values[key])
+        if convert := model.columns[key].type.dialect_impl(dialect).bind_processor(dialect):
+            write.parameters[key], write.is_converted = convert(values[key]), True
     return write
 
 
 def _updated(state: InstanceState[Any], model: Model) -> dict[str, Any]:
     attributes, foreign_keys = state.dict, _foreign_keys(state, model)
     values = {key: attributes.get(key) for key in changed_columns(state, model)} | foreign_keys
-    if foreign_keys or any(model.columns[key].primary_key for key in values):
+    # A claim's token changes only when an old copy of a queued row is merged, which a flush undoes.
+    if foreign_keys or any(key in model.key or key.endswith("claim_token") for key in values):
         raise NeedsFlush
     return values
 

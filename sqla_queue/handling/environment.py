@@ -37,6 +37,8 @@ class Environment:
     scoped: Collection[object]
     """The application's scoped sessions that stand for `ctx.session` in a handler."""
     trace_headers: Collection[str]
+    has_hooks: bool
+    """Whether the application has `around` hooks, which enclose a job's loads and its commit."""
     activity: Activity = field(default_factory=Activity)
     sharing: Sharing | None = None
     on_enqueue: Callable[[], None] = lambda: None

@@ -101,6 +101,10 @@ class Handler:
             transaction.load([arguments], self.codec.references)
         return arguments
 
+    def stored_keys(self, job: ClaimedJob) -> dict[str, Any]:
+        """The keys of the job's row arguments, or nothing if its payload is wrong."""
+        return self.codec.decode_keys(job.payload)
+
     def _is_context(self, first: Parameter) -> bool:
         if first.annotation is Parameter.empty:
             return first.name in ("ctx", "context")
@@ -197,6 +201,9 @@ class RowHandler(Handler):
         arguments = {self._parameters[0].name: jobs[0].key}
         transaction.load([arguments], self._references)
         return arguments
+
+    def stored_keys(self, job: ClaimedJob) -> dict[str, Any]:
+        return {self._parameters[0].name: job.key}
 
     @cached_property
     def _references(self) -> dict[str, Reference]:

@@ -30,6 +30,8 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
 
     lane: object = None
     """For a batch handler's job, what tells its tenant and its limit from those of others."""
+    loaded: dict[Any, Any] | None = None
+    """The values of its row arguments, if they were loaded before it started."""
     conflicts: int = 0
     """How often it has run again within this claim, because a row had changed under it."""
     has_snapshot: bool = False

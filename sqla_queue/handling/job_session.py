@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
 
+from sqla_queue import internals
 from sqla_queue.errors import TransactionError
 
 if TYPE_CHECKING:
@@ -42,6 +43,10 @@ class JobSession(Session):
         if is_for_queue:
             self.job_transaction.keep_queue_in_sight(connection)
         return connection
+
+    def refuse_use(self) -> Callable[[], None]:
+        """Until the function that this returns is called."""
+        return internals.override(self, _REFUSALS)
 
     def end(self) -> None:
         """Really close it. Whoever still holds it gets an error, rather than lose their work."""
@@ -106,6 +111,9 @@ def _telling_last(name: str) -> tuple[Callable[..., None], Callable[..., None]]:
 
 _FIRST = {
     "before_commit": _telling("refuse_early_commit"),
-    **{name: _telling(name) for name in ("after_begin", "after_commit", "after_transaction_end")},
+    **{
+        name: _telling(name)
+        for name in ("after_begin", "after_commit", "after_soft_rollback", "after_transaction_end")
+    },
 }
 _LAST = {name: _telling_last(name) for name in ("before_flush", "after_flush", "before_commit")}

@@ -1,8 +1,8 @@
 """Which events the application listens to. That decides what a job can share with others."""
 
 from collections.abc import Iterable, Sized
-from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from sqlalchemy.orm import Session
 
@@ -24,8 +24,11 @@ FLUSH = frozenset(
 COMMIT = frozenset({"before_commit", "before_flush", "after_commit", "commit"})
 """What comes before or after all statements, and so can go with a shared transaction."""
 
-_METHODS = ("execute", "flush", "commit")
-_EVENTS = sorted((LOAD | FLUSH | COMMIT).difference(_METHODS))
+END = frozenset({"get_bind", "close", "persistent_to_detached", "deleted_to_detached"})
+"""What else runs after the handler has returned, and so has to run in the handler's thread."""
+
+_METHODS = ("execute", "flush", "commit", "get_bind", "close")
+_EVENTS = sorted((LOAD | FLUSH | COMMIT | END).difference(_METHODS))
 # SQLModel overrides execute() only to deprecate it.
 _OUR_CLASSES = ("sqlalchemy.", "sqla_queue.", "sqlmodel.")
 _HARMLESS = ("sqla_queue.", "sqlalchemy.ext.mutable", "sqlalchemy.orm.descriptor_props")
@@ -44,7 +47,7 @@ def observed(session: Session) -> frozenset[str]:
     """The events above that the application listens to, and the methods that it overrides."""
     if internals.has_own_listeners(session):
         return _observed(session)
-    known = _known(type(session))
+    known = _known.get(type(session)) or _known.setdefault(type(session), _Known())
     if not known.listeners:
         known.listeners = internals.class_listeners(session, _EVENTS)
     # Every job asks, and a listener may be added at any time. Counting them is quick.
@@ -60,9 +63,7 @@ class _Known:
         self.observed = frozenset[str]()
 
 
-@lru_cache(maxsize=64)
-def _known(session_class: object) -> _Known:
-    return _Known()
+_known: WeakKeyDictionary[type, _Known] = WeakKeyDictionary()
 
 
 def _observed(session: Session) -> frozenset[str]:

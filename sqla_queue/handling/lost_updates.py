@@ -14,15 +14,13 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Connection, Executable, bindparam, select, tuple_
+from sqlalchemy import Connection, Executable
 from sqlalchemy.orm import InstanceState
 from sqlalchemy.orm.attributes import instance_state
 
-from sqla_queue.handling.models import Model, model_of
+from sqla_queue.handling.models import Model, key_arrays, model_of
+from sqla_queue.operations import precompiled
 from sqla_queue.schema.columns import Key
-
-KEYS_AT_ONCE = 5_000
-"""So that a statement stays within every driver's limit on parameters."""
 
 _IMMUTABLE = (int, str, type(None), Decimal, date, float, UUID, bytes, Enum, time, timedelta)
 
@@ -101,7 +99,10 @@ def changed_columns(state: InstanceState[Any], model: Model) -> list[str]:
 
 def differs(model: Model, seen: dict[str, Any], stored: dict[str, Any] | None) -> bool:
     """Is the row gone, or does it hold something else than was seen?"""
-    return stored is None or any(
+    if stored is None:
+        return True
+    stored = model.converted({key: stored[key] for key in seen})
+    return any(
         model.columns[key].type.compare_values(value, stored[key]) is not True
         for key, value in seen.items()
     )
@@ -114,34 +115,19 @@ def lock(
     columns: Collection[str] = (),
     *,
     skip_locked: bool = False,
-) -> dict[Key, dict[str, Any]]:
-    """Lock rows as an UPDATE would, and return what each holds in `columns`."""
-    names, width = tuple(sorted(columns)), len(model.mapper.primary_key)
-    statement, found = _lock(model, names, skip_locked), {}
-    for start in range(0, len(keys), KEYS_AT_ONCE):
-        wanted = key_list(model, keys[start : start + KEYS_AT_ONCE])
-        for row in connection.execute(statement, wanted).all():
-            found[row[:width]] = dict(zip(names, row[width:], strict=True))
+) -> list[dict[str, Any] | None]:
+    """Lock rows as an UPDATE would. Returns what each holds in `columns`, yet to be converted."""
+    names = tuple(sorted(columns))
+    found: list[dict[str, Any] | None] = [None] * len(keys)
+    for row in precompiled.fetch(connection, _lock(model, names, skip_locked), key_arrays(keys)):
+        found[row[0] - 1] = dict(zip(names, row[1:], strict=True))
     return found
-
-
-def has_key(model: Model) -> Any:
-    """A condition that takes its parameter from `key_list()`."""
-    key, wanted = model.mapper.primary_key, bindparam("keys", expanding=True)  # type: ignore[var-annotated]
-    return (key[0] if len(key) == 1 else tuple_(*key)).in_(wanted)
-
-
-def key_list(model: Model, keys: Sequence[Key]) -> dict[str, Any]:
-    return {"keys": [key[0] for key in keys] if len(model.mapper.primary_key) == 1 else keys}
 
 
 @lru_cache(maxsize=1024)
 def _lock(model: Model, names: tuple[str, ...], skip_locked: bool) -> Executable:
-    key = model.mapper.primary_key
-    return (
-        select(*key, *(model.columns[name].label(None) for name in names))
-        .select_from(model.mapper.persist_selectable)
-        .where(has_key(model))
-        .order_by(*key)
-        .with_for_update(key_share=True, skip_locked=skip_locked)
-    )
+    statement = model.select_wanted(names)
+    if not skip_locked:  # in one order, so that jobs which want the same rows cannot deadlock
+        statement = statement.order_by(*model.mapper.primary_key)
+    tables: Any = model.mapper.tables
+    return statement.with_for_update(of=tables, key_share=True, skip_locked=skip_locked)

@@ -1,14 +1,31 @@
 """What loading and writing a handler's objects needs to know of their mapped class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from sqlalchemy import ARRAY, Column, Dialect, Table, TypeDecorator
+from sqlalchemy import (
+    ARRAY,
+    Column,
+    ColumnElement,
+    Dialect,
+    FromClause,
+    Table,
+    TypeDecorator,
+    and_,
+    select,
+    type_coerce,
+)
 from sqlalchemy.orm import MANYTOONE, Mapper
 from sqlalchemy.types import NullType, TypeEngine
 
+from sqla_queue.handling.hot_rows import RowName
 from sqla_queue.handling.listeners import has_listeners
+from sqla_queue.schema.columns import Key
+from sqla_queue.sql.arrays import unnest
+from sqla_queue.sql.elements import Condition
+from sqla_queue.sql.keys import looks_up
+from sqla_queue.sql.typing import AnySelect
 
 _LAZY = ("select", True, "dynamic", "write_only", "raise", "raise_on_sql")
 
@@ -27,6 +44,7 @@ class Model:
         self.attribute_of: dict[Any, str] = {
             c: each.key for each in mapper.column_attrs for c in each.columns
         }
+        self.key = [self.attribute_of[column] for column in mapper.primary_key]
         self.stands_for: dict[str, tuple[str, ...]] = {key: (key,) for key in self.columns}
         """The columns behind each attribute: itself, or a relationship's foreign key."""
         for each in mapper.relationships:
@@ -41,7 +59,35 @@ class Model:
             and all(each.lazy in _LAZY for each in mapper.relationships)
         )
         """Is an instance nothing but the columns of one row, with no eager loads?"""
-        self.custom = {key for key, column in self.columns.items() if is_custom(column.type)}
+        custom = {key for key, column in self.columns.items() if is_custom(column.type)}
+        self.custom = custom.difference(self.key)
+        """The attributes that each job converts itself. A key means the same to everybody."""
+
+    def row_name(self, key: Key) -> RowName:
+        return self.name, repr(key)
+
+    def selected(self, key: str) -> ColumnElement[Any]:
+        """The attribute's column, for a result that goes through `converted()`."""
+        column = self.columns[key]
+        typed = type_coerce(column, ConvertedByJob(column.type)) if key in self.custom else column
+        return typed.label(None)
+
+    def converted(self, values: dict[str, Any]) -> dict[str, Any]:
+        if not self.custom:
+            return values
+        return {key: value() if key in self.custom else value for key, value in values.items()}
+
+    def wanted(self, more: Mapping[str, TypeEngine[Any]] = {}) -> tuple[FromClause, Condition]:
+        """A table of the keys in `key_arrays()`, and the condition that joins it to their rows."""
+        key = self.mapper.primary_key
+        wanted = unnest("wanted", {**{f"key{n}": part.type for n, part in enumerate(key)}, **more})
+        return wanted, and_(*map(looks_up, key, wanted.c))
+
+    def select_wanted(self, keys: Iterable[str]) -> AnySelect:
+        """The position of each row in `key_arrays()`, and then these attributes."""
+        wanted, is_wanted = self.wanted()
+        columns = select(wanted.c.position, *map(self.selected, keys))
+        return columns.join_from(wanted, self.mapper.persist_selectable, is_wanted)
 
     @property
     def runs_code_on_load(self) -> bool:
@@ -51,6 +97,10 @@ class Model:
 @lru_cache(maxsize=1024)
 def model_of(mapper: Mapper[Any]) -> Model:
     return Model(mapper)
+
+
+def key_arrays(keys: Sequence[Key]) -> dict[str, Any]:
+    return {f"wanted_key{n}": list(part) for n, part in enumerate(zip(*keys, strict=True))}
 
 
 def is_custom(type_: TypeEngine[Any]) -> bool:

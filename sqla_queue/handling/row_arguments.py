@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from sqlalchemy import Connection, select
-from sqlalchemy.orm import InstanceState, Session
+from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 from sqlalchemy.orm.attributes import instance_state
 
 from sqla_queue.codec.references import Reference, load_one
 from sqla_queue.handling import lost_updates
 from sqla_queue.handling.hot_rows import RowName
-from sqla_queue.handling.lost_updates import KEYS_AT_ONCE, Reads, changed_columns, differs
-from sqla_queue.handling.models import Model, model_of
+from sqla_queue.handling.listeners import has_listeners
+from sqla_queue.handling.lost_updates import Reads, changed_columns, differs
+from sqla_queue.handling.models import Model, key_arrays, model_of
 from sqla_queue.operations.sessions import as_write
 from sqla_queue.schema.columns import Key
 
@@ -58,7 +59,7 @@ class RowArguments:
             for parameter, reference in references.items():
                 model, rows = model_of(reference.mapper), []
                 for key in reference.keys(call[parameter]):
-                    name = (model.name, repr(key))
+                    name = model.row_name(key)
                     row = named.setdefault((name, model), RowArgument(model, key, name))
                     row.wants_lock |= reference.locked
                     rows.append(row)
@@ -67,15 +68,17 @@ class RowArguments:
         self.flushing: Stored = {}
         """The unlocked rows of the flush that is under way, with what they held before it."""
         self._deleted: Container[object] = ()
-        self._written: dict[RowArgument, set[str]] = {}
+        self._written: dict[tuple[RowArgument, str], SessionTransaction | None] = {}
+        """The columns that this transaction has written, each with the savepoint that it was in."""
 
     def load_rest(self) -> None:
         """Load the rows that have no instance yet, through the job's own session."""
         missing = [row for row in self.rows if row.instance is None]
         for model, rows in _by_model(missing):
-            found = self._load_together(model, rows) if len(rows) > 1 else {}
-            for row in rows:
-                instance = found.get(repr(row.key))
+            is_many = len(rows) > 1 and self._is_in_postgresql(model)
+            found = self._load_together(model, rows) if is_many else {}
+            for position, row in enumerate(rows, 1):
+                instance = found.get(position)
                 row.watch(
                     load_one(self._session, model.mapper, row.key) if instance is None else instance
                 )
@@ -92,7 +95,8 @@ class RowArguments:
         """Lock the rows that want it, or only those of them that are behind `connection`."""
         for model, rows in _by_model([row for row in self.rows if row.wants_lock]):
             bind = self._session.get_bind(**as_write(model.mapper))
-            if connection is None or connection.engine is bind.engine:
+            is_there = connection is None or connection.engine is bind.engine
+            if is_there and self._is_in_postgresql(model):
                 keys = [row.key for row in rows]
                 lost_updates.lock(connection or self._connection(model), model, keys)
 
@@ -104,6 +108,7 @@ class RowArguments:
             row: {}
             for row in self.rows
             if not row.is_locked
+            and row.state.persistent
             and row.state.session is session
             and (row.state.modified or row.instance in deleted)
         }
@@ -113,37 +118,47 @@ class RowArguments:
     def check_after_flush(self) -> list[RowArgument]:
         """Look again, since mapper listeners read and change columns in the middle of a flush."""
         changed = self._changed()
+        savepoint = self._session.get_nested_transaction()
         for row in self.rows:
-            if row.state.modified:
-                self._written.setdefault(row, set()).update(changed_columns(row.state, row.model))
+            for key in changed_columns(row.state, row.model):
+                self._written.setdefault((row, key), savepoint)
         return changed
 
     def note_commit(self) -> None:
         """The handler goes on after this commit, so later checks compare with what it stored."""
+        written: dict[RowArgument, set[str]] = {}
+        for row, key in self._written:
+            if key in row.reads.seen:
+                written.setdefault(row, set()).add(key)
         stored: Stored = {}
-        self._read_stored(list(self._written), self._written.__getitem__, stored)
+        self._read_stored(list(written), written.__getitem__, stored)
         for row, values in stored.items():
-            for key in self._written[row] if values else ():
-                if values and key in row.reads.seen:
-                    row.reads.note(key, values[key])
+            for key, value in row.model.converted(values or {}).items():
+                if key in written[row]:
+                    row.reads.note(key, value)
 
-    def note_unlocked(self, *, by_savepoint: bool) -> None:
-        """A rollback or a commit has let go of the locks that flushes took."""
+    def note_rollback(self, savepoint: SessionTransaction) -> None:
+        """It has let go of the locks that flushes took since the savepoint."""
+
+        def is_undone(inner: SessionTransaction | None) -> bool:
+            return inner is not None and (inner is savepoint or is_undone(inner.parent))
+
+        self._written = {key: at for key, at in self._written.items() if not is_undone(at)}
+
+    def note_end(self) -> None:
         self._written.clear()
-        if not by_savepoint:
-            for row in self.rows:
-                row.is_locked = False
+        for row in self.rows:
+            row.is_locked = False
 
     def _to_compare(self, row: RowArgument) -> set[str]:
-        if row.model.mapper.dispatch.before_update:
+        if has_listeners(row.model.mapper.dispatch, ["before_update"]):
             return row.model.columns.keys() & row.reads.keys() | row.reads.seen.keys()
         return set(self._unverified(row))
 
     def _unverified(self, row: RowArgument) -> dict[str, Any]:
         """Nobody else can have changed a column since this transaction wrote it."""
-        written = self._written.get(row, ())
         at_risk = row.at_risk(is_deleted=row.instance in self._deleted)
-        return {key: seen for key, seen in at_risk.items() if key not in written}
+        return {key: seen for key, seen in at_risk.items() if (row, key) not in self._written}
 
     def _changed(self) -> list[RowArgument]:
         changed = []
@@ -157,21 +172,22 @@ class RowArguments:
         self, rows: list[RowArgument], columns_of: Callable[[RowArgument], set[str]], into: Stored
     ) -> None:
         for model, alike in _by_model(rows):
-            if columns := set().union(*map(columns_of, alike)):
+            columns = set().union(*map(columns_of, alike))
+            if columns and self._is_in_postgresql(model):
                 keys = [row.state.identity or row.key for row in alike]
                 found = lost_updates.lock(self._connection(model), model, keys, columns)
-                into.update(zip(alike, map(found.get, keys), strict=True))
+                into.update(zip(alike, found, strict=True))
 
-    def _load_together(self, model: Model, rows: list[RowArgument]) -> dict[str, object]:
-        query = select(model.mapper).where(lost_updates.has_key(model))
-        query, found = query.execution_options(populate_existing=True), {}
-        for start in range(0, len(rows), KEYS_AT_ONCE):
-            keys = [row.key for row in rows[start : start + KEYS_AT_ONCE]]
-            for instance in self._session.scalars(query, lost_updates.key_list(model, keys)).unique(
-                id
-            ):
-                found[repr(instance_state(instance).identity)] = instance
-        return found
+    def _load_together(self, model: Model, rows: list[RowArgument]) -> dict[int, object]:
+        wanted, is_wanted = model.wanted()
+        query = select(wanted.c.position, model.mapper).join(wanted, is_wanted)
+        keys = key_arrays([row.key for row in rows])
+        result = self._session.execute(query, keys, execution_options={"populate_existing": True})
+        return dict(list(result.unique(itemgetter(0))))
+
+    def _is_in_postgresql(self, model: Model) -> bool:
+        """A row in a second database of another kind is only loaded."""
+        return self._session.get_bind(**as_write(model.mapper)).dialect.name == "postgresql"
 
     def _connection(self, model: Model) -> Connection:
         return self._session.connection(bind_arguments=as_write(model.mapper))

@@ -7,7 +7,6 @@ import random
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import copy_context
-from functools import partial
 from typing import Any
 
 from sqlalchemy.util import greenlet_spawn
@@ -17,13 +16,14 @@ from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure
 from sqla_queue.errors import Abort, DefinitionError, Snooze
 from sqla_queue.handling import batches
-from sqla_queue.handling.context import AsyncContext, Context, JobContext
+from sqla_queue.handling.context import AsyncContext, Context, JobContext, transaction_of
 from sqla_queue.handling.environment import Environment, current_job
 from sqla_queue.handling.failures import CommitRefused, explained, is_free
 from sqla_queue.handling.handler import Handler
-from sqla_queue.handling.hot_rows import HotRows
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.loading import Loader
 from sqla_queue.handling.lost_updates import RowChanged
+from sqla_queue.handling.shared_loads import Wanted
 from sqla_queue.handling.timeout import Timeout
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.operations.outcomes import HANDED_BACK, Setback
@@ -43,125 +43,142 @@ class Runner:
         self, handler: Handler, hooks: Sequence[AroundHook], environment: Environment
     ) -> None:
         self.handler = handler
+        self.environment = environment
         self._hooks = hooks
-        self._environment = environment
-        self._hot_rows = HotRows()
+        self._loader = Loader()
         self._commits = environment.commits if handler.commits is None else handler.commits
         self._needs_context = handler.needs_context or bool(hooks or environment.scoped)
 
-    def run(self, jobs: Jobs) -> None:
+    @property
+    def loads_ahead(self) -> bool:
+        """Can a job's rows be loaded before it starts? Not if a hook or a batch may delay it."""
+        return bool(self._loader.shared) and not (
+            self.environment.has_hooks or self.handler.batch_size
+        )
+
+    def wanted_ahead(self, jobs: Jobs) -> Sequence[Wanted]:
+        if self.loads_ahead:
+            return self._loader.wanted_by(self.handler.stored_keys(jobs[0]))
+        return ()
+
+    def run(self, jobs: Jobs, declined: JobTransaction | None = None) -> JobTransaction | None:
+        """Give the jobs their outcomes, or return a transaction that has deferred its commit.
+
+        If the committer declines that, call this again with the transaction.
+        """
         handler = self.handler
         if not self._needs_context:
             try:
                 self._returned(jobs, handler.function(**handler.arguments(jobs, None)))
             except BaseException as error:
                 self._raised(jobs, error, None)
-            return
-        parts = self._parts(jobs)
+            return None
+        parts = [declined.jobs] if declined else self._parts(jobs)
         while parts:
-            transaction = self._begin(parts.pop())
+            part = parts.pop()
+            transaction, declined = declined or self._begin(part), None
             try:  # with variables of its own, so that one tenant's don't reach the next
-                copy_context().run(self._call, transaction)
+                copy_context().run(self._call, transaction, not parts)
             except BaseException as error:
-                parts += reversed(self._raised(transaction.jobs, error, transaction))
+                parts += reversed(self._raised(part, error, transaction))
+        return transaction if transaction.deferred else None
 
-    async def run_async(self, jobs: Jobs) -> None:
+    async def run_async(
+        self, jobs: Jobs, declined: JobTransaction | None = None
+    ) -> JobTransaction | None:
         handler = self.handler
         if not self._needs_context:
             try:
                 self._returned(jobs, await handler.function(**handler.arguments(jobs, None)))
             except BaseException as error:
                 self._raised(jobs, error, None)
-            return
-        parts = self._parts(jobs)
+            return None
+        parts = [declined.jobs] if declined else self._parts(jobs)
         is_divided = len(parts) > 1
         while parts:
-            call = self._try_async(self._begin(parts.pop()))
+            part = parts.pop()
+            transaction, declined = declined or self._begin(part), None
+            call = self._try_async(transaction, not parts)
             # A task has variables of its own, so that one tenant's don't reach the next.
             parts += reversed(await (_in_task(call) if is_divided else call))
+        return transaction if transaction.deferred else None
 
     def _parts(self, jobs: Jobs) -> list[Jobs]:
         """The calls to make, last first."""
         if len(jobs) == 1 or self.handler.mixes_tenants:
             return [jobs]
-        return [*reversed(batches.by_tenant(jobs, self._environment.trace_headers))]
+        return [*reversed(batches.by_tenant(jobs, self.environment.trace_headers))]
 
     def _begin(self, jobs: Jobs) -> JobTransaction:
         timeout = Timeout(self.handler.timeout)
-        return JobTransaction(
-            self._environment, jobs, timeout, self._hot_rows, commits=self._commits
-        )
+        return JobTransaction(self.environment, jobs, timeout, self._loader, commits=self._commits)
 
-    def _call(self, transaction: JobTransaction) -> None:
-        handler, jobs, context = self.handler, transaction.jobs, Context(transaction)
+    def _call(self, transaction: JobTransaction, is_last: bool) -> None:
+        context = Context(transaction)
         current_job.set(transaction)
         try:
-            with self._around(context):
-                try:
-                    transaction.refuse_cancelled()
-                    arguments = handler.arguments(
-                        jobs, transaction if handler.loads_instances else None
-                    )
-                    first = (context,) if handler.takes_context else ()
-                    self._finish(transaction, handler.function(*first, **arguments))
-                except BaseException as error:
-                    raise explained(error, transaction)  # noqa: B904 - it has its cause
+            with self._around(context), _Explaining(transaction):
+                if transaction.deferred:
+                    transaction.complete()
+                    return
+                first = (context,) if self.handler.takes_context else ()
+                result = self.handler.function(*first, **self._arguments(transaction))
+                if self._end(transaction, result, is_last):
+                    transaction.complete()
         finally:
             transaction.close()
 
-    async def _try_async(self, transaction: JobTransaction) -> Sequence[Jobs]:
+    async def _try_async(self, transaction: JobTransaction, is_last: bool) -> Sequence[Jobs]:
         outside = current_job.set(transaction)
         try:
-            await self._call_async(transaction)
+            await self._call_async(transaction, is_last)
         except BaseException as error:
             return self._raised(transaction.jobs, error, transaction)
         finally:
             current_job.reset(outside)
         return ()
 
-    async def _call_async(self, transaction: JobTransaction) -> None:
+    async def _call_async(self, transaction: JobTransaction, is_last: bool) -> None:
         context = AsyncContext(transaction)
         try:
-            with self._around(context):
-                try:
-                    transaction.refuse_cancelled()
-                    call = self._await_handler(transaction, context)
-                    result = await (
-                        transaction.timeout.bound(call) if self.handler.timeout else call
-                    )
-                    if transaction.is_open:
-                        await greenlet_spawn(self._finish, transaction, result)
-                    else:
-                        self._finish(transaction, result)
-                except BaseException as error:
-                    raise explained(error, transaction)  # noqa: B904 - it has its cause
+            with self._around(context), _Explaining(transaction):
+                if transaction.deferred:
+                    await greenlet_spawn(transaction.complete)
+                    return
+                call = self._await_handler(transaction, context)
+                result = await (transaction.timeout.bound(call) if self.handler.timeout else call)
+                if self._end(transaction, result, is_last):
+                    await greenlet_spawn(transaction.complete)
         finally:
             await transaction.close_async()
 
     async def _await_handler(self, transaction: JobTransaction, context: AsyncContext) -> object:
-        handler = self.handler
-        if handler.loads_instances:
-            arguments = await greenlet_spawn(
-                partial(handler.arguments, transaction.jobs, transaction)
-            )
+        if self.handler.loads_instances:
+            arguments = await greenlet_spawn(self._arguments, transaction)
         else:
-            arguments = handler.arguments(transaction.jobs, None)
-        first = (context,) if handler.takes_context else ()
-        return await handler.function(*first, **arguments)
+            arguments = self._arguments(transaction)
+        first = (context,) if self.handler.takes_context else ()
+        return await self.handler.function(*first, **arguments)
+
+    def _arguments(self, transaction: JobTransaction) -> dict[str, Any]:
+        transaction.claims.refuse_cancelled()
+        loading = transaction if self.handler.loads_instances else None
+        return self.handler.arguments(transaction.jobs, loading)
 
     def _around(self, context: JobContext[Any]) -> AbstractContextManager[object]:
-        if not self._hooks:
+        if not self._hooks or transaction_of(context).deferred:  # they have been left already
             return nullcontext()
         with ExitStack() as stack:
             for hook in self._hooks:
                 stack.enter_context(_NeverSwallowing(hook(context)))
             return stack.pop_all()
 
-    def _finish(self, transaction: JobTransaction, result: object) -> None:
+    def _end(self, transaction: JobTransaction, result: object, is_last: bool) -> bool:
         if transaction.timeout.has_passed:
             raise TimeoutError
         self._returned(transaction.jobs, result)
-        transaction.complete()
+        # The application's hooks are left only after the commit.
+        return transaction.end(may_defer=is_last and not self.environment.has_hooks)
 
     def _returned(self, jobs: Jobs, result: object) -> None:
         if result is not None:
@@ -251,6 +268,17 @@ async def _in_task(call: Coroutine[Any, Any, Sequence[Jobs]]) -> Sequence[Jobs]:
     except asyncio.CancelledError:
         task.cancel()
     return await task
+
+
+class _Explaining(AbstractContextManager[None]):
+    """Inside the hooks, so that they see the error which the job fails with."""
+
+    def __init__(self, transaction: JobTransaction) -> None:
+        self._transaction = transaction
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error and (better := explained(error, self._transaction)) is not error:
+            raise better
 
 
 class _NeverSwallowing(AbstractContextManager[None]):

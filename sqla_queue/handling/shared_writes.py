@@ -2,23 +2,47 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from datetime import datetime
 from functools import lru_cache
+from types import NoneType
 from typing import Any
 
-from sqlalchemy import Connection, Executable, Table, bindparam, delete, insert, update
+from sqlalchemy import Column, Connection, Executable, Table, bindparam, delete, insert, update
 from sqlalchemy.orm import Session
 from sqlalchemy.schema import sort_tables
+from sqlalchemy.types import (
+    BigInteger,
+    Boolean,
+    Date,
+    DateTime,
+    Double,
+    Float,
+    Integer,
+    Numeric,
+    SmallInteger,
+    String,
+    Text,
+    TypeEngine,
+    Uuid,
+)
 
 from sqla_queue.handling import lost_updates
 from sqla_queue.handling.changes import Changes, Kind, Write
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.handling.models import ConvertedByJob, Model
+from sqla_queue.handling.models import ConvertedByJob, Model, key_arrays
 from sqla_queue.operations import buffer, outcomes
 from sqla_queue.operations.precompiled import fetch
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.sql import finish
 
-Generated = dict[Write, dict[str, Any]]
+_ARRAY_TYPES: dict[type, TypeEngine[Any] | None] = {
+    **dict.fromkeys([Integer, BigInteger, SmallInteger, Boolean, Date, DateTime, Numeric, Uuid]),
+    **dict.fromkeys([String, Text], Text()),  # a cast to VARCHAR(n) would cut the text short
+    **dict.fromkeys([Float, Double], Double()),
+}
+
+Shape = tuple[Kind, Model, tuple[str, ...]]
+"""What is done to which model, with values for which attributes."""
 
 
 class Refused(Exception):
@@ -41,43 +65,54 @@ def check(connection: Connection, all_changes: Sequence[Changes]) -> set[Changes
         keys = [write.key for _, write in writes]
         columns = {key for _, write in writes for key in write.seen}
         stored = lost_updates.lock(connection, model, keys, columns, skip_locked=True)
-        for changes, write in writes:
-            if lost_updates.differs(model, write.seen, stored.get(write.key)):
+        for (changes, write), values in zip(writes, stored, strict=True):
+            if changes.variables.run(lost_updates.differs, model, write.seen, values):
                 failed.add(changes)
     return failed
 
 
 def write(
     connection: Connection, c: QueueColumns, all_changes: Sequence[Changes], jobs: list[ClaimedJob]
-) -> Generated:
-    """Write the changes and complete the jobs. Returns the values that the database generated."""
-    groups: dict[Table, dict[tuple[Kind, Model, tuple[str, ...]], list[Write]]] = {}
-    for changes in all_changes:
-        for each in changes.writes:
-            if each.values or each.kind != "update":
-                assert each.model.table is not None
-                shape = (each.kind, each.model, tuple(sorted(each.values)))
-                groups.setdefault(each.model.table, {}).setdefault(shape, []).append(each)
-    in_order = [
-        group for table in _parents_first(frozenset(groups)) for group in groups[table].items()
-    ]
-    generated: Generated = {}
+) -> None:
+    """Write the changes and complete the jobs."""
+    in_order = _statements(all_changes)
     for (kind, model, keys), writes in in_order:
         if kind == "update":
-            _execute(connection, _update(model, keys), writes)
+            _update_all(connection, model, keys, writes)
         elif kind == "insert":
-            generated |= _insert_all(connection, model, keys, writes)
+            _insert_all(connection, model, keys, writes)
     if enqueued := [entry for changes in all_changes for entry in changes.enqueued]:
         # The session never connects. It notes that this transaction has told the workers.
         buffer.write(Session(), lambda _: connection, enqueued)
     parameters = outcomes.completion_parameters(c, jobs, [job.result for job in jobs])
-    if fetch(connection, c, finish.count_done(c), parameters)[0][0] < len(jobs):
+    if fetch(connection, finish.count_done(c), parameters)[0][0] < len(jobs):
         raise Refused
     # Last, since a row that is its own job has to be there for the completion to be fenced.
     for (kind, model, _), writes in reversed(in_order):
         if kind == "delete":
             _execute(connection, _delete(model), writes)
-    return generated
+
+
+def _statements(all_changes: Sequence[Changes]) -> list[tuple[Shape, list[Write]]]:
+    """Writes of one shape go in one statement. Parents come first, and inserts keep their order."""
+    groups: dict[Table, dict[tuple[int, Shape], list[Write]]] = defaultdict(dict)
+    for changes in all_changes:
+        latest: dict[Table, tuple[int, Shape]] = {}
+        for each in changes.writes:
+            if each.kind == "insert" or _changes_a_row(each):
+                table, shape = each.model.table, (each.kind, each.model, tuple(sorted(each.values)))
+                assert table is not None
+                turn = 0
+                if each.kind == "insert":
+                    turn, earlier = latest.get(table, (1, shape))
+                    turn += earlier != shape
+                    latest[table] = turn, shape
+                groups[table].setdefault((turn, shape), []).append(each)
+    return [
+        (shape, writes)
+        for table in _parents_first(frozenset(groups))
+        for (_, shape), writes in sorted(groups[table].items(), key=lambda group: group[0][0])
+    ]
 
 
 def _changes_a_row(write: Write) -> bool:
@@ -90,17 +125,43 @@ def _execute(connection: Connection, statement: Executable, writes: list[Write])
         raise Refused
 
 
+def _update_all(
+    connection: Connection, model: Model, keys: tuple[str, ...], writes: list[Write]
+) -> None:
+    """One statement for all the rows if their values fit in arrays, or else one for each."""
+    arrays = {
+        f"wanted_value{n}": [each.values[key] for each in writes] for n, key in enumerate(keys)
+    }
+    statement = _update_from_arrays(model, keys)
+    columns = (model.columns[key] for key in keys)
+    if statement is None or not all(map(_fit_in_array, columns, arrays.values())):
+        _execute(connection, _update(model, keys), writes)
+    elif len(
+        fetch(connection, statement, arrays | key_arrays([each.key for each in writes]))
+    ) < len(writes):
+        raise Refused
+
+
+def _fit_in_array(column: Column[Any], values: list[Any]) -> bool:
+    """Would each be stored just as if it were a parameter of its own?"""
+    expected = column.type.python_type
+    if expected is datetime:  # a cast from text would drop or make up a time zone
+        has_zone = getattr(column.type, "timezone", False)
+        return all(
+            v is None or (type(v) is datetime and bool(v.tzinfo) is has_zone) for v in values
+        )
+    return {*map(type, values)} <= {expected, NoneType}
+
+
 def _insert_all(
     connection: Connection, model: Model, keys: tuple[str, ...], writes: list[Write]
-) -> Generated:
+) -> None:
     statement, returned = _insert(model, keys)
     names = [(key, model.columns[key].key) for key in keys]
     rows = [{name: each.parameters[key] for key, name in names} for each in writes]
     result = connection.execute(statement, rows)
-    if not returned:
-        return {}
-    values = (dict(zip(returned, row, strict=True)) for row in result.all())
-    return dict(zip(writes, values, strict=True))
+    for each, row in zip(writes, result.all() if returned else (), strict=False):
+        each.generated = dict(zip(returned, row, strict=True))
 
 
 def _parameters(write: Write) -> dict[str, Any]:
@@ -115,8 +176,9 @@ def _parents_first(tables: frozenset[Table]) -> list[Table]:
 
 def _value(model: Model, key: str, name: str) -> Any:
     column = model.columns[key]
-    is_converted = key in model.custom and not column.primary_key
-    return bindparam(name, type_=ConvertedByJob(column.type) if is_converted else column.type)
+    return bindparam(
+        name, type_=ConvertedByJob(column.type) if key in model.custom else column.type
+    )
 
 
 def _is_row(model: Model) -> list[Any]:
@@ -128,6 +190,18 @@ def _update(model: Model, keys: tuple[str, ...]) -> Executable:
     assert model.table is not None
     values = {model.columns[key]: _value(model, key, f"new_value_{key}") for key in keys}
     return update(model.table).where(*_is_row(model)).values(values)
+
+
+@lru_cache(maxsize=1024)
+def _update_from_arrays(model: Model, keys: tuple[str, ...]) -> Executable | None:
+    assert model.table is not None
+    columns = [model.columns[key] for key in keys]
+    if not all(type(column.type) in _ARRAY_TYPES for column in columns):
+        return None
+    types = {f"value{n}": _ARRAY_TYPES[type(c.type)] or c.type for n, c in enumerate(columns)}
+    wanted, is_wanted = model.wanted(types)
+    values = {column: wanted.c[name] for column, name in zip(columns, types, strict=True)}
+    return update(model.table).where(is_wanted).values(values).returning(wanted.c.position)
 
 
 @lru_cache(maxsize=1024)
@@ -143,6 +217,6 @@ def _insert(model: Model, keys: tuple[str, ...]) -> tuple[Executable, list[str]]
     values = {model.columns[k]: _value(model, k, model.columns[k].key) for k in converted}
     statement = insert(model.table).values(values) if values else insert(model.table)
     if returned := [key for key in model.columns if key not in keys]:
-        columns = (model.columns[key] for key in returned)
+        columns = (model.selected(k) if k in model.custom else model.columns[k] for k in returned)
         return statement.returning(*columns, sort_by_parameter_order=True), returned
     return statement, returned

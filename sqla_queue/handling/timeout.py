@@ -30,6 +30,9 @@ class Timeout:
             self._watchers.remove(watcher)
             watcher(None)
 
+    def stop(self) -> None:
+        self._deadline = math.inf
+
     async def bound(self, call: Awaitable[object]) -> object:
         """Await `call`, and cancel it when the time is up."""
 

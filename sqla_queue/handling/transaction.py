@@ -8,7 +8,6 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from greenlet import getcurrent, greenlet
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.orm import Mapper, SessionTransaction, object_session
 from sqlalchemy.orm.exc import StaleDataError
@@ -19,22 +18,23 @@ from sqla_queue.codec.references import Reference
 from sqla_queue.connections import tracking
 from sqla_queue.errors import TransactionError
 from sqla_queue.handling import fencing, listeners
+from sqla_queue.handling.branches import Branches
 from sqla_queue.handling.environment import Environment
 from sqla_queue.handling.failures import MOST_FREE_RETRIES, commit_refusal
 from sqla_queue.handling.guard import Guard
-from sqla_queue.handling.hot_rows import HotRows, RowName
+from sqla_queue.handling.hot_rows import RowName
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.job_session import JobSession, refuse_use
+from sqla_queue.handling.loading import Loader
 from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
+from sqla_queue.handling.sharing import Commit
 from sqla_queue.handling.timeout import Timeout
-from sqla_queue.operations import buffer
 from sqla_queue.operations.announce import has_announced
 from sqla_queue.operations.sessions import connection_for, engine_for, sync_session
 from sqla_queue.operations.sqlstate import SERIALIZATION_FAILURE, sqlstate
 from sqla_queue.schema.mixins import QueueMixin
 
-_BRANCHES_END_WITHIN = 5.0
 _MOST_FLUSHES = 100
 
 
@@ -44,7 +44,7 @@ class JobTransaction:
         environment: Environment,
         jobs: Sequence[ClaimedJob],
         timeout: Timeout,
-        hot_rows: HotRows,
+        loader: Loader,
         *,
         commits: bool,
     ) -> None:
@@ -61,17 +61,22 @@ class JobTransaction:
         self.verdict: BaseException | None = None
         """What the run has to end with, even if the handler catches it."""
         self.connect_error: BaseException | None = None
+        self.deferred: Commit | None = None
+        """The request that is left to make, if the run doesn't wait for its commit."""
         self.is_completing = self.has_ended = False
-        self._hot_rows = hot_rows
+        self._loader = loader
         self._session: Any = None
         self._sync_session: JobSession | None = None
         self._rows: RowArguments | None = None
-        self._turns: list[RowName] = []
-        self._claims = fencing.Claims(environment.columns, jobs)
-        self._branches: dict[asyncio.Task[Any] | None, greenlet] = {}
+        self.turns: list[RowName] = []
+        """The rows that the other jobs of this process have to wait for."""
+        self.claims = fencing.Claims(environment.columns, jobs)
+        self._branches = Branches()
         self._done: list[ClaimedJob] = []
         """The jobs that the commit under way completes."""
         self._may_share = self._has_enqueued = False
+        self._request: Commit | None = None
+        self._allow_use: Callable[[], None]
 
     @property
     def is_open(self) -> bool:
@@ -100,53 +105,7 @@ class JobTransaction:
 
     def load(self, calls: Sequence[dict[str, Any]], references: Mapping[str, Reference]) -> None:
         """Replace the keys in these keyword arguments with instances."""
-        session, hot = self.sync_session, self._hot_rows
-        rows = RowArguments(session, calls, references)
-        is_rerun = any(job.conflicts for job in self.jobs)
-        if is_rerun or hot:
-            for row in rows.rows:
-                row.wants_lock |= is_rerun or row.name in hot
-        with self.timeout.paused():
-            if locked := [row for row in rows.rows if row.wants_lock]:
-                self._lock(rows, locked)
-                rows.load_rest()
-            else:
-                self._load_unlocked(rows)
-        rows.hand_over()
-        self._rows = rows
-
-    def _lock(self, rows: RowArguments, locked: list[RowArgument]) -> None:
-        self._hot_rows.add([row.name for row in locked if row.name in self._hot_rows])
-        for name in dict.fromkeys(row.name for row in locked):
-            self.environment.activity.turns.take(name, is_async=self.environment.is_async)
-            self._turns.append(name)
-        try:
-            rows.lock()
-        except Exception as error:
-            if sqlstate(error) == SERIALIZATION_FAILURE:  # the handler hasn't begun
-                raise RowChanged from error
-            raise
-        self.refuse_cancelled()
-        for row in locked:
-            row.is_locked = True
-
-    def _load_unlocked(self, rows: RowArguments) -> None:
-        session, sharing = self.sync_session, self.environment.sharing
-        if self.guards:  # a hook has begun the transaction, and may have set it up
-            rows.load_rest()
-            return
-        if sharing is not None and listeners.observed(session).isdisjoint(listeners.LOAD):
-            sharing.load(session, rows.rows, is_async=self.environment.is_async)
-        rows.load_rest()
-        must_stay = any(guard.has_written or guard.has_snapshot for guard in self.guards)
-        if self.guards and not must_stay and internals.is_clean(session):
-            self._end_unused()
-            session.begin()
-
-    def _end_unused(self) -> None:
-        """Give the connection back. Unlike a rollback, closing leaves the instances loaded."""
-        if transaction := self.sync_session.get_transaction():
-            transaction.close()
+        self._rows = self._loader.load(self, calls, references)
 
     def flush(self, flush: Callable[[], None]) -> None:
         session, rows = self.sync_session, self._rows
@@ -173,7 +132,7 @@ class JobTransaction:
     def _run_again(self, changed: list[RowArgument]) -> None:
         if not changed:
             return
-        self._hot_rows.add(row.name for row in changed)
+        self._loader.hot_rows.add(row.name for row in changed)
         what = f"{changed[0].model.mapper.class_.__name__} {', '.join(map(str, changed[0].key))}"
         for job in self.jobs:
             job.conflicts += 1
@@ -189,7 +148,7 @@ class JobTransaction:
     def fail_with(self, error: TransactionError) -> None:
         """For a handler that waits on its own lock. Its next attempt starts without the lock."""
         self.verdict = error
-        self._hot_rows.forget(self._turns)
+        self._loader.hot_rows.forget(self.turns)
 
     # Connections
 
@@ -212,18 +171,27 @@ class JobTransaction:
         if tracking.is_pooled(guard.raw) and not is_borrowed:
             guard.name_backend()
         if guard.has_snapshot and not guard.is_read_only and self._is_queues(connection):
-            self._claims.pin(connection)
+            self.claims.pin(connection)
         if self._rows:
             self._rows.lock(connection)  # again, after the handler's own commit or rollback
 
     def after_transaction_end(self, transaction: SessionTransaction) -> None:
         if transaction.parent is None:
-            self._claims.unpin()
+            self.claims.unpin()
             self.environment.activity.connected.discard(self)
             while self.guards:
                 self.guards.pop().remove()
-        if self._rows and (transaction.parent is None or transaction.nested):
-            self._rows.note_unlocked(by_savepoint=transaction.nested)
+            if self._rows:
+                self._rows.note_end()
+
+    def after_soft_rollback(self, transaction: SessionTransaction) -> None:
+        if self._rows and transaction.nested:
+            self._rows.note_rollback(transaction)
+
+    def release_connection(self) -> None:
+        """End a transaction that has only read. Unlike a rollback, this expires nothing."""
+        if transaction := self.sync_session.get_transaction():
+            transaction.close()
 
     def make_way_for_begin(self) -> None:
         """Loading the row arguments shouldn't keep the handler from calling `begin()`."""
@@ -231,7 +199,7 @@ class JobTransaction:
         if self.commits:
             session.listen_last("before_commit")
         if self._rows and not self.guards and internals.is_clean(session):
-            self._end_unused()
+            self.release_connection()
 
     def is_for_queue(self, bind_arguments: Mapping[str, Any] | None) -> bool:
         return bool(
@@ -244,9 +212,8 @@ class JobTransaction:
                 guard.state.keep_queue_in_sight()
 
     def note_use(self) -> None:
-        """Remember which task is in the middle of using the session, in case it is left behind."""
-        if self.environment.is_async and getcurrent().parent is not None:
-            self._branches[asyncio.current_task()] = getcurrent()
+        if self.environment.is_async:
+            self._branches.note_use()
 
     def _is_queues(self, connection: Connection) -> bool:
         return connection.engine is engine_for(self.sync_session, self.environment.columns)
@@ -260,47 +227,56 @@ class JobTransaction:
         if not (self.is_completing or self.commits or self.sync_session.in_nested_transaction()):
             self.refuse_commit()
 
-    def refuse_cancelled(self) -> None:
-        self._claims.refuse_cancelled()
-
     def prepare_commit(self) -> None:
         if not (self.is_completing or self.commits):
             self.refuse_commit()
         self.sync_session.listen_last("before_commit")
 
-    def complete(self) -> None:
-        """Complete the jobs and commit. With nothing to commit, the worker completes them."""
+    def end(self, *, may_defer: bool) -> bool:
+        """The handler has returned. Is it left to the caller to call `complete()`? No I/O.
+
+        With nothing to commit, the worker completes the jobs. With `may_defer`, the run need not
+        wait for a shared commit: its executor submits `deferred`, and calls `complete()` later.
+        """
         if self.verdict:
             raise self.verdict
-        session = self._sync_session
-        if session is None:
-            self.has_ended = True
-            return
-        if self._left_behind():
+        if (session := self._sync_session) is None:
+            return False
+        if self._branches and self._branches.left_behind():
             raise TransactionError(
                 "The handler returned while another task was still using ctx.session. "
                 "Await that task first, and use the session from one task at a time"
             )
-        self.refuse_cancelled()
+        self.claims.refuse_cancelled()
         self._done = [job for job in self.jobs if job.setback is None]
-        if self._done and session.in_transaction():
-            self._commit(session)
-        if self._has_enqueued:
-            self.environment.on_enqueue()
-        self.close()
-
-    def _commit(self, session: JobSession) -> None:
+        if not (self._done and session.in_transaction()):
+            return False
         self.is_completing = True
         observed = listeners.observed(session)
         self._may_share = observed.isdisjoint(listeners.FLUSH)
-        if self.guards or not observed.isdisjoint(listeners.COMMIT):
+        if self.guards or session.in_nested_transaction() or observed & listeners.COMMIT:
+            return True
+        if internals.is_clean(session):
+            return False
+        request = self._request = self._shared_commit()
+        if request and may_defer and not observed and not request.changes.needs_its_thread:
+            self.timeout.stop()
+            self.deferred, self._allow_use = request, session.refuse_use()
+        return self.deferred is None
+
+    def complete(self) -> None:
+        """Complete the jobs and commit. It does no I/O if a deferred commit has done that."""
+        session, request, self._request = self.sync_session, self._request, None
+        if request and self.deferred:
+            self.deferred = None
+            self._allow_use()
+            if not request.is_committed:
+                request.changes.keep_defaults()
+        elif request:
+            self._ask(request)
+        if not (request and self._take_answer(request, expires=session.expire_on_commit)):
             session.commit()
-        elif internals.is_clean(session):
-            return
-        elif not self._share():
-            session.commit()
-        elif session.expire_on_commit:  # all that commit() has left to do
-            session.expire_all()
+        self.close()
 
     def before_commit(self) -> None:
         """Comes after the application's listeners, which see the session still unflushed."""
@@ -320,23 +296,33 @@ class JobTransaction:
             self._prepare_own_commit()
 
     def _share(self) -> bool:
-        """Have the committer write the session's changes. Only the completion's first flush can."""
-        may_share, self._may_share = self._may_share, False
-        environment = self.environment
-        if not may_share or self.guards or environment.sharing is None:
+        """Have the committer write the session's changes, or return False with nothing done."""
+        if (request := self._shared_commit()) is None:
             return False
-        session, rows = self.sync_session, self._rows.rows if self._rows else ()
-        has_enqueued = bool(buffer.entries(session))
-        try:
-            if not environment.sharing.commit(
-                session, self._done, rows, is_async=environment.is_async
-            ):
-                return False
-        except Exception as error:  # it is unknown whether the commit happened
-            self.connect_error = error
-            raise
-        self._has_enqueued = has_enqueued
-        return True
+        self._ask(request)
+        return self._take_answer(request, expires=False)
+
+    def _shared_commit(self) -> Commit | None:
+        """Only what the completion would flush first can be shared, so this gives one at most."""
+        may_share, self._may_share = self._may_share, False
+        sharing, rows = self.environment.sharing, self._rows.rows if self._rows else ()
+        if not may_share or self.guards or sharing is None:
+            return None
+        return sharing.commit_of(self.sync_session, self._done, rows)
+
+    def _ask(self, request: Commit) -> None:
+        assert self.environment.sharing
+        self.environment.sharing.ask(request, is_async=self.environment.is_async)
+
+    def _take_answer(self, request: Commit, *, expires: bool) -> bool:
+        if request.lost_reply:
+            self.connect_error = ConnectionError("No answer came to the commit of the job")
+            raise self.connect_error from request.lost_reply
+        if request.is_committed:
+            self.after_commit()
+            self._has_enqueued = bool(request.changes.enqueued)
+            request.changes.mark_flushed(self.sync_session, expires=expires)
+        return request.is_committed
 
     def _prepare_own_commit(self) -> None:
         session = self.sync_session
@@ -351,9 +337,9 @@ class JobTransaction:
         if guard.is_read_only:  # so it holds no writes, and the worker completes the job
             self._done = []
         elif self.is_completing:
-            self._claims.complete(connection, self._done, is_steered=not guard.is_borrowed)
+            self.claims.complete(connection, self._done, is_steered=not guard.is_borrowed)
         else:
-            self._claims.hold(connection)
+            self.claims.hold(connection)
         self._has_enqueued |= has_announced(session)
 
     def after_commit(self) -> None:
@@ -364,9 +350,11 @@ class JobTransaction:
     # Ending
 
     def close(self) -> None:
-        if self.has_ended:
+        if self.has_ended or self.deferred:
             return
         self.has_ended = True
+        if self._has_enqueued:
+            self.environment.on_enqueue()
         try:
             if self._sync_session is not None:
                 self._sync_session.end()
@@ -374,33 +362,25 @@ class JobTransaction:
             for guard in list(self.guards):  # only if another thread kept the session from closing
                 guard.state.is_spoiled = True
                 guard.connection.close()
-            self._claims.unpin()
+            self.claims.unpin()
             self.environment.activity.connected.discard(self)
             self._rows = None
-            while self._turns:
-                self.environment.activity.turns.pass_on(self._turns.pop())
+            while self.turns:
+                self.environment.activity.turns.pass_on(self.turns.pop())
 
     async def close_async(self) -> None:
         if self.guards or (self._branches and not self.has_ended):
-            await asyncio.shield(self._close_after_branches(self._left_behind()))
+            await asyncio.shield(self._close_after_branches())
         else:
             self.close()
 
-    async def _close_after_branches(self, branches: list[asyncio.Task[Any]]) -> None:
-        for task in branches:
-            task.cancel()
-        if branches:
-            await asyncio.wait(branches, timeout=_BRANCHES_END_WITHIN)
+    async def _close_after_branches(self) -> None:
+        await self._branches.cancel()
         await greenlet_spawn(self.close)
-
-    def _left_behind(self) -> list[asyncio.Task[Any]]:
-        return [
-            task for task, use in self._branches.items() if task and use and use is not getcurrent()
-        ]
 
 
 @event.listens_for(QueueMixin, "before_delete", propagate=True, raw=True, retval=True)
 def _before_delete(_: Mapper[Any], connection: Connection, state: Any) -> None:
     session = object_session(state.object)
     if isinstance(session, JobSession):
-        session.job_transaction._claims.note_deleting(connection, state)
+        session.job_transaction.claims.note_deleting(connection, state)

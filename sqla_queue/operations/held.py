@@ -112,7 +112,10 @@ def _ignore_merged_claim(_: object, __: object, state: InstanceState[Any]) -> No
 
 
 for _mixin in (JobMixin, QueueMixin):
-    event.listen(_mixin, "before_update", _ignore_merged_claim, propagate=True, raw=True)
+    # With both options SQLAlchemy doesn't wrap it, so it can be told from the application's.
+    event.listen(
+        _mixin, "before_update", _ignore_merged_claim, propagate=True, raw=True, retval=True
+    )
     for _event in ("load", "refresh"):
         event.listen(_mixin, _event, _remember_loaded, propagate=True, raw=True)
 

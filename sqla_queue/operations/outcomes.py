@@ -106,7 +106,7 @@ def record(connection: Connection, c: QueueColumns, outcomes: Sequence[Outcome])
     lost = 0
     if done := [each for each in outcomes if each.setback is None]:
         parameters = completion_parameters(c, done, [each.result for each in done])
-        [(finished,)] = fetch(connection, c, finish.count_completed(c), parameters)
+        [(finished,)] = fetch(connection, finish.count_completed(c), parameters)
         lost = count_lost(connection, c, done, finished)
     if failed := [each for each in outcomes if each.setback]:
         setbacks = [each.setback for each in failed if each.setback]

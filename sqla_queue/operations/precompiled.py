@@ -4,7 +4,7 @@ With few slots, a cycle is mostly the cost of any statement: SQLAlchemy builds a
 and a result, and psycopg parses placeholders and gives up the GIL several times while it waits.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -12,17 +12,14 @@ from sqlalchemy import ClauseElement, Connection, Executable
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from sqla_queue.schema.columns import JobColumns, QueueColumns
-
 Rows = Sequence[Sequence[Any]]
 
 _STATEMENTS = "sqla_queue.precompiled"
-_BINARY = 1
 _numbers = count()
 
 
-def start_afresh(connection: Connection) -> None:
-    """Let `fetch` use libpq, with no statement prepared yet, as after psycopg's rollback.
+def allow(connection: Connection) -> None:
+    """Let `fetch` and `command` use libpq on this connection.
 
     The connection must have a thread to itself, since libpq blocks even under an async engine.
     """
@@ -30,66 +27,91 @@ def start_afresh(connection: Connection) -> None:
         connection.info[_STATEMENTS] = {}
 
 
-def fetch(
-    connection: Connection, c: QueueColumns, statement: Executable, parameters: Mapping[str, Any]
-) -> Rows:
-    """`connection.execute(statement, parameters).all()`, given a text, number or list for each."""
+def fetch(connection: Connection, statement: Executable, parameters: Mapping[str, Any]) -> Rows:
+    """`connection.execute(statement, parameters).all()`, for a statement that is kept."""
     statements: dict[Executable, _Precompiled] | None = connection.info.get(_STATEMENTS)
-    # An application's own key types and discriminators need SQLAlchemy to process them.
-    if statements is None or not isinstance(c, JobColumns) or c.mapper.inherits:
-        return connection.execute(statement, parameters).all()
-    if statement not in statements:
-        statements[statement] = _Precompiled(connection, statement)
-    return statements[statement].fetch(parameters)
+    if statements is not None:
+        if statement not in statements:
+            statements[statement] = _Precompiled(connection, statement)
+        if statements[statement].is_possible:
+            return statements[statement].fetch(parameters)
+    return connection.execute(statement, parameters).all()
+
+
+def command(connection: Connection, sql: str) -> None:
+    """Such as COMMIT. After a ROLLBACK that it sees, psycopg drops every prepared statement."""
+    if _STATEMENTS in connection.info:
+        driver: Any = connection.connection.driver_connection
+        _run(connection, driver, driver.pgconn.exec_, sql.encode())
+    else:
+        connection.exec_driver_sql(sql)
 
 
 class _Precompiled:
-    def __init__(self, connection: Connection, statement: Executable) -> None:
-        from psycopg.adapt import Transformer
+    def __init__(self, connection: Connection, statement: Any) -> None:
+        from psycopg.adapt import PyFormat, Transformer
 
+        compiled, dialect = _compile(connection, statement), connection.dialect
+        self._types = [column.type.dialect_impl(dialect) for column in statement.exported_columns]
+        self.is_possible = not compiled.post_compile_params and all(
+            column.type.column_expression(column) is None for column in statement.exported_columns
+        )
         driver: Any = connection.connection.driver_connection
         self._connection, self._driver, self._libpq = connection, driver, driver.pgconn
-        self._encoding = driver.info.encoding
-        self._loader = Transformer(driver)
-        self._has_loaded = False
-
-        compiled = _compile(connection, statement)
-        self._sql = compiled.string.encode(self._encoding)
-        dialect = compiled.dialect
+        self._adapter = Transformer(driver)
+        self._converters: dict[int, Callable[[Any], Any]] | None = None
+        self._sql = compiled.string.encode(driver.info.encoding)
+        binds = [(name, compiled.binds[name]) for name in compiled.positiontup or ()]
         self._binds = [
-            (name, compiled.binds[name].type.dialect_impl(dialect).bind_processor(dialect) or str)
-            for name in compiled.positiontup or ()
+            (name, bind.value, bind.type.dialect_impl(dialect).bind_processor(dialect))
+            for name, bind in binds
         ]
+        self._formats = [PyFormat.TEXT] * len(binds)
         self._name = None
-        if driver.prepare_threshold is not None:
+        if self.is_possible and driver.prepare_threshold is not None:
             self._name = b"sqla_queue_%d" % next(_numbers)
-            self._run(self._libpq.prepare, self._name, self._sql)
+            _run(connection, driver, self._libpq.prepare, self._name, self._sql)
 
     def fetch(self, parameters: Mapping[str, Any]) -> Rows:
-        encoding = self._encoding
-        values = [str(process(parameters[name])).encode(encoding) for name, process in self._binds]
+        values = [
+            process(parameters.get(name, given)) if process else parameters.get(name, given)
+            for name, given, process in self._binds
+        ]
+        dumped = self._adapter.dump_sequence(values, self._formats)
         execute = self._libpq.exec_prepared if self._name else self._libpq.exec_params
-        result = self._run(execute, self._name or self._sql, values, result_format=_BINARY)
-        self._loader.set_pgresult(result, set_loaders=not self._has_loaded)
-        self._has_loaded = True
-        return self._loader.load_rows(0, result.ntuples, tuple)
+        result = _run(self._connection, self._driver, execute, self._name or self._sql, dumped)
+        self._adapter.set_pgresult(result, set_loaders=self._converters is None or not self._name)
+        if self._converters is None:
+            dialect = self._connection.dialect
+            found = (
+                t.result_processor(dialect, result.ftype(n)) for n, t in enumerate(self._types)
+            )
+            self._converters = {index: each for index, each in enumerate(found) if each}
+        return self._adapter.load_rows(0, result.ntuples, self._row if self._converters else tuple)
 
-    def _run(self, call: Any, *args: object, **kwargs: object) -> Any:
-        """Fail as `Connection.execute()` would."""
-        dbapi = self._connection.dialect.loaded_dbapi
-        try:
-            result = call(*args, **kwargs)
-            if result.error_message:
-                from psycopg.errors import error_from_result
+    def _row(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        row = list(values)
+        for index, convert in (self._converters or {}).items():
+            row[index] = convert(row[index])
+        return tuple(row)
 
-                raise error_from_result(result, self._encoding)
-        except dbapi.Error as error:
-            if is_lost := self._driver.closed:
-                self._connection.invalidate(error)
-            raise DBAPIError.instance(
-                None, None, error, dbapi.Error, connection_invalidated=is_lost
-            ) from error
-        return result
+
+def _run(connection: Connection, driver: Any, call: Callable[..., Any], *args: object) -> Any:
+    """Fail as `Connection.execute()` would."""
+    dbapi = connection.dialect.loaded_dbapi
+    try:
+        result = call(*args)
+        if result.error_message:
+            from psycopg.errors import error_from_result
+
+            raise error_from_result(result, driver.info.encoding)
+    except dbapi.Error as error:
+        if is_lost := driver.closed:
+            connection.invalidate(error)
+        raise DBAPIError.instance(
+            None, None, error, dbapi.Error, connection_invalidated=is_lost
+        ) from error
+    return result
 
 
 def _compile(connection: Connection, statement: Executable) -> SQLCompiler:

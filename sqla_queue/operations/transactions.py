@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from sqlalchemy import Connection
 
+from sqla_queue.operations.precompiled import command
+
 
 def is_autocommit(connection: Connection) -> bool:
     return getattr(connection.connection.dbapi_connection, "autocommit", False) is True
@@ -22,11 +24,11 @@ def in_transaction(connection: Connection) -> AbstractContextManager[None]:
 
 @contextmanager
 def explicit_transaction(connection: Connection, begin: str = "BEGIN") -> Iterator[None]:
-    connection.exec_driver_sql(begin)
+    command(connection, begin)
     try:
         yield
     except BaseException:
         if not connection.invalidated:
-            connection.exec_driver_sql("ROLLBACK")
+            command(connection, "ROLLBACK")
         raise
-    connection.exec_driver_sql("COMMIT")
+    command(connection, "COMMIT")

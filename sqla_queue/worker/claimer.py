@@ -15,7 +15,7 @@ from sqla_queue.operations.outcomes import HANDED_BACK
 from sqla_queue.operations.planner import CLAIM_PLANS
 from sqla_queue.worker.completer import Completer
 from sqla_queue.worker.definition import QueueDefinition
-from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor
+from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor, load_ahead
 from sqla_queue.worker.feed import Feed
 from sqla_queue.worker.quarantine import Quarantine, is_on_trial
 from sqla_queue.worker.service import Service, logger
@@ -25,6 +25,7 @@ _LAST_WRITES = 3.0
 """Seconds past the grace period in which outcomes may still be written."""
 _ORPHAN_POLL = 0.1
 _has_lapsed = attrgetter("has_lapsed")
+_task = attrgetter("task")
 _GATHER = 0.00005
 """Lets the jobs just started end too, if they are quick, so that batches stay whole."""
 
@@ -154,7 +155,10 @@ class Claimer(Service):
             runs = [run for run in runs if not any(map(_has_lapsed, run.jobs))]
             for run in suspects:
                 self._quarantine.add(run)
-        self._start(runs)
+        if any(runners[task].loads_ahead for task in set(map(_task, jobs))):
+            load_ahead(runs, self._start)
+        else:
+            self._start(runs)
 
     def _start(self, runs: list[Run]) -> None:
         if self.tasks and (awaited := [run for run in runs if run.runner.handler.is_async]):

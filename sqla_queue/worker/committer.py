@@ -3,6 +3,7 @@
 It never waits for more jobs: those that come while it is busy make up its next transaction.
 """
 
+import time
 from collections.abc import Callable
 from types import MappingProxyType
 from typing import TypeVar
@@ -12,8 +13,7 @@ from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.retrying import is_transient
 from sqla_queue.handling import shared_loads, shared_writes
-from sqla_queue.handling.sharing import Commit, Load, Sharing, is_observed
-from sqla_queue.handling.waiting import wake
+from sqla_queue.handling.sharing import Commit, Load, Sharing, answer
 from sqla_queue.operations.sqlstate import is_about_locks, sqlstate
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.service import Service, logger
@@ -30,10 +30,11 @@ class Committer(Service):
         super().__init__([engine])
         self._columns = c
         self._link = self.links[engine]
+        self._look_at = 0.0
         self.sharing = Sharing(c, engine, self.wake)
 
     def prepare(self) -> None:
-        self.ended.add_done_callback(lambda _: _answer(self.sharing.take(is_last=True)))
+        self.ended.add_done_callback(lambda _: answer(self.sharing.take(is_last=True)))
 
     def step(self) -> float:
         requests = self.sharing.take()
@@ -43,8 +44,9 @@ class Committer(Service):
         while commits:
             together, commits = _one_for_each_row(commits)
             self._serve_all(self._commit, together)
-        if not requests:
-            self.sharing.is_observed = is_observed(self.sharing.engine)
+        if time.monotonic() > self._look_at:
+            self._look_at = time.monotonic() + 1.0
+            self.sharing.look_at_engine()
         return 1.0
 
     def _serve_all(self, serve: Callable[[list[R]], None], requests: list[R]) -> None:
@@ -59,13 +61,14 @@ class Committer(Service):
                 self._serve_all(serve, requests[:half])
                 self._serve_all(serve, requests[half:])
                 return
-        _answer(requests)
+        answer(requests)
 
     def _load(self, loads: list[Load]) -> None:
         with self._link.statement() as connection:
-            values = shared_loads.fetch(connection, [row for each in loads for row in each.rows])
+            wanted = [rows for each in loads for rows in each.wanted]
+            found = iter(shared_loads.fetch(connection, wanted))
         for each in loads:
-            each.values = values
+            each.found = [next(found) for _ in each.wanted]
 
     def _commit(self, commits: list[Commit]) -> None:
         written: list[Commit] = []
@@ -76,7 +79,7 @@ class Committer(Service):
                     return
                 changes = [each.changes for each in passed]
                 jobs = [job for each in passed for job in each.jobs]
-                generated = shared_writes.write(connection, self._columns, changes, jobs)
+                shared_writes.write(connection, self._columns, changes, jobs)
                 written = passed
         except Exception as error:
             is_refusal = isinstance(error, DBAPIError) and not error.connection_invalidated
@@ -85,8 +88,6 @@ class Committer(Service):
             for each in written:
                 each.lost_reply = error
             return
-        for write, values in generated.items():
-            write.values |= values
         for each in written:
             each.is_committed = True
 
@@ -99,7 +100,3 @@ def _one_for_each_row(commits: list[Commit]) -> tuple[list[Commit], list[Commit]
         (together if taken.isdisjoint(rows) else later).append(each)
         taken |= rows
     return together, later
-
-
-def _answer(requests: list[R] | list[Load | Commit]) -> None:
-    wake(each.waiter for each in requests)

@@ -42,6 +42,7 @@ class QueueDefinition:
             commits=self.commits,
             scoped=self.binds.scoped if self.scoped else (),
             trace_headers=self.trace_headers,
+            has_hooks=bool(self.around),
         )
 
 

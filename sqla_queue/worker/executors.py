@@ -2,10 +2,11 @@
 
 import asyncio
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from queue import SimpleQueue
@@ -13,7 +14,9 @@ from queue import SimpleQueue
 import msgspec
 
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.handling.runner import Runner
+from sqla_queue.handling.runner import Runner, logger
+from sqla_queue.handling.sharing import Load
+from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.worker.feed import Feed
 
 
@@ -23,6 +26,8 @@ class Run(msgspec.Struct, eq=False, gc=False):
     feed: Feed
     runner: Runner
     jobs: Sequence[ClaimedJob]
+    declined: JobTransaction | None = None
+    """Its handler has returned, and it has yet to commit in a transaction of its own."""
 
 
 OnEnd = Callable[[Run], None]
@@ -70,9 +75,16 @@ class ThreadExecutor:
             idle.pop()
             if not idle and self._threads < self._most_threads:
                 self._grow()
-            variables.copy().run(run.runner.run, run.jobs)  # so that none leak to the next job
+            # With a copy of the variables, so that none leak to the next job.
+            if run.declined:
+                unfinished = _variables_of(run.declined).run(run.runner.run, run.jobs, run.declined)
+            else:
+                unfinished = variables.copy().run(run.runner.run, run.jobs)
             idle.append(None)
-            self._on_end(run)
+            if unfinished:
+                _commit_later(run, unfinished, self._on_end, self.submit)
+            else:
+                self._on_end(run)
 
 
 class LoopExecutor:
@@ -83,7 +95,8 @@ class LoopExecutor:
         self._tasks: dict[Run, asyncio.Task[None]] = {}
 
     def submit(self, runs: list[Run]) -> None:
-        self._loop.call_soon_threadsafe(self._start, runs, context=self._variables)
+        with suppress(RuntimeError):  # the loop is closed, so the jobs have been handed back
+            self._loop.call_soon_threadsafe(self._start, runs, context=self._variables)
 
     def interrupt(self) -> None:
         """Cancel the tasks whose jobs have been cancelled."""
@@ -98,7 +111,8 @@ class LoopExecutor:
     def _start(self, runs: list[Run]) -> None:
         create_task, tasks = self._loop.create_task, self._tasks
         for run in runs[:_STARTS_PER_TURN]:
-            tasks[run] = create_task(self._work(run))
+            variables = _variables_of(run.declined) if run.declined else None
+            tasks[run] = create_task(self._work(run), context=variables)
         if rest := runs[_STARTS_PER_TURN:]:
             self._loop.call_soon(self._start, rest)
 
@@ -108,9 +122,65 @@ class LoopExecutor:
                 task.cancel()
 
     async def _work(self, run: Run) -> None:
-        await run.runner.run_async(run.jobs)
+        unfinished = await run.runner.run_async(run.jobs, run.declined)
         del self._tasks[run]
-        self._on_end(run)
+        if unfinished:
+            _commit_later(run, unfinished, self._on_end, self.submit)
+        else:
+            self._on_end(run)
+
+
+Submit = Callable[[list[Run]], None]
+
+
+def load_ahead(runs: list[Run], start: Submit) -> None:
+    """Start the runs, those with row arguments once one SELECT has loaded them all.
+
+    They could ask for their rows themselves, but each would then cost two thread switches more.
+    """
+    ready, loading = [], defaultdict(list)
+    for run in runs:
+        if wanted := run.runner.wanted_ahead(run.jobs):
+            loading[run.runner.environment.sharing].append((run, wanted))
+        else:
+            ready.append(run)
+    for sharing, alike in loading.items():
+        assert sharing
+        request = Load([wanted for _, wanted in alike])
+        sharing.submit(request, partial(_start_loaded, [run for run, _ in alike], request, start))
+    if ready:
+        start(ready)
+
+
+def _start_loaded(runs: list[Run], request: Load, start: Submit) -> None:
+    for run, found in zip(runs, request.found, strict=False):
+        run.jobs[0].loaded = found
+    start(runs)
+
+
+def _commit_later(run: Run, transaction: JobTransaction, on_end: OnEnd, start: Submit) -> None:
+    """The run keeps its slot until its commit, but needs no thread or task to wait for that."""
+    request, sharing = transaction.deferred, transaction.environment.sharing
+    assert request
+    assert sharing
+
+    def then() -> None:
+        if not request.is_committed:
+            run.declined = transaction
+            start([run])
+            return
+        try:
+            request.changes.variables.run(transaction.complete)
+        except Exception:
+            logger.exception("An error followed the commit of %s", run.runner.handler.name)
+        on_end(run)
+
+    sharing.submit(request, then)
+
+
+def _variables_of(declined: JobTransaction) -> Context:
+    assert declined.deferred
+    return declined.deferred.changes.variables.copy()
 
 
 @contextmanager

@@ -149,9 +149,9 @@ class Feed:
             "worker_name": self._settings.name,
         }
         if not done:
-            return fetch(connection, c, self._statements.claim, parameters)
+            return fetch(connection, self._statements.claim, parameters)
         parameters |= outcomes.completion_parameters(c, done, [job.result for job in done])
-        *rows, tally = fetch(connection, c, self._statements.complete_and_claim, parameters)
+        *rows, tally = fetch(connection, self._statements.complete_and_claim, parameters)
         self._writer.report_lost(outcomes.count_lost(connection, c, done, tally[0]))
         return rows
 

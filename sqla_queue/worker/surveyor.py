@@ -79,7 +79,7 @@ class Surveyor:
     def _look(self) -> list[Surveyed]:
         with self._link.statement() as connection:
             started = time.monotonic()
-            rows = fetch(connection, self._definition.columns, self._statements.survey, {})
+            rows = fetch(connection, self._statements.survey, {})
         self.pacing.surveyed(started, time.monotonic())
         return list(map(Surveyed.from_row, rows))
 

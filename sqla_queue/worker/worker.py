@@ -1,6 +1,7 @@
 """A worker's life: starting its services, and stopping them in order."""
 
 import asyncio
+import gc
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -79,7 +80,7 @@ class Worker:
 
     def run(self) -> None:
         """Work until stopped. SIGTERM and SIGINT stop it gracefully, and a second time at once."""
-        with stopping_on_signals(self._on_signal):
+        with stopping_on_signals(self._on_signal), _older_objects_frozen():
             self._launch(None)
             # A signal that lands in another thread doesn't wake this one from an endless wait.
             while not wait([self._ended], timeout=0.2).done:
@@ -270,6 +271,20 @@ def _running(services: Sequence[Service]) -> Iterator[None]:
             stack.callback(service.stop)
         for service in services:  # so that they all stop at the same time
             stack.callback(service.ask_to_stop)
+        yield
+
+
+@contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """Keep the garbage collector off all that the process has imported.
+
+    The sessions of jobs in flight live long enough to set off a full collection every few hundred
+    jobs, which would take a quarter of the worker's time.
+    """
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():  # or else the application sees to this itself
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         yield
 
 

@@ -12,10 +12,8 @@ from sqla_queue.connections.link import Link, run_blocking
 from sqla_queue.connections.retrying import brief, is_transient
 from sqla_queue.operations.precompiled import fetch
 from sqla_queue.operations.sqlstate import is_about_data
-from sqla_queue.schema import columns_of
 from sqla_queue.sql.elements import constant
 from sqla_queue.worker.definition import definition_of
-from tests.support.app import Job
 
 
 @pytest.fixture
@@ -107,11 +105,11 @@ def test_password_in_a_connection_string_stays_out_of_the_log():
 
 
 def test_kept_statements_outlast_a_rollback_and_fail_like_any_other(with_link):
-    c, quotient = columns_of(Job), select(constant(6) // bindparam("divisor", type_=Integer))
+    quotient = select(constant(6) // bindparam("divisor", type_=Integer))
 
     def divide(link, divisor):
         with link.transaction() as connection:
-            return fetch(connection, c, quotient, {"divisor": divisor})[0][0]
+            return fetch(connection, quotient, {"divisor": divisor})[0][0]
 
     def use(link):
         for _ in range(8):  # by then psycopg has prepared BEGIN, and deallocates on a rollback

@@ -1,0 +1,28 @@
+"""Tasks that an async handler has started, and has left in the middle of using `ctx.session`.
+
+`asyncio.gather()` does that when one of its calls fails. The session cannot close under them.
+"""
+
+import asyncio
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+
+_END_WITHIN = 5.0
+
+
+class Branches(dict[asyncio.Task[Any] | None, greenlet]):
+    """Each call on an async session runs in a greenlet of its own, which ends with the call."""
+
+    def note_use(self) -> None:
+        if getcurrent().parent is not None:
+            self[asyncio.current_task()] = getcurrent()
+
+    def left_behind(self) -> list[asyncio.Task[Any]]:
+        return [task for task, call in self.items() if task and call and call is not getcurrent()]
+
+    async def cancel(self) -> None:
+        if tasks := self.left_behind():
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=_END_WITHIN)
