@@ -13,6 +13,7 @@ from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.runner import Runner
 from sqla_queue.operations.outcomes import HANDED_BACK
 from sqla_queue.operations.planner import CLAIM_PLANS
+from sqla_queue.worker.committer import Committer
 from sqla_queue.worker.completer import Completer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor, load_ahead
@@ -26,6 +27,8 @@ _LAST_WRITES = 3.0
 _ORPHAN_POLL = 0.1
 _has_lapsed = attrgetter("has_lapsed")
 _task = attrgetter("task")
+_serving = attrgetter("serving")
+_LONGEST_COMMIT = 0.002
 _GATHER = 0.00005
 """Lets the jobs just started end too, if they are quick, so that batches stay whole."""
 
@@ -46,6 +49,7 @@ class Claimer(Service):
         self.runners: dict[Feed, dict[str, Runner]] = {}
         self.threads = ThreadExecutor(settings.concurrency, self.run_ended)
         self.tasks: LoopExecutor | None = None
+        self.committers: list[Committer] = []
         self.jobs_ended = 0
         self._turn_order = deque(self.feeds)
         self._running: set[Run] = set()
@@ -53,7 +57,7 @@ class Claimer(Service):
         self._quarantine = Quarantine()
         self._idle_since: float | None = None
         self._hand_back_at = math.inf
-        self._has_just_dispatched = False
+        self._has_just_dispatched = self._has_waited = False
 
     @property
     def running(self) -> int:
@@ -102,6 +106,8 @@ class Claimer(Service):
         if self._is_winding_down and self._has_wound_down():
             self.ask_to_stop()
             return 0.0
+        if self._awaits_commit():
+            return _LONGEST_COMMIT
         self._turn_order.rotate()
         for feed in self._turn_order:
             if jobs := feed.turn(self._free_slots):
@@ -115,6 +121,17 @@ class Claimer(Service):
         if self._is_winding_down:
             return min(pause, 0.05) if any(feed.held for feed in self.feeds) else 0.0
         return self._end_burst_if_drained(pause) if self._settings.burst else pause
+
+    def _awaits_commit(self) -> bool:
+        """A few free slots wait for many that are about to be free, so that one claim fills all.
+
+        Otherwise the few would keep a claim, a load and a commit of their own for ever.
+        """
+        is_worth_it = not self._has_waited and 0 < 2 * self._free_slots < sum(
+            map(_serving, self.committers)
+        )
+        self._has_waited = is_worth_it
+        return is_worth_it
 
     def _batch_written(self) -> None:
         for feed in self.feeds:

@@ -31,6 +31,8 @@ class Committer(Service):
         self._columns = c
         self._link = self.links[engine]
         self._look_at = 0.0
+        self.serving = 0
+        """The number of jobs in its present step."""
         self.sharing = Sharing(c, engine, self.wake)
 
     def prepare(self) -> None:
@@ -38,12 +40,14 @@ class Committer(Service):
 
     def step(self) -> float:
         requests = self.sharing.take()
+        self.serving = sum(len(r.wanted) if isinstance(r, Load) else 1 for r in requests)
         if loads := [each for each in requests if isinstance(each, Load)]:
             self._serve_all(self._load, loads)
         commits = [each for each in requests if isinstance(each, Commit)]
         while commits:
             together, commits = _one_for_each_row(commits)
             self._serve_all(self._commit, together)
+        self.serving = 0
         if time.monotonic() > self._look_at:
             self._look_at = time.monotonic() + 1.0
             self.sharing.look_at_engine()

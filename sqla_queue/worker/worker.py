@@ -212,7 +212,7 @@ class Worker:
         claimer, coordinator = self._claimer, self._coordinator
         used_engines: dict[Engine, set[Engine]] = {engine: set() for engine in claimer.links}
         stack.callback(claimer.threads.close)
-        all_sessions, committers = [], []
+        all_sessions, committers = [], claimer.committers
         for feed in claimer.feeds:
             definition = feed.definition
             sessions = HandlerSessions(definition.binds)
