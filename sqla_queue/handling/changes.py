@@ -72,7 +72,12 @@ class Changes:
     def mark_flushed(self, session: Session, *, expires: bool) -> None:
         """Leave the session as its own flush would have, or with `expires` as its commit would."""
         saved, deleted = set(), []
-        writes = [each for each in self.writes if not (expires and each.kind == "update")]
+        # Expiring an updated object is all that it needs, unless a listener would miss an event.
+        writes = [
+            each
+            for each in self.writes
+            if not expires or each.kind != "update" or each.state.manager.dispatch.expire
+        ]
         for write in writes:
             if write.kind == "delete":
                 deleted.append(write.state)

@@ -1,8 +1,6 @@
 """Through the real PgBouncer, in transaction mode, with no driver setting."""
 
 import asyncio
-import os
-import shutil
 import threading
 
 import pytest
@@ -11,28 +9,16 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from sqla_queue import AsyncQueueSession, JobQueue, QueueSession
 from sqla_queue.connections import tracking
-from sqla_queue.testing.postgres import PostgresServer, scratch_database
+from sqla_queue.testing.postgres import scratch_database
 from sqla_queue.worker import listener, pacing
 from sqla_queue.worker.definition import definition_of
 from tests.faults import workload
 from tests.faults.workload import LISTENERS
 from tests.support.app import Effect, Job
+from tests.support.pgbouncer import needs_pgbouncer, pooled_server, through_pooler
 from tests.support.waiting import wait_until
 
-PGBOUNCER = shutil.which("pgbouncer", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
-PORT = 6432  # only names the socket file
 BACKENDS = 3
-SETTINGS = """
-[databases]
-* = host={folder} port={url.query[port]} user={url.username} password={url.password}
-[pgbouncer]
-unix_socket_dir = {folder}
-listen_port = {port}
-auth_type = any
-pool_mode = transaction
-default_pool_size = {backends}
-server_round_robin = 1
-"""
 SESSION_STATE = """
 SELECT name FROM pg_settings WHERE source = 'session' AND name NOT IN
     ('application_name', 'client_encoding')  -- which PgBouncer sets for each client
@@ -45,18 +31,12 @@ SELECT pg_terminate_backend(pid, 1000) FROM pg_stat_activity
 WHERE application_name = 'sqla_queue claimer' AND backend_xid IS NOT NULL
 """
 
-pytestmark = pytest.mark.skipif(not PGBOUNCER, reason="pgbouncer is not installed")
+pytestmark = needs_pgbouncer
 
 
 @pytest.fixture(scope="module")
 def server():
-    with PostgresServer(settings={"fsync": "off"}) as server:
-        folder = server.socket_directory
-        settings = SETTINGS.format(folder=folder, url=server.url, port=PORT, backends=BACKENDS)
-        (folder / "pgbouncer.ini").write_text(settings)
-        (folder / "pgbouncer.ini").chmod(0o644)
-        server.spawn(PGBOUNCER, "pgbouncer.ini")
-        wait_until((folder / f".s.PGSQL.{PORT}").exists)
+    with pooled_server(BACKENDS) as server:
         yield server
 
 
@@ -68,7 +48,7 @@ def url(server):
 
 @pytest.fixture
 def pooled_url(app):
-    url = app.url.update_query_dict({"port": str(PORT)})
+    url = through_pooler(app.url)
     session_state(url)  # opens all the backends, so that transactions go round them
     return url
 

@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from tests.faults.processes import is_gone
+from tests.support.app import Order
 from tests.support.waiting import wait_until
 
 
@@ -172,3 +173,36 @@ def test_four_processes_write_each_effect_exactly_once(app, tasks, run, count, k
     assert app.sql("SELECT count(*) FROM jobs") == [0]
     [most_attempts] = app.sql("SELECT max(attempts) FROM jobs_history")
     assert most_attempts > 1 if kills_one else most_attempts == 1
+
+
+def test_waiting_for_a_row_does_not_count_towards_the_hard_timeout(app, tasks, run):
+    with app.Session.begin() as session:
+        session.add(order := Order())
+        job = session.enqueue(tasks.take_turns, order)
+    waited = """
+        SELECT 1 FROM pg_stat_activity WHERE datname = current_database()
+        AND wait_event_type = 'Lock' AND query_start < now() - interval '2 s'
+    """
+    with app.Session.begin() as session:
+        session.get(Order, 1, with_for_update=True)
+        supervisor = run("worker", "--processes", 1, "--burst")
+        wait_until(lambda: app.sql(waited))
+
+    assert supervisor.exit_code() == 0
+    assert (app.get(job.id).status, app.get(job.id).errors) == ("done", [])
+
+
+def test_increments_of_one_row_add_up_across_processes(app, tasks, run, traces):
+    app.sql("INSERT INTO orders VALUES (1, '', 0)")
+    supervisor = run("worker", "--processes", 4).started(4)
+    with app.Session.begin() as session:
+        session.enqueue_many(tasks.increment, [{"order": session.get(Order, 1)}] * 1000)
+    own = 0
+    while app.counts() != {"done": 1000}:
+        app.sql("UPDATE orders SET receipts = receipts + 1")
+        own += 1
+
+    assert app.sql("SELECT receipts FROM orders") == [1000 + own]
+    assert app.sql("SELECT max(attempts) FROM jobs_history") == [1]
+    assert len(traces("increment")) <= 1200
+    assert len(set(traces("increment"))) > 1, supervisor.output

@@ -11,7 +11,7 @@ from pathlib import Path
 from sqlalchemy import create_engine, make_url, update
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from sqla_queue import AsyncContext, Context, JobQueue
+from sqla_queue import AsyncContext, Context, JobQueue, Locked
 from tests.support.app import Effect, Job, Order
 
 LISTENERS = (
@@ -59,6 +59,15 @@ def define(engine):
         trace(f"gated{number}")
         wait_for_file("gate")
         return os.getpid()
+
+    @jobs.task
+    def increment(order: Order):
+        trace("increment")
+        order.receipts += 1
+
+    @jobs.task(timeout=0.2, max_attempts=1)
+    def take_turns(order: Locked[Order]):
+        trace("turn")
 
     @jobs.task
     def crunch(seconds: float):

@@ -30,6 +30,10 @@ def send(ctx: Context, order: Order, copies: int = 1) -> str: return ""
 @jobs.task
 def plain(number: int) -> int: return number
 
+@jobs.task(commits=True)
+def charge(order: Locked[Order]) -> None:
+    assert_type(order, Order)
+
 @jobs.task
 async def fetch(ctx: AsyncContext, url: str) -> None: ...
 
@@ -37,6 +41,8 @@ def produce(session: QueueSession, other: Session, ctx: Context, order: Order) -
     assert_type(session.enqueue(send, order=order), JobHandle)
     session.enqueue(send.using(priority=1, delay=5), order, 2)
     session.enqueue(fetch, "u")
+    session.enqueue(charge, order)
+    session.enqueue(charge, 1)  # wrong
     session.enqueue(order, priority=1)
     enqueue(other, plain, 1)
     assert_type(send(ctx, order), str)
