@@ -11,6 +11,7 @@ from perf.comparison import Comparison
 from perf.process import ROOT
 from perf.report import describe
 
+HEADLINE_ROWS = "Jobs that write a row"
 HEADLINE_ENQUEUE = "Enqueue, 1000 jobs a transaction"
 
 
@@ -35,10 +36,12 @@ def main(files: tuple[Path, ...], images: Path) -> None:
     def of(*suites: str) -> list[Comparison]:
         return [each for suite in suites for each in latest if each.suite == suite]
 
-    headline = of("drain") + [each for each in of("enqueue") if each.title == HEADLINE_ENQUEUE]
+    rows = [each for each in of("session") if each.title.startswith(HEADLINE_ROWS)]
+    plain = of("drain") + [each for each in of("enqueue") if each.title == HEADLINE_ENQUEUE]
     peers = " or ".join(dict.fromkeys(name for each in of("workloads") for name in each.baseline))
     drawings = {
-        "headline": (charts.rates, headline, "Jobs a second, in one process"),
+        "headline": (charts.rates, rows, "Jobs a second that write a row, in one process"),
+        "plain": (charts.rates, plain, "Jobs a second that do nothing, in one process"),
         "ladder": (charts.rates, of("ladder"), "What each technique buys, in jobs a second"),
         "workloads": (charts.ratios, of("workloads"), f"The rate of sqla_queue over {peers}"),
     }

@@ -69,27 +69,24 @@ class Changes:
                 if write.state.dict.get(key) is not write.values[key]:
                     setattr(write.state.object, key, write.values[key])
 
-    def mark_flushed(self, session: Session, *, expires: bool) -> None:
-        """Leave the session as its own flush would have, or with `expires` as its commit would."""
-        saved, deleted = set(), []
-        # Expiring an updated object is all that it needs, unless a listener would miss an event.
-        writes = [
-            each
-            for each in self.writes
-            if not expires or each.kind != "update" or each.state.manager.dispatch.expire
-        ]
-        for write in writes:
-            if write.kind == "delete":
-                deleted.append(write.state)
-            else:
-                write.state.dict.update(write.values, **write.model.converted(write.generated))
-                saved.add(write.state)
+    @property
+    def commit_has_events(self) -> bool:
+        """Would `commit()` do more to these objects than expire them unseen?"""
+        return any(
+            each.kind == "delete" or each.state.manager.dispatch.expire for each in self.writes
+        )
+
+    def mark_flushed(self, session: Session, *, leaves_updates: bool = False) -> None:
+        """Leave the session as its own flush would have."""
+        writes = [each for each in self.writes if not (leaves_updates and each.kind == "update")]
+        saved = [each for each in writes if each.kind != "delete"]
+        for write in saved:
+            write.state.dict.update(write.values, **write.model.converted(write.generated))
         buffer.discard(session)
         if writes:
-            internals.mark_flushed(session, saved, deleted)
-        if expires:
-            session.expire_all()
-        for write in writes:
+            deleted = [each.state for each in writes if each.kind == "delete"]
+            internals.mark_flushed(session, {each.state for each in saved}, deleted)
+        for write in saved:
             is_update = write.kind == "update" and write.values
             if is_update and (unknown := _generated(write.model, "update") - write.values.keys()):
                 session.expire(write.state.object, unknown)

@@ -274,8 +274,15 @@ class JobTransaction:
                 request.changes.keep_defaults()
         elif request:
             self._ask(request)
-        if not (request and self._take_answer(request, expires=session.expire_on_commit)):
+        if not (request and self._take_answer(request)):
             session.commit()
+        elif listeners.observed(session) or request.changes.commit_has_events:
+            request.changes.mark_flushed(session)
+            session.commit()
+        else:  # nobody could tell this from commit(), which takes as long as a small handler
+            request.changes.mark_flushed(session, leaves_updates=session.expire_on_commit)
+            if session.expire_on_commit:
+                session.expire_all()
         self.close()
 
     def before_commit(self) -> None:
@@ -300,7 +307,9 @@ class JobTransaction:
         if (request := self._shared_commit()) is None:
             return False
         self._ask(request)
-        return self._take_answer(request, expires=False)
+        if self._take_answer(request):
+            request.changes.mark_flushed(self.sync_session)
+        return request.is_committed
 
     def _shared_commit(self) -> Commit | None:
         """Only what the completion would flush first can be shared, so this gives one at most."""
@@ -314,14 +323,13 @@ class JobTransaction:
         assert self.environment.sharing
         self.environment.sharing.ask(request, is_async=self.environment.is_async)
 
-    def _take_answer(self, request: Commit, *, expires: bool) -> bool:
+    def _take_answer(self, request: Commit) -> bool:
         if request.lost_reply:
             self.connect_error = ConnectionError("No answer came to the commit of the job")
             raise self.connect_error from request.lost_reply
         if request.is_committed:
             self.after_commit()
             self._has_enqueued = bool(request.changes.enqueued)
-            request.changes.mark_flushed(self.sync_session, expires=expires)
         return request.is_committed
 
     def _prepare_own_commit(self) -> None:

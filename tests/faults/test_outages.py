@@ -128,16 +128,23 @@ def test_outcome_is_written_on_a_new_connection(app, make_queue, proxy):
     assert len(runs) == 1
 
 
-def test_stale_pooled_connection_costs_no_attempt(app, tasks, make_queue):
-    jobs = make_queue(app.url)
-    with jobs.worker():
-        finish(app, app.enqueue(tasks.write, 1))
+@pytest.mark.parametrize("connection", ["handler", "committer"])
+def test_stale_pooled_connection_costs_no_attempt(app, connection):
+    @app.jobs.task(max_attempts=1)
+    def write(ctx: Context):
+        ctx.session.add(Effect(number=1))
+        if connection == "handler":
+            ctx.session.flush()
+
+    with app.jobs.worker():
+        finish(app, app.enqueue(write))
         assert app.sql(
             "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE"
-            " datname = current_database() AND application_name LIKE 'sqla_queue handler%'"
+            f" datname = current_database() AND application_name LIKE 'sqla_queue {connection}%'"
         ) == [True]
 
-        assert finish(app, app.enqueue(tasks.write.using(max_attempts=1), 2)) == ("done", 1)
+        assert finish(app, app.enqueue(write)) == ("done", 1)
+    assert app.effects() == [1, 1]
 
 
 @pytest.mark.slow

@@ -4,11 +4,12 @@ import asyncio
 import threading
 
 import pytest
-from sqlalchemy import Engine, create_engine, event, select, text
+from sqlalchemy import create_engine, select, text
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from sqla_queue import AsyncQueueSession, JobQueue, QueueSession
 from sqla_queue.connections import tracking
+from sqla_queue.operations import precompiled, transactions
 from sqla_queue.testing.postgres import scratch_database
 from sqla_queue.worker import listener, pacing
 from sqla_queue.worker.definition import definition_of
@@ -150,20 +151,18 @@ def test_leases_are_kept_through_the_pooler_while_the_gil_is_held(
     assert (app.get(job).status, app.get(job).attempts) == ("done", 1)
 
 
-def test_completions_that_ride_with_a_claim_outlast_its_lost_commit(app, pooled_url):
+def test_completions_that_ride_with_a_claim_outlast_its_lost_commit(app, pooled_url, monkeypatch):
     jobs, runs, killed = JobQueue(Job, create_engine(pooled_url)), [], []
     app.enqueue_many(jobs.task(name="note")(lambda n: runs.append(n)), [{"n": n} for n in range(8)])
 
-    def kill_before_commit(connection, cursor, statement, *_):
+    def kill_before_commit(connection, statement):
         is_claimer = threading.current_thread().name.endswith("claimer")
         if is_claimer and statement == "COMMIT" and runs and not killed:
             killed.extend(app.sql(KILL_WRITING_CLAIMER))
+        precompiled.command(connection, statement)
 
-    event.listen(Engine, "before_cursor_execute", kill_before_commit)
-    try:
-        with jobs.worker(concurrency=2, lease=3):
-            wait_until(lambda: app.counts() == {"done": 8})
-    finally:
-        event.remove(Engine, "before_cursor_execute", kill_before_commit)
+    monkeypatch.setattr(transactions, "command", kill_before_commit)
+    with jobs.worker(concurrency=2, lease=3):
+        wait_until(lambda: app.counts() == {"done": 8})
     assert killed
     assert sorted(runs) == list(range(8))
