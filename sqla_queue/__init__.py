@@ -1,6 +1,7 @@
 """A job queue and event bus in the PostgreSQL that your SQLAlchemy application already runs."""
 
 from sqla_queue import migration as migration  # waits for Alembic, and doesn't import it
+from sqla_queue.claims.claim import claim_statement
 from sqla_queue.codec.references import Locked
 from sqla_queue.errors import (
     Abort,
@@ -21,19 +22,19 @@ from sqla_queue.events.live import AsyncEvents, Event, Events, listen
 from sqla_queue.events.rabbitmq import RabbitMQ
 from sqla_queue.events.topic import Topic
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
-from sqla_queue.handling.limit import Limit
-from sqla_queue.operations.claims import claim_statement
-from sqla_queue.operations.handles import JobBatch, JobHandle
-from sqla_queue.operations.presence import WorkerRecord
-from sqla_queue.operations.reading.activity import Activity
-from sqla_queue.operations.reading.counts import Counts, Overview
-from sqla_queue.operations.reading.dead_letters import DeadLetterGroup
-from sqla_queue.operations.reading.dependencies import Dependencies
-from sqla_queue.operations.reading.depths import QueueDepth
-from sqla_queue.operations.reading.listing import JobPage
-from sqla_queue.operations.records import AttemptError, JobRecord
+from sqla_queue.jobs.handles import JobBatch, JobHandle
+from sqla_queue.jobs.limits import Limit
+from sqla_queue.jobs.presence import WorkerRecord
+from sqla_queue.queries.activity import Activity
+from sqla_queue.queries.counts import Counts, Overview
+from sqla_queue.queries.dead_letters import DeadLetterGroup
+from sqla_queue.queries.dependencies import Dependencies
+from sqla_queue.queries.depths import QueueDepth
+from sqla_queue.queries.listing import JobPage
+from sqla_queue.queries.records import AttemptError, JobRecord
 from sqla_queue.queue import JobQueue
 from sqla_queue.row_queue import RowQueue
+from sqla_queue.schedules import ScheduleRecord
 from sqla_queue.schema import JobMixin, QueueMixin
 from sqla_queue.session import (
     AsyncQueueSession,
@@ -50,7 +51,6 @@ from sqla_queue.session import (
 )
 from sqla_queue.status import Status
 from sqla_queue.task import Task
-from sqla_queue.worker.cron import ScheduleRecord
 from sqla_queue.worker.health import Health
 from sqla_queue.worker.worker import Worker
 

@@ -7,14 +7,17 @@ from sqlalchemy import Connection, and_
 from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
+from sqla_queue import schedules
+from sqla_queue.db.expressions import Condition
+from sqla_queue.db.sessions import SessionMethod, connection_for, engine_for
 from sqla_queue.durations import Duration
 from sqla_queue.errors import DefinitionError
 from sqla_queue.handling.runner import AroundHook
 from sqla_queue.handling.scoped import join_jobs
-from sqla_queue.hooks import EnqueueHook
-from sqla_queue.operations import manage, presence, progress, records
-from sqla_queue.operations.presence import WorkerRecord
-from sqla_queue.operations.reading import (
+from sqla_queue.jobs import cancel, discard, pause, presence, retry
+from sqla_queue.jobs.headers import EnqueueHook
+from sqla_queue.jobs.presence import WorkerRecord
+from sqla_queue.queries import (
     activity,
     counts,
     dead_letters,
@@ -22,21 +25,19 @@ from sqla_queue.operations.reading import (
     depths,
     filters,
     listing,
+    records,
 )
-from sqla_queue.operations.reading.activity import Activity
-from sqla_queue.operations.reading.counts import Counts, Overview
-from sqla_queue.operations.reading.dead_letters import DeadLetterGroup
-from sqla_queue.operations.reading.dependencies import Dependencies
-from sqla_queue.operations.reading.depths import QueueDepth
-from sqla_queue.operations.reading.filters import JobFilter
-from sqla_queue.operations.reading.listing import JobPage
-from sqla_queue.operations.records import JobRecord
-from sqla_queue.operations.results import wait_for_result
-from sqla_queue.operations.selection import autoflush, key_of, selection
-from sqla_queue.operations.sessions import SessionMethod, connection_for, engine_for
-from sqla_queue.sql.elements import Condition
-from sqla_queue.worker import cron
-from sqla_queue.worker.cron import ScheduleRecord
+from sqla_queue.queries.activity import Activity
+from sqla_queue.queries.counts import Counts, Overview
+from sqla_queue.queries.dead_letters import DeadLetterGroup
+from sqla_queue.queries.dependencies import Dependencies
+from sqla_queue.queries.depths import QueueDepth
+from sqla_queue.queries.filters import JobFilter
+from sqla_queue.queries.listing import JobPage
+from sqla_queue.queries.records import JobRecord
+from sqla_queue.queries.results import wait_for_result
+from sqla_queue.queries.selection import autoflush, key_of, selection
+from sqla_queue.schedules import ScheduleRecord
 from sqla_queue.worker.definition import QueueDefinition, Workable
 from sqla_queue.worker.settings import WorkerOptions
 from sqla_queue.worker.worker import Worker
@@ -96,7 +97,7 @@ class BaseQueue(Workable):
         key = key_of(session, self._columns, job)
         connection = connection_for(session, self._columns)
         record = records.get(connection, self._columns, key)
-        return record and progress.added_to(connection, self._columns, [record])[0]
+        return record and records.with_progress(connection, self._columns, [record])[0]
 
     @SessionMethod
     def wait(self, session: Session, job: Any, *, timeout: Duration = 60) -> Any:
@@ -110,34 +111,34 @@ class BaseQueue(Workable):
     @SessionMethod
     def cancel(self, session: Session, jobs: Any = None, *, where: Condition | None = None) -> int:
         """Cancel unfinished jobs, and return how many. Running ones are told to stop."""
-        return manage.cancel(session, self._columns, selection(session, self._columns, jobs, where))
+        return cancel.cancel(session, self._columns, selection(session, self._columns, jobs, where))
 
     @SessionMethod
     def retry(self, session: Session, jobs: Any = None, *, where: Condition | None = None) -> int:
         """Give dead jobs their attempts back, end the backoff of others, and return how many."""
-        return manage.retry(session, self._columns, selection(session, self._columns, jobs, where))
+        return retry.retry(session, self._columns, selection(session, self._columns, jobs, where))
 
     @SessionMethod
     def discard(self, session: Session, jobs: Any = None, *, where: Condition | None = None) -> int:
         """Delete dead jobs, and return how many. An application's rows only leave the queue."""
-        return manage.discard(
+        return discard.discard(
             session, self._columns, selection(session, self._columns, jobs, where)
         )
 
     @SessionMethod
     def pause(self, session: Session, queue: str | None = None) -> None:
         """Stop claims from one named queue, or from all. Running jobs carry on."""
-        manage.pause(session, self._columns, queue)
+        pause.pause(session, self._columns, queue)
 
     @SessionMethod
     def resume(self, session: Session, queue: str | None = None) -> None:
         """Undo `pause()` for one named queue, or for all."""
-        manage.resume(session, self._columns, queue)
+        pause.resume(session, self._columns, queue)
 
     @SessionMethod
     def paused(self, session: Session) -> list[str]:
         """The names of the paused queues. "*" stands for all."""
-        return manage.paused(session, self._columns)
+        return pause.paused(session, self._columns)
 
     def matching(self, **wanted: Unpack[JobFilter]) -> Condition:
         """The live jobs that `find()` would give, as `where=` for cancel, retry and discard."""
@@ -155,7 +156,7 @@ class BaseQueue(Workable):
         """A page of jobs, live or in history, highest id first. It has the next one's cursor."""
         connection = self._reader(session)
         page = listing.find(connection, self._columns, wanted, limit, cursor)
-        return replace(page, jobs=progress.added_to(connection, self._columns, page.jobs))
+        return replace(page, jobs=records.with_progress(connection, self._columns, page.jobs))
 
     @SessionMethod
     def ids(self, session: Session, **wanted: Unpack[JobFilter]) -> list[Any]:
@@ -215,7 +216,7 @@ class BaseQueue(Workable):
     @SessionMethod
     def schedules(self, session: Session) -> list[ScheduleRecord]:
         """The cron tasks, with their last and next ticks."""
-        return cron.schedules(self._reader(session), self._definition)
+        return schedules.schedules(self._reader(session), self._columns, self._definition.crons)
 
     @SessionMethod
     def workers(self, session: Session) -> list[WorkerRecord]:

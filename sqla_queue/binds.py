@@ -11,8 +11,8 @@ from sqlalchemy.ext.asyncio import AsyncEngine, async_scoped_session, async_sess
 from sqlalchemy.orm import Mapper, scoped_session, sessionmaker
 
 from sqla_queue.connections import engines
+from sqla_queue.db.sessions import engine_for, sync_session
 from sqla_queue.errors import DefinitionError
-from sqla_queue.operations.sessions import engine_for, sync_session
 from sqla_queue.schema import columns_of
 from sqla_queue.session import AsyncQueueSession, QueueSession
 

@@ -12,6 +12,7 @@ from sqla_queue import options as check
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.binds import Bind, Binds
 from sqla_queue.codec import jsonb
+from sqla_queue.db.sessions import SessionMethod
 from sqla_queue.durations import Duration
 from sqla_queue.errors import DefinitionError
 from sqla_queue.events.broker import Broker
@@ -21,13 +22,11 @@ from sqla_queue.events.relay import DEFAULT_SIZE
 from sqla_queue.events.topic import Topic, TopicHost
 from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.handler import BatchHandler, Handler, HandlerOptions
-from sqla_queue.handling.limit import Limit
-from sqla_queue.handling.schedule import Schedule
-from sqla_queue.operations.sessions import SessionMethod
+from sqla_queue.jobs.labels import Labelling
+from sqla_queue.jobs.limits import Limit
+from sqla_queue.schedules import Cron, Schedule
 from sqla_queue.schema import JobColumns, JobMixin, columns_of
-from sqla_queue.sql.labels import Labelling
 from sqla_queue.task import Task, template_of
-from sqla_queue.worker.cron import Cron
 from sqla_queue.worker.definition import QueueDefinition
 
 P = ParamSpec("P")
@@ -187,7 +186,7 @@ class JobQueue(BaseQueue):
         self._bus.task_added(task)
         if schedule:
             template_of(task).check_columns()
-            self._definition.chores.append(Cron(self._columns, task, schedule))
+            self._definition.crons[task.name] = Cron(self._columns, task, schedule)
         return task
 
 

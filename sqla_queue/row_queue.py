@@ -9,7 +9,7 @@ from sqla_queue.binds import Bind, Binds
 from sqla_queue.durations import Duration
 from sqla_queue.errors import DefinitionError
 from sqla_queue.handling.handler import HandlerOptions, RowHandler
-from sqla_queue.hooks import row_enqueue_hooks
+from sqla_queue.jobs.headers import row_enqueue_hooks
 from sqla_queue.schema import QueueMixin, RowColumns, columns_of
 from sqla_queue.worker.definition import QueueDefinition
 

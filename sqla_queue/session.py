@@ -6,13 +6,9 @@ from typing import Any, ParamSpec, Protocol, Unpack, cast, overload
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from sqla_queue.errors import ArgumentError
-from sqla_queue.operations import claims, settle
-from sqla_queue.operations.claims import ClaimOptions, M
-from sqla_queue.operations.handles import JobBatch, JobHandle
-from sqla_queue.operations.publish import ChannelOptions, E, Publishable, TopicOptions, publish_in
-from sqla_queue.operations.rows import RowOptions, add_row
-from sqla_queue.operations.sessions import (
+from sqla_queue.claims import settle
+from sqla_queue.claims.claim import ClaimOptions, M, claim_rows
+from sqla_queue.db.sessions import (
     AnySession,
     AsyncSessions,
     SessionFunction,
@@ -20,6 +16,10 @@ from sqla_queue.operations.sessions import (
     run_on,
     sync_session,
 )
+from sqla_queue.errors import ArgumentError
+from sqla_queue.jobs.handles import JobBatch, JobHandle
+from sqla_queue.jobs.rows import RowOptions, add_row
+from sqla_queue.publish import ChannelOptions, E, Publishable, TopicOptions, publish_in
 from sqla_queue.schema import QueueMixin
 from sqla_queue.task import Enqueueable, add_job, add_jobs
 
@@ -62,7 +62,7 @@ def claim(
 ) -> Coroutine[Any, Any, list[M]]: ...
 def claim(session: AnySession, model: type[M], /, **options: Unpack[ClaimOptions]) -> Any:
     """Lease due rows by priority, due time and key. Commit to let go of their row locks."""
-    return run_on(session, lambda current: claims.claim(current, model, options))
+    return run_on(session, lambda current: claim_rows(current, model, options))
 
 
 @overload

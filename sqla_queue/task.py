@@ -8,13 +8,13 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec.arguments import ArgumentCodec, Snapshot
-from sqla_queue.hooks import EnqueueHook, headers_for
-from sqla_queue.operations import buffer, bulk
-from sqla_queue.operations.announce import Announcement
-from sqla_queue.operations.enqueue import NewJob, insert
-from sqla_queue.operations.handles import JobBatch, JobHandle
-from sqla_queue.operations.templates import JobOptions, JobTemplate, build_template
-from sqla_queue.sql.labels import Labelling
+from sqla_queue.jobs import buffer, bulk
+from sqla_queue.jobs.enqueue import NewJob, insert
+from sqla_queue.jobs.handles import JobBatch, JobHandle
+from sqla_queue.jobs.headers import EnqueueHook, headers_for
+from sqla_queue.jobs.labels import Labelling
+from sqla_queue.jobs.notify import Announcement
+from sqla_queue.jobs.options import JobOptions, JobTemplate, build_template
 
 P = ParamSpec("P")
 Called = ParamSpec("Called")

@@ -8,8 +8,8 @@ import click
 
 from sqla_queue.cli.application import Command
 from sqla_queue.errors import ArgumentError
-from sqla_queue.operations.reading.filters import STATES, TEXT_FIELDS, Search, state_of
-from sqla_queue.operations.reading.parsing import duration_from_text
+from sqla_queue.queries.filters import STATES, TEXT_FIELDS, Search, state_of
+from sqla_queue.queries.parsing import duration_from_text
 
 
 class DurationType(click.ParamType):  # type: ignore[type-arg]  # generic only in later Clicks

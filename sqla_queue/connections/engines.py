@@ -37,7 +37,7 @@ def for_handlers(engine: Engine, *, is_async: bool) -> Engine:
     """An engine whose pool has the cap of `engine`'s, but closes no connection between jobs."""
     adopt(engine)
     if engine.dialect.is_async != is_async:
-        return twin(engine)
+        return counterpart(engine)
     own = with_own_pool(engine, keep_listeners=False)
     if not isinstance(engine.pool, NullPool):  # which leaves pooling to something like PgBouncer
         own.pool = internals.fixed_pool(engine, _most_connections(engine))
@@ -63,7 +63,7 @@ def behaving_like(engine: Engine, pooled: Engine, kind: type[Engine] = Engine) -
     return copy
 
 
-def twin(engine: Engine) -> Engine:
+def counterpart(engine: Engine) -> Engine:
     """A sync psycopg engine for an async one, or the reverse, that connects in the same way.
 
     Where that way cannot be carried over, connecting raises a `DefinitionError`.

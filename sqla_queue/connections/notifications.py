@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 from sqlalchemy import Connection
 
-from sqla_queue.connections.link import Link
+from sqla_queue.connections.service_connection import ServiceConnection
 
 # The server keeps each notification until every listener has read it, so one stuck listener can
 # fill that queue. These settings make the server drop a listener whose pings stop.
@@ -29,7 +29,7 @@ class ListeningConnection:
     dropped it. It therefore pings the server every `ping_every` seconds while it waits.
     """
 
-    def __init__(self, link: Link, *, ping_every: float) -> None:
+    def __init__(self, link: ServiceConnection, *, ping_every: float) -> None:
         self._link = link
         self._ping_every = ping_every
         self._ping_at = 0.0

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
+from sqla_queue.db.sqlstate import is_about_availability, is_about_locks, sqlstate
 from sqla_queue.errors import QueueError
-from sqla_queue.operations.sqlstate import is_about_availability, is_about_locks, sqlstate
 from sqla_queue.passwords import without_credentials
 
 logger = logging.getLogger("sqla_queue.worker")

@@ -13,9 +13,9 @@ from sqlalchemy import Dialect
 
 from sqla_queue.connections import drivers, tracking
 from sqla_queue.connections.deadline import cut
-from sqla_queue.connections.link import Link
 from sqla_queue.connections.retrying import logger
-from sqla_queue.operations import backends
+from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.db import backends
 
 _LOOK_EVERY = 0.5
 _LOOKS = 7
@@ -35,7 +35,7 @@ class StallWatch:
         self.dialects: Collection[Dialect] = ()
         self._waiters: dict[int, _Waiter] = {}
 
-    def __call__(self, link: Link) -> float:
+    def __call__(self, link: ServiceConnection) -> float:
         now, before, self._waiters = time.monotonic(), self._waiters, {}
         for dialect in self.dialects:
             for connection in tracking.direct_connections(dialect):
@@ -46,7 +46,7 @@ class StallWatch:
             self._examine(link, suspects)
         return _LOOK_EVERY
 
-    def _examine(self, link: Link, suspects: list[int]) -> None:
+    def _examine(self, link: ServiceConnection, suspects: list[int]) -> None:
         with link.statement() as connection:
             idle = backends.idle_seconds(connection, suspects)
             for pid in suspects:

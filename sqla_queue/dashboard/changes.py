@@ -13,7 +13,7 @@ from sqla_queue.dashboard.search import UrlSearch
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.errors import ArgumentError
 from sqla_queue.monitoring.states import JOB_CHANGES, JobChange
-from sqla_queue.operations.reading.parsing import key_from_text
+from sqla_queue.queries.parsing import key_from_text
 
 _PREVIEWED = 5
 

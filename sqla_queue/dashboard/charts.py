@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 
 from sqla_queue.errors import ArgumentError
 from sqla_queue.monitoring.formatting import compact, format_duration
-from sqla_queue.operations.reading.activity import Activity
-from sqla_queue.operations.reading.parsing import duration_from_text
+from sqla_queue.queries.activity import Activity
+from sqla_queue.queries.parsing import duration_from_text
 
 _THINNEST_BAR = 1.0  # one failure among thousands must still show
 _BAR_SHARE = 0.72

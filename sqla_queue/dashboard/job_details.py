@@ -12,9 +12,9 @@ from markupsafe import Markup, escape
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.monitoring.formatting import printable
 from sqla_queue.monitoring.states import CANCEL, JOB_CHANGES, job_state
-from sqla_queue.operations.reading.filters import SCHEDULED, own_columns
-from sqla_queue.operations.records import JobRecord
 from sqla_queue.passwords import HIDDEN, is_secret, masked_start
+from sqla_queue.queries.filters import SCHEDULED, own_columns
+from sqla_queue.queries.records import JobRecord
 
 _LONGEST = 50_000
 _DEEPEST = 30

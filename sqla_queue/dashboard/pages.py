@@ -13,12 +13,12 @@ from sqla_queue.dashboard.rendering import render
 from sqla_queue.dashboard.search import UrlSearch, column_names
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.errors import ArgumentError, JobNotFound
+from sqla_queue.jobs.pause import ALL_QUEUES
 from sqla_queue.monitoring.doctor import diagnose
 from sqla_queue.monitoring.states import declared_queues
-from sqla_queue.operations.reading.activity import Activity
-from sqla_queue.operations.reading.parsing import key_from_text
+from sqla_queue.queries.activity import Activity
+from sqla_queue.queries.parsing import key_from_text
 from sqla_queue.queue import JobQueue
-from sqla_queue.sql.registry import ALL_QUEUES
 
 PAGE_SIZE = 50
 _QUEUES = 100

@@ -10,7 +10,7 @@ from starlette.responses import HTMLResponse
 from sqla_queue.dashboard import job_details, notices
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.monitoring import formatting, states
-from sqla_queue.operations.reading.parsing import key_as_text
+from sqla_queue.queries.parsing import key_as_text
 
 _templates = Environment(
     loader=PackageLoader(__package__),

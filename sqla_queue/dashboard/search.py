@@ -8,9 +8,9 @@ from starlette.datastructures import QueryParams
 
 from sqla_queue.errors import ArgumentError
 from sqla_queue.monitoring.states import JOB_CHANGES
-from sqla_queue.operations.reading import filters
-from sqla_queue.operations.reading.filters import TEXT_FIELDS, JobFilter, Search
 from sqla_queue.passwords import is_secret
+from sqla_queue.queries import filters
+from sqla_queue.queries.filters import TEXT_FIELDS, JobFilter, Search
 from sqla_queue.schema.columns import QueueColumns
 
 

@@ -14,10 +14,10 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.db.settings import configure
 from sqla_queue.errors import DefinitionError
 from sqla_queue.monitoring.sessions import database_time, open_session
-from sqla_queue.operations.reading.parsing import key_as_text
-from sqla_queue.operations.settings import configure
+from sqla_queue.queries.parsing import key_as_text
 from sqla_queue.queue import JobQueue
 from sqla_queue.schema.columns import QueueColumns, columns_of
 from sqla_queue.session import QueueSession

@@ -10,13 +10,12 @@ from functools import partial
 
 from sqlalchemy import Connection, FromClause, Subquery, func, select, true, union_all
 
-from sqla_queue.operations.planner import FRESH_PLANS, steered
-from sqla_queue.operations.reading.depths import EXACT_UP_TO, MOST_LANES
-from sqla_queue.operations.reading.sampling import sample_of
+from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, has_status
+from sqla_queue.db.plans import FRESH_PLANS, steered
+from sqla_queue.jobs import lanes
+from sqla_queue.queries.depths import EXACT_UP_TO, MOST_LANES
+from sqla_queue.queries.sampling import sample_of
 from sqla_queue.schema.columns import JobColumns
-from sqla_queue.sql import lanes
-from sqla_queue.sql.elements import NOW, constant, epoch, has_status
-from sqla_queue.sql.typing import AnySelect
 
 _MOST_PER_STATUS = 50_000
 
@@ -54,7 +53,7 @@ def _jobs(c: JobColumns) -> AnySelect:
 
 def _indexed(c: JobColumns, tasks: Sequence[str]) -> Subquery:
     """The jobs that indexes lead to: the oldest in the tasks' lanes, and some running and dead."""
-    heads = select(lanes.heads(c, c.task)).limit(constant(MOST_LANES)).subquery("heads")
+    heads = select(lanes.lane_heads(c, c.task)).limit(constant(MOST_LANES)).subquery("heads")
     theirs = select(heads).where(heads.c.task.in_(tasks)).cte("lanes")
     share = select(constant(_MOST_PER_STATUS) // func.greatest(func.count(), constant(1)))
     front = (

@@ -31,15 +31,14 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec.arguments import Snapshot
+from sqla_queue.db.arrays import unnest
+from sqla_queue.db.expressions import AnySelect, constant, json_text, one_of
+from sqla_queue.db.registry import Kind
 from sqla_queue.events.groups import Group
-from sqla_queue.operations.announce import announcement_of
-from sqla_queue.operations.buffer import Connect
+from sqla_queue.jobs.buffer import Connect
+from sqla_queue.jobs.multirow import chunks, shared_parameters, shared_value
+from sqla_queue.jobs.notify import announcement_of
 from sqla_queue.schema.columns import JobColumns, per_model
-from sqla_queue.sql.arrays import unnest
-from sqla_queue.sql.elements import constant, json_text, one_of
-from sqla_queue.sql.multirow import chunks, shared_parameters, shared_value
-from sqla_queue.sql.registry import Kind
-from sqla_queue.sql.typing import AnySelect
 
 
 @dataclass(frozen=True)

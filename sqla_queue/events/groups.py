@@ -8,15 +8,15 @@ import msgspec
 from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
-from sqla_queue.connections.link import Link
+from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.db import registry
+from sqla_queue.db.registry import Kind
+from sqla_queue.db.sessions import connection_for
 from sqla_queue.durations import LONGEST
 from sqla_queue.errors import ArgumentError
 from sqla_queue.events.backlogs import backlogs
-from sqla_queue.operations import manage
-from sqla_queue.operations.sessions import connection_for
+from sqla_queue.jobs import cancel, discard
 from sqla_queue.schema.columns import JobColumns
-from sqla_queue.sql import registry
-from sqla_queue.sql.registry import Kind
 
 logger = logging.getLogger("sqla_queue.events")
 
@@ -57,7 +57,7 @@ def task_name(topic: str, group: str) -> str:
     return f"{topic}:{group}"
 
 
-def register(c: JobColumns, groups: Sequence[Group], link: Link) -> float:
+def register(c: JobColumns, groups: Sequence[Group], link: ServiceConnection) -> float:
     """Record the worker's groups, so that publishers without their code deliver to them too.
 
     Registering again would bring back a group that was removed meanwhile. So this runs only when
@@ -119,7 +119,7 @@ def remove_group(
     _forget(connection, c, Kind.GROUP, [task])
     connection.execute(registry.put(c, Kind.REMOVED_GROUP), marker)
     ours = [c.task == task]
-    return manage.cancel(session, c, ours) + manage.discard(session, c, ours)
+    return cancel.cancel(session, c, ours) + discard.discard(session, c, ours)
 
 
 def _entries(connection: Connection, c: JobColumns, kind: Kind) -> dict[str, Group]:

@@ -18,7 +18,7 @@ from sqla_queue.connections.notifications import Notification
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, QueueError
 from sqla_queue.events.hub import Hub, Mailbox
-from sqla_queue.operations.publish import channel_name
+from sqla_queue.publish import channel_name
 
 DEFAULT_BUFFER_SIZE = 32 * 1024 * 1024
 

@@ -13,17 +13,18 @@ from sqlalchemy import BigInteger, select
 from sqla_queue import options as check
 from sqla_queue.codec.failures import Failure
 from sqla_queue.connections.retrying import brief
+from sqla_queue.db.arrays import unnest
+from sqla_queue.db.expressions import AnySelect
+from sqla_queue.db.keys import looks_up
+from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import DefinitionError
 from sqla_queue.events.broker import Broker, Message
 from sqla_queue.handling.handler import ITEM, BatchHandler, Handler
-from sqla_queue.handling.job import KEY_HEADER, ClaimedJob
+from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.transaction import JobTransaction
-from sqla_queue.operations.outcomes import Setback
-from sqla_queue.operations.sessions import connection_for
+from sqla_queue.jobs.headers import KEY_HEADER
+from sqla_queue.jobs.retry import Requeue
 from sqla_queue.schema.columns import JobColumns, per_model
-from sqla_queue.sql.arrays import unnest
-from sqla_queue.sql.keys import looks_up
-from sqla_queue.sql.typing import AnySelect
 
 logger = logging.getLogger("sqla_queue.events")
 
@@ -71,7 +72,7 @@ class Relay:
         # Slots are not held meanwhile, so the worker's other tasks carry on.
         wait = max(0.0, self._resume_at - time.monotonic()) + random.uniform(0, _FIRST_PAUSE)
         for job, _ in parcels:
-            job.setback = Setback(wait, self._outage, free=True)
+            job.setback = Requeue(wait, self._outage, free=True)
 
     def _note_outage(self, error: Exception) -> None:
         with self._lock:
@@ -86,7 +87,7 @@ class Relay:
         for (job, _), refusal in zip(parcels, refusals, strict=True):
             if refusal is not None:
                 failures.append(_failure(refusal))
-                job.setback = Setback(_AFTER_REFUSAL, failures[-1], free=True)
+                job.setback = Requeue(_AFTER_REFUSAL, failures[-1], free=True)
         if failures:
             logger.warning("Messages to send again: %d (%s)", len(failures), failures[0].message)
 

@@ -18,14 +18,13 @@ from sqla_queue.events.groups import Group
 from sqla_queue.events.relay import DEFAULT_SIZE, Relay, TopicRelay
 from sqla_queue.events.subscribers import BatchSubscriber, Subscriber, event_parameter
 from sqla_queue.handling.handler import ITEM, Handler, HandlerOptions
-from sqla_queue.handling.job import KEY_HEADER
-from sqla_queue.handling.limit import Limit
-from sqla_queue.hooks import EnqueueHook, headers_for
-from sqla_queue.operations import buffer
-from sqla_queue.operations.publish import E, Publishable, TopicOptions
-from sqla_queue.operations.templates import build_template
+from sqla_queue.jobs import buffer
+from sqla_queue.jobs.headers import KEY_HEADER, EnqueueHook, headers_for
+from sqla_queue.jobs.labels import Labelling
+from sqla_queue.jobs.limits import Limit
+from sqla_queue.jobs.options import build_template
+from sqla_queue.publish import E, Publishable, TopicOptions
 from sqla_queue.schema.columns import DEFAULT_QUEUE
-from sqla_queue.sql.labels import Labelling
 from sqla_queue.task import Enqueueable
 from sqla_queue.worker.definition import QueueDefinition
 

@@ -4,9 +4,8 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
-from sqla_queue.handling.job import KEY_HEADER, TICK_HEADER, ClaimedJob
-
-TRACE_HEADERS = ("traceparent", "tracestate")
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.jobs.headers import KEY_HEADER, TICK_HEADER
 
 
 def by_tenant(jobs: Sequence[ClaimedJob], trace_headers: Collection[str]) -> list[list[ClaimedJob]]:

@@ -21,7 +21,7 @@ from sqla_queue.handling.listeners import has_listeners
 from sqla_queue.handling.lost_updates import changed_columns
 from sqla_queue.handling.models import Model, is_custom, model_of
 from sqla_queue.handling.row_arguments import RowArgument
-from sqla_queue.operations import buffer
+from sqla_queue.jobs import buffer
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, per_model
 
 Kind = Literal["update", "insert", "delete"]

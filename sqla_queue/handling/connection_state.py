@@ -15,8 +15,8 @@ from typing import Any
 from sqlalchemy.pool import PoolProxiedConnection
 
 from sqla_queue.connections import tracking
-from sqla_queue.operations.planner import KEPT_PLANS
-from sqla_queue.sql.elements import constant
+from sqla_queue.db.expressions import constant
+from sqla_queue.db.plans import KEPT_PLANS
 
 _RESET = "sqla_queue.reset"
 

@@ -8,11 +8,12 @@ import msgspec
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec import jsonb
+from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import ArgumentError
-from sqla_queue.handling.job import TICK_HEADER, ClaimedJob
+from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.transaction import JobTransaction
-from sqla_queue.operations import records
-from sqla_queue.operations.sessions import connection_for
+from sqla_queue.jobs import dependencies
+from sqla_queue.jobs.headers import TICK_HEADER
 from sqla_queue.schema.columns import JobColumns
 from sqla_queue.session import AsyncQueueSession, QueueSession
 
@@ -102,7 +103,7 @@ class JobContext(Generic[S]):
         c = self._transaction.environment.columns
         if not isinstance(c, JobColumns):
             return {}
-        return records.parent_results(connection_for(session, c), c, self.job_id)
+        return dependencies.parent_results(connection_for(session, c), c, self.job_id)
 
 
 class Context(JobContext[QueueSession]):

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from sqlalchemy import exc
 
 from sqla_queue.connections.tracking import expire_pool
+from sqla_queue.db.sqlstate import READ_ONLY_TRANSACTION, is_conflict, sqlstate
 from sqla_queue.errors import QueueError, TransactionError
 from sqla_queue.handling.guard import REFUSAL
-from sqla_queue.operations.sqlstate import READ_ONLY_TRANSACTION, is_conflict, sqlstate
 from sqla_queue.schema.columns import Key
 
 if TYPE_CHECKING:

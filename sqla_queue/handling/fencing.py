@@ -8,9 +8,8 @@ from sqlalchemy.orm import InstanceState
 
 from sqla_queue.errors import LeaseLost
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.operations import outcomes
+from sqla_queue.jobs import fencing, finish
 from sqla_queue.schema.columns import JobColumns, QueueColumns
-from sqla_queue.sql import heartbeat
 from sqla_queue.status import Status
 
 _LOST = "The job was cancelled or lost its lease, so its writes are undone"
@@ -35,8 +34,8 @@ class Claims:
         """
         for job in self._jobs:
             job.has_snapshot = True
-        parameters = outcomes.claim_parameters(self._columns, self._jobs)
-        connection.execute(heartbeat.pin(self._columns), parameters).close()
+        parameters = fencing.claim_parameters(self._columns, self._jobs)
+        connection.execute(fencing.pin(self._columns), parameters).close()
 
     def unpin(self) -> None:
         for job in self._jobs:
@@ -52,9 +51,7 @@ class Claims:
 
     def complete(self, connection: Connection, done: list[ClaimedJob], *, is_steered: bool) -> None:
         results = [job.result for job in done]
-        finished = outcomes.complete(
-            connection, self._columns, done, results, is_steered=is_steered
-        )
+        finished = finish.complete(connection, self._columns, done, results, is_steered=is_steered)
         for job in done:
             if job.key not in finished:
                 self._missing(job)
@@ -69,8 +66,8 @@ class Claims:
             self._deleted_row = state
 
     def _lock(self, connection: Connection) -> set[int]:
-        parameters = outcomes.claim_parameters(self._columns, self._jobs)
-        return set(connection.scalars(heartbeat.lock(self._columns, skip_locked=False), parameters))
+        parameters = fencing.claim_parameters(self._columns, self._jobs)
+        return set(connection.scalars(fencing.lock(self._columns, skip_locked=False), parameters))
 
     def _missing(self, job: ClaimedJob) -> None:
         if isinstance(self._columns, JobColumns):

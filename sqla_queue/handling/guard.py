@@ -9,8 +9,8 @@ from sqlalchemy import Connection, Engine, event
 from sqlalchemy.pool import PoolProxiedConnection
 
 from sqla_queue.connections import drivers, tracking
+from sqla_queue.db.transactions import has_snapshot, is_autocommit
 from sqla_queue.handling.connection_state import ConnectionState
-from sqla_queue.operations.transactions import has_snapshot, is_autocommit
 
 REFUSAL = "A handler cannot commit the connection of ctx.session"
 """Begins the server's error for a COMMIT on the driver's own connection."""

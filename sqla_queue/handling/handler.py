@@ -10,7 +10,6 @@ from typing import Annotated, Any, TypedDict, get_args, get_origin, get_type_hin
 from sqlalchemy.orm import Mapper
 
 from sqla_queue import options as check
-from sqla_queue.backoff import DEFAULT_MAX_ATTEMPTS, Backoff, wait_strategy
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.arguments import ArgumentCodec
 from sqla_queue.codec.references import Locked, Reference, is_locked
@@ -18,8 +17,9 @@ from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.handling.limit import Limit
 from sqla_queue.handling.transaction import JobTransaction
+from sqla_queue.jobs.backoff import DEFAULT_MAX_ATTEMPTS, Backoff, wait_strategy
+from sqla_queue.jobs.limits import Limit
 
 ITEM = "item"
 """The key under which a batch task's payload holds its item."""

@@ -5,12 +5,9 @@ from typing import Any, Self
 
 import msgspec
 
-from sqla_queue.operations.outcomes import Setback
+from sqla_queue.jobs.claim import DESCRIBED_BEFORE_KEY
+from sqla_queue.jobs.retry import Requeue
 from sqla_queue.schema.columns import Key
-from sqla_queue.sql.claim import DESCRIBED_BEFORE_KEY
-
-TICK_HEADER = "cron_tick"
-KEY_HEADER = "event_key"
 
 _KEY_AT = 1 + DESCRIBED_BEFORE_KEY
 
@@ -47,7 +44,7 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
 
     # The outcome. With no setback, the job is done.
     result: str | None = None
-    setback: Setback | None = None
+    setback: Requeue | None = None
     is_stored: bool = False
     """The outcome was committed with the handler's own session."""
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from sqla_queue import internals
 from sqla_queue.codec.references import Reference
+from sqla_queue.db.sqlstate import SERIALIZATION_FAILURE, sqlstate
 from sqla_queue.handling import listeners, shared_loads
 from sqla_queue.handling.hot_rows import HotRows
 from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.models import model_of
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
 from sqla_queue.handling.shared_loads import Wanted
-from sqla_queue.operations.sqlstate import SERIALIZATION_FAILURE, sqlstate
 
 if TYPE_CHECKING:
     from sqla_queue.handling.transaction import JobTransaction

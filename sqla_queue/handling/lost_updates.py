@@ -18,8 +18,8 @@ from sqlalchemy import Connection, Executable
 from sqlalchemy.orm import InstanceState
 from sqlalchemy.orm.attributes import instance_state
 
+from sqla_queue.db import precompiled
 from sqla_queue.handling.models import Model, key_arrays, model_of
-from sqla_queue.operations import precompiled
 from sqla_queue.schema.columns import Key
 
 _IMMUTABLE = (int, str, type(None), Decimal, date, float, UUID, bytes, Enum, time, timedelta)

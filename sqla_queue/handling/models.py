@@ -19,13 +19,12 @@ from sqlalchemy import (
 from sqlalchemy.orm import MANYTOONE, Mapper
 from sqlalchemy.types import NullType, TypeEngine
 
+from sqla_queue.db.arrays import unnest
+from sqla_queue.db.expressions import AnySelect, Condition
+from sqla_queue.db.keys import looks_up
 from sqla_queue.handling.hot_rows import RowName
 from sqla_queue.handling.listeners import has_listeners
 from sqla_queue.schema.columns import Key
-from sqla_queue.sql.arrays import unnest
-from sqla_queue.sql.elements import Condition
-from sqla_queue.sql.keys import looks_up
-from sqla_queue.sql.typing import AnySelect
 
 _LAZY = ("select", True, "dynamic", "write_only", "raise", "raise_on_sql")
 

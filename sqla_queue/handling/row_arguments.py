@@ -10,12 +10,12 @@ from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 from sqlalchemy.orm.attributes import instance_state
 
 from sqla_queue.codec.references import Reference, load_one
+from sqla_queue.db.sessions import as_write
 from sqla_queue.handling import lost_updates
 from sqla_queue.handling.hot_rows import RowName
 from sqla_queue.handling.listeners import has_listeners
 from sqla_queue.handling.lost_updates import Reads, changed_columns, differs
 from sqla_queue.handling.models import Model, key_arrays, model_of
-from sqla_queue.operations.sessions import as_write
 from sqla_queue.schema.columns import Key
 
 

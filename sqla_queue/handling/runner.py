@@ -11,7 +11,6 @@ from typing import Any
 
 from sqlalchemy.util import greenlet_spawn
 
-from sqla_queue.backoff import delay_after
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure
 from sqla_queue.errors import Abort, DefinitionError, Snooze
@@ -26,7 +25,8 @@ from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.shared_loads import Wanted
 from sqla_queue.handling.timeout import Timeout
 from sqla_queue.handling.transaction import JobTransaction
-from sqla_queue.operations.outcomes import HANDED_BACK, Setback
+from sqla_queue.jobs.backoff import delay_after
+from sqla_queue.jobs.retry import HANDED_BACK, Requeue
 
 logger = logging.getLogger("sqla_queue.job")
 
@@ -238,14 +238,14 @@ class Runner:
             return [part for part in (going[:half], going[half:]) if part]
         for job in going:
             if is_blameless:
-                job.setback = Setback(random.uniform(0, 0.5), Failure.of(error), free=True)
+                job.setback = Requeue(random.uniform(0, 0.5), Failure.of(error), free=True)
             else:
                 job.setback = self._setback(job, error)
         return ()
 
-    def _setback(self, job: ClaimedJob, error: BaseException) -> Setback:
+    def _setback(self, job: ClaimedJob, error: BaseException) -> Requeue:
         if isinstance(error, Snooze):
-            return Setback(error.delay.total_seconds(), free=True)
+            return Requeue(error.delay.total_seconds(), free=True)
         is_fatal = isinstance(error, Abort | CommitRefused)
         is_last = is_fatal or job.attempt >= job.max_attempts
         failure = Failure.of(error)
@@ -257,7 +257,7 @@ class Runner:
             extra={"job_id": job.id, "task": job.task, "queue": job.queue, "attempt": job.attempt},
         )
         delay = delay_after(self.handler.backoff, job.attempt, error)
-        return Setback(delay, failure, fatal=is_fatal)
+        return Requeue(delay, failure, fatal=is_fatal)
 
 
 async def _in_task(call: Coroutine[Any, Any, Sequence[Jobs]]) -> Sequence[Jobs]:

@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import Connection, Pool, event, text
 
 from sqla_queue.connections import drivers
-from sqla_queue.connections.link import Link
+from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.errors import TransactionError
 from sqla_queue.handling.environment import Activity, current_job
 from sqla_queue.handling.transaction import JobTransaction
@@ -44,7 +44,7 @@ class SelfBlockWatch:
         if not event.contains(Pool, "checkout", _note_checkout):
             event.listen(Pool, "checkout", _note_checkout)
 
-    def __call__(self, link: Link) -> float:
+    def __call__(self, link: ServiceConnection) -> float:
         waits = [(job, pid) for job in list(self._activity.connected) for pid in _waiting(job)]
         self._looks = {wait: self._looks.get(wait, 0) + 1 for wait in waits}
         if suspects := {wait: looks for wait, looks in self._looks.items() if looks > 1}:

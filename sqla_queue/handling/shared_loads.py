@@ -12,10 +12,10 @@ from sqlalchemy import Connection, Executable
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_state
 
+from sqla_queue.db import precompiled
 from sqla_queue.handling.hot_rows import RowName
 from sqla_queue.handling.models import Model, key_arrays
 from sqla_queue.handling.row_arguments import RowArgument
-from sqla_queue.operations import precompiled
 from sqla_queue.schema.columns import Key
 
 Wanted = tuple[Model, Key]

@@ -26,14 +26,13 @@ from sqlalchemy.types import (
     Uuid,
 )
 
+from sqla_queue.db.precompiled import fetch
 from sqla_queue.handling import lost_updates
 from sqla_queue.handling.changes import Changes, Kind, Write
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.models import ConvertedByJob, Model, key_arrays
-from sqla_queue.operations import buffer, outcomes
-from sqla_queue.operations.precompiled import fetch
+from sqla_queue.jobs import buffer, finish
 from sqla_queue.schema.columns import QueueColumns
-from sqla_queue.sql import finish
 
 _ARRAY_TYPES: dict[type, TypeEngine[Any] | None] = {
     **dict.fromkeys([Integer, BigInteger, SmallInteger, Boolean, Date, DateTime, Numeric, Uuid]),
@@ -84,7 +83,7 @@ def write(
     if enqueued := [entry for changes in all_changes for entry in changes.enqueued]:
         # The session never connects. It notes that this transaction has told the workers.
         buffer.write(Session(), lambda _: connection, enqueued)
-    parameters = outcomes.completion_parameters(c, jobs, [job.result for job in jobs])
+    parameters = finish.completion_parameters(c, jobs, [job.result for job in jobs])
     if fetch(connection, finish.count_done(c), parameters)[0][0] < len(jobs):
         raise Refused
     # Last, since a row that is its own job has to be there for the completion to be fenced.

@@ -11,14 +11,14 @@ from typing import Any
 from sqlalchemy import Engine
 from sqlalchemy.orm import Mapper, Session
 
+from sqla_queue.db.sessions import as_write
+from sqla_queue.db.transactions import has_snapshot
 from sqla_queue.handling.changes import Changes, changes_of
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.listeners import has_listeners
 from sqla_queue.handling.row_arguments import RowArgument
 from sqla_queue.handling.shared_loads import Found, Wanted
 from sqla_queue.handling.waiting import Waiter, wake
-from sqla_queue.operations.sessions import as_write
-from sqla_queue.operations.transactions import has_snapshot
 from sqla_queue.schema.columns import QueueColumns
 
 _ENGINE_EVENTS = (

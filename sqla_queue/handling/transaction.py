@@ -16,6 +16,8 @@ from sqlalchemy.util import greenlet_spawn
 from sqla_queue import internals
 from sqla_queue.codec.references import Reference
 from sqla_queue.connections import tracking
+from sqla_queue.db.sessions import connection_for, engine_for, sync_session
+from sqla_queue.db.sqlstate import SERIALIZATION_FAILURE, sqlstate
 from sqla_queue.errors import TransactionError
 from sqla_queue.handling import fencing, listeners
 from sqla_queue.handling.branches import Branches
@@ -30,9 +32,7 @@ from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
 from sqla_queue.handling.sharing import Commit
 from sqla_queue.handling.timeout import Timeout
-from sqla_queue.operations.announce import has_announced
-from sqla_queue.operations.sessions import connection_for, engine_for, sync_session
-from sqla_queue.operations.sqlstate import SERIALIZATION_FAILURE, sqlstate
+from sqla_queue.jobs.notify import has_announced
 from sqla_queue.schema.mixins import QueueMixin
 
 _MOST_FLUSHES = 100

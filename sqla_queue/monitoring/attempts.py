@@ -10,7 +10,7 @@ from sqla_queue.handling.failures import CommitRefused
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.runner import AroundHook
-from sqla_queue.operations.outcomes import HANDED_BACK
+from sqla_queue.jobs.retry import HANDED_BACK
 from sqla_queue.worker.definition import definition_of
 
 

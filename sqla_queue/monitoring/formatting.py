@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 
 from sqlalchemy.exc import DBAPIError, OperationalError, StatementError
 
+from sqla_queue.db.sqlstate import sqlstate
 from sqla_queue.errors import QueueError
-from sqla_queue.operations.sqlstate import sqlstate
 from sqla_queue.passwords import without_passwords
 
 # Control characters, line separators, marks that reverse the text, and lone surrogates.

@@ -7,13 +7,13 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.db.settings import configure
+from sqla_queue.jobs.pause import ALL_QUEUES
+from sqla_queue.maintenance import server_stats
 from sqla_queue.monitoring.sessions import open_session
 from sqla_queue.monitoring.states import declared_queues
-from sqla_queue.operations import server_stats
-from sqla_queue.operations.reading.depths import LIVE_STATES, QueueDepth
-from sqla_queue.operations.settings import configure
+from sqla_queue.queries.depths import LIVE_STATES, QueueDepth
 from sqla_queue.schema.columns import QueueColumns, columns_of
-from sqla_queue.sql.registry import ALL_QUEUES
 
 RECENT = 300
 """Seconds over which rates are taken."""

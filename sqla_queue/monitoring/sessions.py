@@ -9,8 +9,8 @@ from sqlalchemy.orm import Session
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.connections import engines
+from sqla_queue.db.expressions import NOW
 from sqla_queue.session import QueueSession
-from sqla_queue.sql.elements import NOW
 from sqla_queue.worker.definition import definition_of
 
 _engines: weakref.WeakKeyDictionary[BaseQueue, Engine] = weakref.WeakKeyDictionary()
@@ -40,5 +40,5 @@ def monitoring_engine(queue: BaseQueue) -> Engine:
 
 def _own_engine(engine: Engine) -> Engine:
     if engine.dialect.is_async:
-        engine = engines.twin(engine)
+        engine = engines.counterpart(engine)
     return engines.with_own_pool(engine, keep_listeners=False)

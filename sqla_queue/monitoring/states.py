@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from sqla_queue import JobQueue, JobRecord, ScheduleRecord, Status, WorkerRecord
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.operations.reading.filters import DUE, SCHEDULED
+from sqla_queue.queries.filters import DUE, SCHEDULED
 from sqla_queue.schema.columns import DEFAULT_QUEUE
 
 

@@ -7,10 +7,10 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec import jsonb
+from sqla_queue.db.expressions import one_of
+from sqla_queue.db.sessions import SessionFunction, connection_for
 from sqla_queue.errors import ArgumentError
-from sqla_queue.operations.records import JobRecord, record_of
-from sqla_queue.operations.sessions import SessionFunction, connection_for
-from sqla_queue.sql.elements import one_of
+from sqla_queue.queries.records import JobRecord, record_of
 from sqla_queue.task import Enqueueable, handler_of, template_of
 
 _MOST_SHOWN = 10

@@ -14,19 +14,7 @@ from sqlalchemy.util import await_only
 
 from sqla_queue import options as check
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.durations import Duration
-from sqla_queue.errors import Snooze
-from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.handling.lost_updates import RowChanged
-from sqla_queue.handling.runner import Runner
-from sqla_queue.handling.sessions import session_factory
-from sqla_queue.operations import outcomes, records
-from sqla_queue.operations.admission import admit
-from sqla_queue.operations.records import JobRecord
-from sqla_queue.operations.sessions import SessionFunction, connection_for
-from sqla_queue.schema.columns import JobColumns, columns_of
-from sqla_queue.sql import claim
-from sqla_queue.sql.elements import (
+from sqla_queue.db.expressions import (
     NOW,
     Condition,
     constant,
@@ -37,7 +25,19 @@ from sqla_queue.sql.elements import (
     queue_in,
     update_queue,
 )
-from sqla_queue.sql.ordered import pick_in_order
+from sqla_queue.db.sessions import SessionFunction, connection_for
+from sqla_queue.durations import Duration
+from sqla_queue.errors import Snooze
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.lost_updates import RowChanged
+from sqla_queue.handling.runner import Runner
+from sqla_queue.handling.sessions import session_factory
+from sqla_queue.jobs import claim, outcomes
+from sqla_queue.jobs.claim import pick_in_order
+from sqla_queue.jobs.signals import release_waiting
+from sqla_queue.queries import records
+from sqla_queue.queries.records import JobRecord
+from sqla_queue.schema.columns import JobColumns, columns_of
 from sqla_queue.worker.definition import definition_of
 
 _LEASE = 3600
@@ -95,7 +95,7 @@ class _Drain:
 
     def run_next(self) -> list[JobRecord]:
         c, connection = self.columns, self.connection
-        while isinstance(c, JobColumns) and admit(connection, c):
+        while isinstance(c, JobColumns) and release_waiting(connection, c):
             pass
         if not (jobs := self._claim(self._is_ours, 1)):
             return []

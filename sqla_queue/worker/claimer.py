@@ -8,17 +8,17 @@ from itertools import chain
 from operator import attrgetter
 from types import MappingProxyType
 
+from sqla_queue.db.plans import CLAIM_PLANS
 from sqla_queue.handling.batches import by_tenant
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.runner import Runner
-from sqla_queue.operations.outcomes import HANDED_BACK
-from sqla_queue.operations.planner import CLAIM_PLANS
+from sqla_queue.jobs.retry import HANDED_BACK
 from sqla_queue.worker.committer import Committer
 from sqla_queue.worker.completer import Completer
+from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor, load_ahead
-from sqla_queue.worker.feed import Feed
-from sqla_queue.worker.quarantine import Quarantine, is_on_trial
+from sqla_queue.worker.isolation import Isolation, must_run_alone
 from sqla_queue.worker.service import Service, logger
 from sqla_queue.worker.settings import WorkerSettings
 
@@ -43,10 +43,10 @@ class Claimer(Service):
         self._settings = settings
         self.completer = Completer(self.links, self._batch_written)
         self.feeds = [
-            Feed(each, settings, self.links[each.binds.engine], self.completer)
+            Consumer(each, settings, self.links[each.binds.engine], self.completer)
             for each in definitions
         ]
-        self.runners: dict[Feed, dict[str, Runner]] = {}
+        self.runners: dict[Consumer, dict[str, Runner]] = {}
         self.threads = ThreadExecutor(settings.concurrency, self.run_ended)
         self.tasks: LoopExecutor | None = None
         self.committers: list[Committer] = []
@@ -54,7 +54,7 @@ class Claimer(Service):
         self._turn_order = deque(self.feeds)
         self._running: set[Run] = set()
         self._ended: deque[Run] = deque()
-        self._quarantine = Quarantine()
+        self._quarantine = Isolation()
         self._idle_since: float | None = None
         self._hand_back_at = math.inf
         self._has_just_dispatched = self._has_waited = False
@@ -74,7 +74,7 @@ class Claimer(Service):
         self._ended.append(run)
         self.wake()
 
-    def hint(self, feed: Feed) -> None:
+    def hint(self, feed: Consumer) -> None:
         feed.hint()
         self.wake()
 
@@ -150,7 +150,7 @@ class Claimer(Service):
                 self.jobs_ended += len(jobs)
                 feed.ended(jobs)
 
-    def _dispatch(self, feed: Feed, jobs: list[ClaimedJob]) -> None:
+    def _dispatch(self, feed: Consumer, jobs: list[ClaimedJob]) -> None:
         self._idle_since, self._has_just_dispatched = None, True
         runners = self.runners[feed]
         size = runners[jobs[0].task].handler.batch_size
@@ -207,6 +207,6 @@ class Claimer(Service):
 
 
 def _batches(jobs: list[ClaimedJob], size: int) -> list[list[ClaimedJob]]:
-    together = [job for job in jobs if not is_on_trial(job)]
+    together = [job for job in jobs if not must_run_alone(job)]
     batches = [together[start : start + size] for start in range(0, len(together), size)]
-    return batches + [[job] for job in jobs if is_on_trial(job)]
+    return batches + [[job] for job in jobs if must_run_alone(job)]

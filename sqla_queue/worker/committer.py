@@ -12,9 +12,9 @@ from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.retrying import is_transient
+from sqla_queue.db.sqlstate import is_about_locks, sqlstate
 from sqla_queue.handling import shared_loads, shared_writes
 from sqla_queue.handling.sharing import Commit, Load, Sharing, answer
-from sqla_queue.operations.sqlstate import is_about_locks, sqlstate
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.service import Service, logger
 

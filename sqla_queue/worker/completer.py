@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection
 
 from sqlalchemy import Engine
 
-from sqla_queue.connections.link import Link
+from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.worker.service import Service
 
-Errand = Callable[[Link], None]
+Errand = Callable[[ServiceConnection], None]
 
 
 class Completer(Service):

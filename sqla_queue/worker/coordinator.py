@@ -6,18 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from sqla_queue.connections.link import Link
 from sqla_queue.connections.retrying import brief, is_transient, reconnecting
+from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.connections.stalls import StallWatch
 from sqla_queue.connections.tracking import application_name
+from sqla_queue.db import backends
+from sqla_queue.db.schema_check import verify_schema
 from sqla_queue.handling.environment import Activity
 from sqla_queue.handling.self_blocking import SelfBlockWatch
-from sqla_queue.operations import backends, presence, progress, rate_windows
-from sqla_queue.operations.verify import verify_schema
+from sqla_queue.jobs import limits, presence, progress
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.claimer import Claimer
-from sqla_queue.worker.definition import Chore
-from sqla_queue.worker.feed import Feed
+from sqla_queue.worker.consumer import Consumer
+from sqla_queue.worker.definition import PeriodicCall
 from sqla_queue.worker.reclaimer import Reclaimer
 from sqla_queue.worker.service import Service, logger
 from sqla_queue.worker.settings import WorkerSettings
@@ -30,8 +31,8 @@ _BURST_PATIENCE = 10.0
 
 @dataclass
 class _Scheduled:
-    chore: Chore
-    link: Link
+    chore: PeriodicCall
+    link: ServiceConnection
     due_at: float = 0.0
 
 
@@ -101,19 +102,20 @@ class Coordinator(Service):
         except Exception as error:
             logger.warning("Could not sign off from the registry: %s", brief(error))
 
-    def _chores_of(self, feed: Feed) -> list[Chore]:
+    def _chores_of(self, feed: Consumer) -> list[PeriodicCall]:
         return [
             partial(self._show_presence, feed),
             Reclaimer(feed.columns, self._settings.lease, partial(self._claimer.hint, feed)),
             partial(_end_abandoned_transactions, feed.columns),
             partial(_tidy, feed.columns),
             *feed.definition.chores,
+            *feed.definition.crons.values(),
         ]
 
-    def _link(self, feed: Feed) -> Link:
+    def _link(self, feed: Consumer) -> ServiceConnection:
         return self.links[feed.definition.binds.engine]
 
-    def _show_presence(self, feed: Feed, link: Link) -> float:
+    def _show_presence(self, feed: Consumer, link: ServiceConnection) -> float:
         settings, claimer = self._settings, self._claimer
         report = presence.Report(
             queues=list(settings.queues),
@@ -135,18 +137,18 @@ class Coordinator(Service):
         return min(presence.REPORT_EVERY, settings.lease / 3)
 
 
-def _end_abandoned_transactions(c: QueueColumns, link: Link) -> float:
+def _end_abandoned_transactions(c: QueueColumns, link: ServiceConnection) -> float:
     with link.statement() as connection:
         if ended := presence.end_abandoned_transactions(connection, c):
             logger.warning("Ended transactions that a silent worker had left open: %d", ended)
     return 2.0
 
 
-def _tidy(c: QueueColumns, link: Link) -> float:
+def _tidy(c: QueueColumns, link: ServiceConnection) -> float:
     with link.statement() as connection:
         presence.forget_dead(connection, c)
         progress.forget_finished(connection, c)
-        rate_windows.forget_expired(connection, c)
+        limits.forget_expired(connection, c)
         for name in _LISTENERS:
             backends.end_deaf_listeners(connection, name, _DEAF_AFTER)
     return 60.0

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sqla_queue.binds import Binds
-from sqla_queue.connections.link import Link
-from sqla_queue.handling.batches import TRACE_HEADERS
+from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.handling.environment import Environment
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.runner import AroundHook
+from sqla_queue.jobs.headers import TRACE_HEADERS
+from sqla_queue.jobs.labels import Labelling
+from sqla_queue.schedules import Cron
 from sqla_queue.schema.columns import QueueColumns
-from sqla_queue.sql.labels import Labelling
 
-Chore = Callable[[Link], float]
+PeriodicCall = Callable[[ServiceConnection], float]
 """Quick work that a worker does before its first claim and then from time to time.
 
 It returns the seconds until it is due again.
@@ -28,7 +29,8 @@ class QueueDefinition:
     aging: float | None = None
     handlers: dict[str, Handler] = field(default_factory=dict)
     around: list[AroundHook] = field(default_factory=list)
-    chores: list[Chore] = field(default_factory=list)
+    chores: list[PeriodicCall] = field(default_factory=list)
+    crons: dict[str, Cron] = field(default_factory=dict)
     commits: bool = False
     scoped: bool = False
     trace_headers: set[str] = field(default_factory=lambda: set(TRACE_HEADERS))

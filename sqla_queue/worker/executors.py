@@ -17,13 +17,13 @@ from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.runner import Runner, logger
 from sqla_queue.handling.sharing import Load
 from sqla_queue.handling.transaction import JobTransaction
-from sqla_queue.worker.feed import Feed
+from sqla_queue.worker.consumer import Consumer
 
 
 class Run(msgspec.Struct, eq=False, gc=False):
     """What fills one slot: a job, or a batch of them."""
 
-    feed: Feed
+    feed: Consumer
     runner: Runner
     jobs: Sequence[ClaimedJob]
     declined: JobTransaction | None = None

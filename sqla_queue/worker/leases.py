@@ -3,9 +3,9 @@
 import time
 
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.operations import outcomes, progress
+from sqla_queue.jobs import leases, progress
 from sqla_queue.worker.claimer import Claimer
-from sqla_queue.worker.feed import Feed
+from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.service import Service
 
 _PROGRESS_EVERY = 0.25
@@ -21,7 +21,7 @@ class Leases(Service):
         self._claimer = claimer
         self._lease = lease
         self._renew_at = 0.0
-        self._locked: dict[Feed, set[ClaimedJob]] = {}
+        self._locked: dict[Consumer, set[ClaimedJob]] = {}
 
     def renew_now(self) -> None:
         """A renewal also finds out which jobs were asked to cancel."""
@@ -41,7 +41,7 @@ class Leases(Service):
         longest = LOCKED_ROWS_EVERY if self._locked else _PROGRESS_EVERY
         return min(longest, self._lease / 12, self._renew_at - time.monotonic())
 
-    def _renew(self, feed: Feed, *, everything: bool) -> None:
+    def _renew(self, feed: Consumer, *, everything: bool) -> None:
         locked = self._locked.pop(feed, ())
         jobs = [job for job in list(feed.held) if everything or job.progress or job in locked]
         by_snapshot: dict[bool, list[ClaimedJob]] = {}
@@ -50,10 +50,10 @@ class Leases(Service):
         for has_snapshot, alike in by_snapshot.items():
             self._renew_alike(feed, alike, has_snapshot)
 
-    def _renew_alike(self, feed: Feed, jobs: list[ClaimedJob], has_snapshot: bool) -> None:
+    def _renew_alike(self, feed: Consumer, jobs: list[ClaimedJob], has_snapshot: bool) -> None:
         c, reported = feed.columns, [job.progress for job in jobs]
         with self.links[feed.definition.binds.engine].statement() as connection:
-            holding = outcomes.renew(
+            holding = leases.renew(
                 connection, c, jobs, self._lease, reported, spares_snapshots=has_snapshot
             )
             passed_over = {jobs[index] for index, each in holding.items() if not each.is_renewed}

@@ -6,14 +6,13 @@ from collections import Counter
 
 from sqlalchemy import Connection
 
+from sqla_queue.db.locks import try_lock
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.handling.limit import per_seconds
-from sqla_queue.operations import rate_windows
-from sqla_queue.operations.locks import try_lock
-from sqla_queue.operations.rate_windows import RateWindow
+from sqla_queue.jobs import limits
+from sqla_queue.jobs.limits import RateWindow, per_seconds
 from sqla_queue.schema.columns import QueueColumns
-from sqla_queue.sql.work import WorkStatements
-from sqla_queue.worker.lanes import Lane
+from sqla_queue.worker.fairness import Lane
+from sqla_queue.worker.statements import WorkStatements
 
 _REST_WHEN_FULL = 0.1
 _REST_WHEN_LOCKED = 0.005
@@ -86,7 +85,7 @@ class Limits:
                 window.record(jobs, window.now + time.monotonic() - self._counted_at)
                 used[_name(_bucket(lane))] = window
         if used:
-            rate_windows.write_windows(connection, self._columns, used)
+            limits.write_windows(connection, self._columns, used)
 
     def _count_running(self, connection: Connection, lanes: list[Lane]) -> Counter[_Bucket]:
         if not any(lane.handler.limit and lane.handler.limit.running for lane in lanes):
@@ -102,9 +101,7 @@ class Limits:
         }
         if rates:
             self._counted_at = time.monotonic()
-            now, starts = rate_windows.read_starts(
-                connection, self._columns, list(map(_name, rates))
-            )
+            now, starts = limits.read_starts(connection, self._columns, list(map(_name, rates)))
             for bucket, (rate, per) in rates.items():
                 self._windows[bucket] = RateWindow(rate, per, now, starts[_name(bucket)])
 

@@ -9,9 +9,9 @@ from sqla_queue.connections.notifications import (
     ListeningConnection,
     Notification,
 )
-from sqla_queue.sql.hints import CANCELLED, channel
+from sqla_queue.jobs.notify import CANCELLED, channel
 from sqla_queue.worker.claimer import Claimer
-from sqla_queue.worker.feed import Feed
+from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.leases import Leases
 from sqla_queue.worker.service import Service, logger
 
@@ -25,7 +25,7 @@ class Listener(Service):
     link_settings = LISTENING_SETTINGS
 
     def __init__(
-        self, engine: Engine, consumers: Sequence[Feed], claimer: Claimer, leases: Leases
+        self, engine: Engine, consumers: Sequence[Consumer], claimer: Claimer, leases: Leases
     ) -> None:
         super().__init__([engine])
         self._connection = ListeningConnection(self.links[engine], ping_every=_PING_EVERY)

@@ -4,12 +4,12 @@ import math
 import time
 from collections.abc import Callable
 
-from sqla_queue.connections.link import Link
 from sqla_queue.connections.retrying import LONGEST_PAUSE
-from sqla_queue.operations import outcomes
-from sqla_queue.operations.announce import announce_on
+from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.jobs import leases
+from sqla_queue.jobs.leases import has_expired
+from sqla_queue.jobs.notify import announce_on
 from sqla_queue.schema.columns import QueueColumns
-from sqla_queue.sql.requeue import has_expired
 from sqla_queue.worker.leases import LOCKED_ROWS_EVERY
 from sqla_queue.worker.service import logger
 
@@ -27,7 +27,7 @@ class Reclaimer:
         self._look_again_by = math.inf
         self._has_seen_expired = False
 
-    def __call__(self, link: Link) -> float:
+    def __call__(self, link: ServiceConnection) -> float:
         follows_outage = time.monotonic() > self._look_again_by
         self._look_again_by = -math.inf  # which stands if this look fails
         if follows_outage:  # live workers first get the time to reconnect and renew their leases
@@ -38,10 +38,10 @@ class Reclaimer:
         self._look_again_by = time.monotonic() + _OUTAGE
         return pause
 
-    def _look(self, link: Link) -> float:
+    def _look(self, link: ServiceConnection) -> float:
         c, reclaimed = self._columns, 0
         with link.transaction() as connection:
-            if self._has_seen_expired and (reclaimed := len(outcomes.reclaim(connection, c))):
+            if self._has_seen_expired and (reclaimed := len(leases.reclaim(connection, c))):
                 announce_on(connection, c)
             has_more = bool(connection.scalar(has_expired(c)))
         if reclaimed:

@@ -11,8 +11,12 @@ from types import MappingProxyType
 
 from sqlalchemy import Engine
 
-from sqla_queue.connections.link import PATIENCE, Link, run_blocking
 from sqla_queue.connections.retrying import brief, reconnecting
+from sqla_queue.connections.service_connection import (
+    STATEMENT_TIMEOUT,
+    ServiceConnection,
+    run_blocking,
+)
 from sqla_queue.errors import QueueError
 
 logger = logging.getLogger("sqla_queue.worker")
@@ -25,13 +29,15 @@ class Service:
     """
 
     name = "service"
-    patience = PATIENCE
+    patience = STATEMENT_TIMEOUT
     """Seconds that each of its statements gets."""
     link_settings: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, engines: Collection[Engine]) -> None:
         self.links = {
-            engine: Link(engine, self.name, patience=self.patience, settings=self.link_settings)
+            engine: ServiceConnection(
+                engine, self.name, patience=self.patience, settings=self.link_settings
+            )
             for engine in set(engines)
         }
         self.ended: Future[None] = Future()

@@ -10,7 +10,7 @@ from sqlalchemy import URL, exc, make_url
 from sqla_queue import options as check
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
-from sqla_queue.identity import process_name
+from sqla_queue.jobs.claim import process_name
 
 DEFAULT_CONCURRENCY = 10
 DEFAULT_LEASE = 30

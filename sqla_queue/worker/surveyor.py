@@ -6,18 +6,18 @@ from typing import Any
 from sqlalchemy import Update
 from sqlalchemy.exc import DBAPIError
 
-from sqla_queue.connections.link import Link
-from sqla_queue.operations.admission import admit
-from sqla_queue.operations.announce import announce_on
-from sqla_queue.operations.precompiled import fetch
-from sqla_queue.operations.sqlstate import is_about_locks
+from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.db.keys import key_parameters
+from sqla_queue.db.precompiled import fetch
+from sqla_queue.db.sqlstate import is_about_locks
+from sqla_queue.jobs.notify import announce_on
+from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
-from sqla_queue.sql.keys import key_parameters
-from sqla_queue.sql.work import RELABEL_BATCH, Surveyed, WorkStatements
 from sqla_queue.worker.definition import QueueDefinition
-from sqla_queue.worker.lanes import Lane, Lanes
+from sqla_queue.worker.fairness import Lane, Lanes
 from sqla_queue.worker.limits import Limits
 from sqla_queue.worker.pacing import FIRST_POLL, Pacing
+from sqla_queue.worker.statements import RELABEL_BATCH, Surveyed, WorkStatements
 
 _LOCKED_ADMISSION_PAUSE = 1.0
 _LONGEST_PASSED_OVER = 2.0
@@ -25,7 +25,11 @@ _LONGEST_PASSED_OVER = 2.0
 
 class Surveyor:
     def __init__(
-        self, definition: QueueDefinition, statements: WorkStatements, limits: Limits, link: Link
+        self,
+        definition: QueueDefinition,
+        statements: WorkStatements,
+        limits: Limits,
+        link: ServiceConnection,
     ) -> None:
         self._definition = definition
         self._statements = statements
@@ -90,7 +94,7 @@ class Surveyor:
             return False
         try:
             with self._link.transaction() as connection:
-                if has_admitted := admit(connection, c):
+                if has_admitted := release_waiting(connection, c):
                     announce_on(connection, c)
         except DBAPIError as error:
             if not is_about_locks(error):

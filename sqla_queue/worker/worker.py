@@ -16,22 +16,22 @@ from sqlalchemy import Engine, create_engine
 
 from sqla_queue.connections import tracking
 from sqla_queue.connections.retrying import brief, is_transient
+from sqla_queue.db.sessions import engine_for, sync_session
 from sqla_queue.errors import DefinitionError
 from sqla_queue.handling.environment import Activity
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.runner import AroundHook, Runner
 from sqla_queue.handling.sessions import HandlerSessions
-from sqla_queue.operations.sessions import engine_for, sync_session
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.committer import Committer
+from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.coordinator import Coordinator
 from sqla_queue.worker.definition import Workable, definition_of
 from sqla_queue.worker.executors import LoopExecutor, own_event_loop
-from sqla_queue.worker.feed import Feed
 from sqla_queue.worker.health import Health, Vitals
 from sqla_queue.worker.leases import Leases
 from sqla_queue.worker.listener import Listener
-from sqla_queue.worker.maintenance.service import Maintenance
+from sqla_queue.worker.maintenance import Maintenance
 from sqla_queue.worker.service import Service, logger
 from sqla_queue.worker.settings import WorkerOptions, WorkerSettings
 from sqla_queue.worker.signals import stopping_on_signals
@@ -196,13 +196,13 @@ class Worker:
         self.stop(now=is_repeated)
 
     def _listeners(self) -> list[Listener]:
-        feeds_of: dict[Engine, list[Feed]] = {}
+        feeds_of: dict[Engine, list[Consumer]] = {}
         direct = create_engine(url) if (url := self._settings.listen_url) else None
         for feed in self._claimer.feeds:
             feeds_of.setdefault(direct or feed.definition.binds.engine, []).append(feed)
         return [Listener(*each, self._claimer, self._leases) for each in feeds_of.items()]
 
-    def _hooks(self, feed: Feed, handler: Handler) -> list[AroundHook]:
+    def _hooks(self, feed: Consumer, handler: Handler) -> list[AroundHook]:
         """The worker's own hooks. Most handlers get none, which keeps them on the fast path."""
         return [self._vitals.timing] if handler.timeout else []
 

@@ -9,15 +9,14 @@ from functools import partial
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from sqla_queue.backoff import DEFAULT_BACKOFF, delay_after
 from sqla_queue.codec.failures import Failure
-from sqla_queue.connections.link import Link
+from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.db.sqlstate import is_about_data, is_about_locks
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.operations import outcomes
-from sqla_queue.operations.outcomes import Setback
-from sqla_queue.operations.sqlstate import is_about_data, is_about_locks
+from sqla_queue.jobs import fencing, outcomes
+from sqla_queue.jobs.backoff import DEFAULT_BACKOFF, delay_after
+from sqla_queue.jobs.retry import Requeue
 from sqla_queue.schema.columns import QueueColumns
-from sqla_queue.sql import heartbeat
 from sqla_queue.worker.completer import Errand
 
 logger = logging.getLogger("sqla_queue.worker")
@@ -30,7 +29,7 @@ class OutcomeWriter:
     """Keeps each outcome until it is written. Writing one twice is harmless: it is fenced."""
 
     def __init__(
-        self, c: QueueColumns, link: Link, forget: Callable[[list[ClaimedJob]], None]
+        self, c: QueueColumns, link: ServiceConnection, forget: Callable[[list[ClaimedJob]], None]
     ) -> None:
         self._columns = c
         self._link = link
@@ -85,7 +84,7 @@ class OutcomeWriter:
         if len(self.done) >= _WORTH_A_COMMIT and offer(partial(self._write_beside, self.done)):
             self.done = []
 
-    def _write_beside(self, jobs: list[ClaimedJob], link: Link) -> None:
+    def _write_beside(self, jobs: list[ClaimedJob], link: ServiceConnection) -> None:
         """Runs in the completer's thread. All trouble goes back to the claimer's."""
         try:
             with link.statement() as connection:
@@ -128,9 +127,9 @@ class OutcomeWriter:
         c = self._columns
         try:
             with self._link.transaction() as connection:
-                parameters = outcomes.claim_parameters(c, jobs)
-                ours = set(connection.scalars(heartbeat.lock(c, skip_locked=True), parameters))
-                holding = set(connection.scalars(heartbeat.holding(c), parameters))
+                parameters = fencing.claim_parameters(c, jobs)
+                ours = set(connection.scalars(fencing.lock(c, skip_locked=True), parameters))
+                holding = set(connection.scalars(fencing.holding(c), parameters))
                 self._write(connection, [jobs[position - 1] for position in ours])
         except DBAPIError as error:
             if is_about_locks(error):
@@ -151,5 +150,5 @@ class OutcomeWriter:
         if job.setback:  # left to its lease
             self._forget([job])
             return []
-        job.setback = Setback(delay_after(DEFAULT_BACKOFF, job.attempt, error), Failure.of(error))
+        job.setback = Requeue(delay_after(DEFAULT_BACKOFF, job.attempt, error), Failure.of(error))
         return [job]

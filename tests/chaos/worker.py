@@ -7,9 +7,10 @@ from sqlalchemy import func, literal_column
 
 from sqla_queue import Status
 from sqla_queue.cli import main
-from sqla_queue.handling import fencing, lost_updates
-from sqla_queue.operations import outcomes
-from sqla_queue.sql import finish, keys
+from sqla_queue.db import keys
+from sqla_queue.handling import lost_updates
+from sqla_queue.handling.fencing import Claims
+from sqla_queue.jobs import fencing, finish
 from tests.chaos import app, workload
 
 
@@ -22,20 +23,20 @@ def replace(function, stand_in):
 
 def take_out_fencing():
     """Make this a worker that takes a job for its own for as long as it runs it."""
-    complete = outcomes.complete
+    complete = finish.complete
 
     def complete_regardless(connection, c, claims, *arguments, **options):
         complete(connection, c, claims, *arguments, **options)
-        return {claim.key: outcomes.Completion(Status.DONE, None) for claim in claims}
+        return {claim.key: finish.Completion(Status.DONE, None) for claim in claims}
 
     @cache
     def count_all_done(c):
-        return finish.complete(c).select(func.count() + literal_column("1000000"))
+        return finish.completing(c).select(func.count() + literal_column("1000000"))
 
-    replace(keys.fenced, keys.same_row)
+    replace(fencing.fenced, keys.same_row)
     replace(complete, complete_regardless)
     replace(finish.count_done, count_all_done)
-    fencing.Claims.hold = lambda *_: None
+    Claims.hold = lambda *_: None
 
 
 def take_out_checking():

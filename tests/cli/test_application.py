@@ -12,8 +12,8 @@ from sqla_queue import ArgumentError
 from sqla_queue.cli import main
 from sqla_queue.cli.application import load_queues, split_off_queue
 from sqla_queue.monitoring.formatting import format_duration
-from sqla_queue.operations.reading.parsing import duration_from_text
 from sqla_queue.passwords import without_passwords
+from sqla_queue.queries.parsing import duration_from_text
 
 SOURCE = """
 from sqlalchemy import create_engine

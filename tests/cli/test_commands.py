@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from sqla_queue import Abort
 from sqla_queue.cli.commands import changes
-from sqla_queue.operations.reading import listing
+from sqla_queue.queries import listing
 from tests.support.app import Email, Order
 from tests.support.presence import report_problem
 from tests.support.waiting import wait_until

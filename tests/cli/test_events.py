@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import pytest
 
 from sqla_queue.events import backlogs
-from sqla_queue.operations.reading import sampling
+from sqla_queue.queries import sampling
 
 
 @contextmanager

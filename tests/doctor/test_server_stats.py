@@ -1,4 +1,4 @@
-from sqla_queue.operations import server_stats
+from sqla_queue.maintenance import server_stats
 from sqla_queue.schema import columns_of
 from tests.support.roles import as_plain_role
 from tests.support.waiting import wait_until

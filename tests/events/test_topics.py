@@ -111,7 +111,7 @@ def test_a_publisher_needs_no_subscribers_code_and_a_group_that_is_down_catches_
 def test_a_large_table_is_sampled_without_losing_sight_of_a_small_group(app, paid, monkeypatch):
     monkeypatch.setattr("sqla_queue.events.backlogs.EXACT_UP_TO", 1_000)
     monkeypatch.setattr("sqla_queue.events.backlogs._MOST_PER_STATUS", 100)
-    monkeypatch.setattr("sqla_queue.operations.reading.sampling.SAMPLED_BLOCKS", 20)
+    monkeypatch.setattr("sqla_queue.queries.sampling.SAMPLED_BLOCKS", 20)
     refunded = app.jobs.topic("order.refunded", OrderPaid)
     subscribe(paid, "large")
     subscribe(refunded, "small")

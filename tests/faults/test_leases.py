@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import create_engine, text
 
 from sqla_queue import AsyncContext, Context, JobQueue
-from sqla_queue.backoff import DEFAULT_BACKOFF, delay_after
+from sqla_queue.jobs.backoff import DEFAULT_BACKOFF, delay_after
 from tests.support.app import Effect, Email, Job
 from tests.support.waiting import wait_until
 

@@ -8,11 +8,11 @@ from sqlalchemy import Integer, bindparam, select, text
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections import tracking
-from sqla_queue.connections.link import Link, run_blocking
 from sqla_queue.connections.retrying import brief, is_transient
-from sqla_queue.operations.precompiled import fetch
-from sqla_queue.operations.sqlstate import is_about_data
-from sqla_queue.sql.elements import constant
+from sqla_queue.connections.service_connection import ServiceConnection, run_blocking
+from sqla_queue.db.expressions import constant
+from sqla_queue.db.precompiled import fetch
+from sqla_queue.db.sqlstate import is_about_data
 from sqla_queue.worker.definition import definition_of
 
 
@@ -22,7 +22,7 @@ def with_link(make_queue, proxy, driver):
         engine = definition_of(make_queue(proxy.url, driver)).binds.engine
 
         def main():
-            with closing(Link(engine, "test", **options)) as link:
+            with closing(ServiceConnection(engine, "test", **options)) as link:
                 use(link)
 
         run_blocking(main, with_async_driver=engine.dialect.is_async)
@@ -82,7 +82,7 @@ def test_deadline_is_for_each_statement_and_not_for_idle_time(with_link):
 
 
 def test_applications_own_connections_get_no_deadline(app):
-    with closing(Link(app.engine, "test")) as link, link.statement() as connection:
+    with closing(ServiceConnection(app.engine, "test")) as link, link.statement() as connection:
         assert f"connect_timeout={tracking.CONNECT_TIMEOUT}" in _dsn(connection)
     app.engine.dispose()
     with app.engine.connect() as connection:

@@ -8,8 +8,8 @@ from sqlalchemy import text
 from sqlalchemy.exc import OperationalError
 
 from sqla_queue import AsyncContext, Context, SchemaError
+from sqla_queue.db import backends
 from sqla_queue.handling.failures import MOST_FREE_RETRIES
-from sqla_queue.operations import backends
 from sqla_queue.testing.postgres import PostgresServer
 from sqla_queue.worker import coordinator, pacing
 from sqla_queue.worker.definition import definition_of

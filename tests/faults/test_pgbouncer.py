@@ -9,7 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from sqla_queue import AsyncQueueSession, JobQueue, QueueSession
 from sqla_queue.connections import tracking
-from sqla_queue.operations import precompiled, transactions
+from sqla_queue.db import precompiled, transactions
 from sqla_queue.testing.postgres import scratch_database
 from sqla_queue.worker import listener, pacing
 from sqla_queue.worker.definition import definition_of

@@ -21,7 +21,7 @@ def ticks_after_visits(app, visits, **schedule):
     """Let a fresh worker's chore look at each of these times."""
     jobs = JobQueue(Job, app.engine)
     jobs.task(name="tick", **schedule)(lambda: None)
-    (cron,) = definition_of(jobs).chores
+    (cron,) = definition_of(jobs).crons.values()
     with app.engine.begin() as connection:
         for now in visits:
             cron.advance_to(connection, now)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sqla_queue import ArgumentError, DefinitionError, JobQueue, Limit
-from sqla_queue.operations.rate_windows import RateWindow
+from sqla_queue.jobs.limits import RateWindow
 from tests.support.app import Job, Order
 from tests.support.waiting import wait_until
 

@@ -227,7 +227,7 @@ async def test_async_session(app, async_app, note):
 
 
 def test_busy_producer_does_not_notify_in_every_transaction(app, note, monkeypatch):
-    monkeypatch.setattr("sqla_queue.operations.announce._PER_SECOND", 0)
+    monkeypatch.setattr("sqla_queue.jobs.notify._PER_SECOND", 0)
     statements = []
     event.listen(app.engine, "before_cursor_execute", lambda *args: statements.append(args[2]))
     for number in range(30):

@@ -1,7 +1,6 @@
 import pytest
 
-from sqla_queue.connections import link
-from sqla_queue.operations.maintenance import bloat as bloat_operations
+from sqla_queue.connections import service_connection
 from tests.support.maintaining import (
     INVALID_INDEXES,
     bloat,
@@ -18,7 +17,7 @@ from tests.support.waiting import wait_until
 @pytest.fixture
 def bloated(app, monkeypatch):
     """Only the claim index, by a lower standard."""
-    monkeypatch.setattr(bloat_operations, "SMALLEST_BLOAT", 2**18)
+    monkeypatch.setattr("sqla_queue.maintenance.bloat.SMALLEST_BLOAT", 2**18)
     app.sql("ALTER TABLE jobs SET (autovacuum_enabled = off, vacuum_truncate = on)")
     churn(app, 8_000)
     outside_transaction(app, "VACUUM ANALYZE jobs")
@@ -50,7 +49,7 @@ def test_full_index_is_left_alone(app, bloated):
 
 
 def test_rebuild_that_a_transaction_foils_is_tidied_up(app, bloated, monkeypatch):
-    monkeypatch.setattr("sqla_queue.worker.maintenance.live_table._SHORT_TRANSACTION", 3600)
+    monkeypatch.setattr("sqla_queue.maintenance.live_table._SHORT_TRANSACTION", 3600)
     with open_transaction(app.engine):
         assert any("rebuild index jobs_claim" in line for line in maintain(app.jobs).put_off)
         assert app.sql(INVALID_INDEXES) == []
@@ -64,9 +63,9 @@ def test_rebuild_that_a_transaction_foils_is_tidied_up(app, bloated, monkeypatch
 
 
 def test_stopping_worker_cancels_its_rebuild_and_leaves_no_invalid_index(app, bloated, monkeypatch):
-    monkeypatch.setattr("sqla_queue.worker.maintenance.live_table._SHORT_TRANSACTION", 3600)
+    monkeypatch.setattr("sqla_queue.maintenance.live_table._SHORT_TRANSACTION", 3600)
     # As behind a pooler, where the statement runs without settings.
-    monkeypatch.setitem(link.SETTINGS, "lock_timeout", "0")
+    monkeypatch.setitem(service_connection.SETTINGS, "lock_timeout", "0")
     with open_transaction(app.engine):
         with app.jobs.worker():
             wait_until(lambda: app.sql(INVALID_INDEXES))
@@ -74,7 +73,7 @@ def test_stopping_worker_cancels_its_rebuild_and_leaves_no_invalid_index(app, bl
 
 
 def test_worker_analyzes_a_table_that_has_outgrown_its_statistics(app, monkeypatch):
-    monkeypatch.setattr("sqla_queue.worker.maintenance.service._ANALYZE_EVERY", 0.05)
+    monkeypatch.setattr("sqla_queue.worker.maintenance._ANALYZE_EVERY", 0.05)
     app.sql("ALTER TABLE jobs SET (autovacuum_enabled = off)")
     app.sql("ANALYZE jobs")
     app.jobs.task(name="quick")(lambda: None)

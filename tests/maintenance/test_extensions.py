@@ -7,8 +7,8 @@ import pytest
 from sqlalchemy import text
 
 from sqla_queue import Context, SchemaError
+from sqla_queue.maintenance.history import hand_over_to_partman
 from sqla_queue.schema import columns_of
-from sqla_queue.worker.maintenance.history import hand_over_to_partman
 from tests.support.app import Effect
 from tests.support.maintaining import (
     a_maintainer,

@@ -8,7 +8,7 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import DeclarativeBase
 
 from sqla_queue import JobMixin, JobQueue
-from sqla_queue.operations.maintenance.retention import Span, gaps
+from sqla_queue.maintenance.retention import Span, gaps
 from tests.support.maintaining import (
     count,
     finished,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sqla_queue.operations.maintenance import stranded
+from sqla_queue.maintenance import stranded
 from sqla_queue.schema import columns_of
 from tests.support.app import Job
 from tests.support.maintaining import maintain

@@ -19,7 +19,7 @@ from sqlalchemy import create_engine, text
 from sqlalchemy.exc import IntegrityError
 
 from sqla_queue import Abort, Context, JobQueue, Snooze
-from sqla_queue.hooks import row_enqueue_hooks
+from sqla_queue.jobs.headers import row_enqueue_hooks
 from sqla_queue.monitoring import logs, prometheus, scrape, tracing
 from sqla_queue.schema import columns_of
 from tests.support.app import Email, Job, Order

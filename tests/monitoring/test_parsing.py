@@ -12,8 +12,8 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from sqla_queue import ArgumentError, QueueMixin, RowQueue
-from sqla_queue.operations.reading import depths, sampling
-from sqla_queue.operations.reading.parsing import key_as_text, key_from_text
+from sqla_queue.queries import depths, sampling
+from sqla_queue.queries.parsing import key_as_text, key_from_text
 from sqla_queue.schema import columns_of
 
 TOKEN = UUID("0f8fad5b-d9cb-469f-a165-70867728950e")

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from sqla_queue import Abort, ArgumentError
-from sqla_queue.operations.reading import activity, counts, depths, listing, sampling
-from sqla_queue.operations.reading.depths import QueueDepth
+from sqla_queue.queries import activity, counts, depths, listing, sampling
+from sqla_queue.queries.depths import QueueDepth
 from tests.support.app import Email
 
 

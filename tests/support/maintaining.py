@@ -4,12 +4,12 @@ from contextlib import closing, contextmanager
 
 from sqlalchemy import text
 
-from sqla_queue.connections.link import Link
+from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.maintenance.maintainer import Maintainer
 from sqla_queue.monitoring.doctor import Thresholds, diagnose
 from sqla_queue.schema import columns_of
+from sqla_queue.worker import maintenance
 from sqla_queue.worker.definition import definition_of
-from sqla_queue.worker.maintenance import service
-from sqla_queue.worker.maintenance.maintainer import Maintainer
 from tests.support.waiting import wait_until
 
 INVALID_INDEXES = "SELECT indexrelid::regclass::text FROM pg_index WHERE NOT indisvalid"
@@ -18,7 +18,7 @@ INVALID_INDEXES = "SELECT indexrelid::regclass::text FROM pg_index WHERE NOT ind
 @contextmanager
 def a_maintainer(queue, **options):
     engine = definition_of(queue).binds.engine
-    with closing(Link(engine, "test", patience=60)) as link:
+    with closing(ServiceConnection(engine, "test", patience=60)) as link:
         yield Maintainer(
             engine,
             link,
@@ -29,7 +29,7 @@ def a_maintainer(queue, **options):
 
 def maintain(queue, **options):
     with a_maintainer(queue, **options) as maintainer:
-        return service.maintain(maintainer)
+        return maintenance.maintain(maintainer)
 
 
 def examine(app, queue=None, **thresholds):

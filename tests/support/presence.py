@@ -1,4 +1,4 @@
-from sqla_queue.operations import presence
+from sqla_queue.jobs import presence
 from sqla_queue.schema import columns_of
 
 

@@ -19,11 +19,11 @@ from sqla_queue.cli.parameters import DURATION, assignments, column_option, json
 from sqla_queue.cli.spelling import closest, warn_of_typos
 from sqla_queue.codec.arguments import ArgumentCodec
 from sqla_queue.errors import Abort, ArgumentError, JobNotFound
+from sqla_queue.jobs.rows import RowOptions
 from sqla_queue.monitoring.formatting import counted
 from sqla_queue.monitoring.sessions import open_session
-from sqla_queue.operations.reading.filters import column_values
-from sqla_queue.operations.reading.parsing import key_from_text, value_from_text
-from sqla_queue.operations.rows import RowOptions
+from sqla_queue.queries.filters import column_values
+from sqla_queue.queries.parsing import key_from_text, value_from_text
 from sqla_queue.queue import JobQueue
 from sqla_queue.schema import columns_of
 from sqla_queue.session import enqueue

@@ -22,11 +22,11 @@ from sqla_queue.errors import JobNotFound
 from sqla_queue.monitoring.formatting import first_line, relative
 from sqla_queue.monitoring.sessions import database_time, open_session
 from sqla_queue.monitoring.states import job_state, job_time
-from sqla_queue.operations.reading.dependencies import Dependencies, RelatedJob
-from sqla_queue.operations.reading.filters import JobFilter, Search, own_columns
-from sqla_queue.operations.reading.parsing import key_as_text, key_from_text
-from sqla_queue.operations.records import JobRecord
 from sqla_queue.passwords import without_passwords
+from sqla_queue.queries.dependencies import Dependencies, RelatedJob
+from sqla_queue.queries.filters import JobFilter, Search, own_columns
+from sqla_queue.queries.parsing import key_as_text, key_from_text
+from sqla_queue.queries.records import JobRecord
 from sqla_queue.schema import columns_of
 from sqla_queue.schema.columns import JobColumns, QueueColumns
 

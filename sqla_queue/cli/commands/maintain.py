@@ -9,17 +9,12 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option
-from sqla_queue.connections.link import PATIENCE, Link
+from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT, ServiceConnection
+from sqla_queue.maintenance.history import hand_over_to_partman
+from sqla_queue.maintenance.maintainer import DEFAULT_STATEMENT_TIMEOUT, PURPOSE, Maintainer, Report
 from sqla_queue.monitoring.sessions import monitoring_engine
 from sqla_queue.schema.columns import JobColumns, columns_of
-from sqla_queue.worker.maintenance.history import hand_over_to_partman
-from sqla_queue.worker.maintenance.maintainer import (
-    DEFAULT_STATEMENT_TIMEOUT,
-    PURPOSE,
-    Maintainer,
-    Report,
-)
-from sqla_queue.worker.maintenance.service import maintain
+from sqla_queue.worker.maintenance import maintain
 
 
 @click.command("maintain")
@@ -62,7 +57,9 @@ def maintain_command(
 
 def _maintain(queue: BaseQueue, statement_timeout: float, partman: bool) -> Report:
     engine, c = monitoring_engine(queue), columns_of(queue.model)
-    with closing(Link(engine, PURPOSE, patience=PATIENCE + statement_timeout)) as link:
+    with closing(
+        ServiceConnection(engine, PURPOSE, patience=STATEMENT_TIMEOUT + statement_timeout)
+    ) as link:
         maintainer = Maintainer(engine, link, c, statement_timeout, on_request=True)
         report = maintain(maintainer)
         if partman and isinstance(c, JobColumns):

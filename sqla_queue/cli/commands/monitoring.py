@@ -11,11 +11,11 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import json_option
-from sqla_queue.connections.link import Link, run_blocking
+from sqla_queue.connections.service_connection import ServiceConnection, run_blocking
 from sqla_queue.extras import needs_extra
+from sqla_queue.jobs import presence
+from sqla_queue.jobs.presence import WorkerRecord
 from sqla_queue.monitoring.formatting import counted
-from sqla_queue.operations import presence
-from sqla_queue.operations.presence import WorkerRecord
 from sqla_queue.schema import columns_of
 from sqla_queue.worker.definition import definition_of
 
@@ -58,7 +58,7 @@ def _workers(queue: BaseQueue) -> list[WorkerRecord]:
     engine, found = definition_of(queue).binds.engine, []
 
     def read() -> None:
-        with closing(Link(engine, "health")) as link, link.statement() as connection:
+        with closing(ServiceConnection(engine, "health")) as link, link.statement() as connection:
             found.extend(presence.workers(connection, columns_of(queue.model)))
 
     run_blocking(read, with_async_driver=engine.dialect.is_async)

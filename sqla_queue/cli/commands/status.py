@@ -19,6 +19,8 @@ from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option
 from sqla_queue.cli.terminal import text
+from sqla_queue.jobs.pause import ALL_QUEUES
+from sqla_queue.jobs.presence import WorkerRecord
 from sqla_queue.monitoring.formatting import (
     counted,
     describe_error,
@@ -28,11 +30,9 @@ from sqla_queue.monitoring.formatting import (
 )
 from sqla_queue.monitoring.sessions import database_time, open_session
 from sqla_queue.monitoring.states import schedule_badge, worker_badge, works_queue
-from sqla_queue.operations.presence import WorkerRecord
-from sqla_queue.operations.reading.counts import Overview
-from sqla_queue.operations.reading.depths import LIVE_STATES, QueueDepth
-from sqla_queue.sql.registry import ALL_QUEUES
-from sqla_queue.worker.cron import ScheduleRecord
+from sqla_queue.queries.counts import Overview
+from sqla_queue.queries.depths import LIVE_STATES, QueueDepth
+from sqla_queue.schedules import ScheduleRecord
 
 Report = list[tuple[str, Overview]]
 

@@ -20,8 +20,8 @@ from sqla_queue.extras import needs_extra
 from sqla_queue.monitoring.formatting import printable
 from sqla_queue.monitoring.states import declared_queues
 from sqla_queue.passwords import without_passwords
-from sqla_queue.worker.processes.sidecar import run_with_sidecar
-from sqla_queue.worker.processes.watched_worker import Recycling, SupervisedWorker
+from sqla_queue.processes.sidecar import run_with_sidecar
+from sqla_queue.processes.watched_worker import Recycling, SupervisedWorker
 from sqla_queue.worker.service import logger
 from sqla_queue.worker.settings import (
     DEFAULT_CONCURRENCY,
@@ -156,8 +156,8 @@ def worker_command(
         run_with_sidecar(sources, options)
         return
 
-    from sqla_queue.worker.processes.child import channel_to_supervisor  # needs POSIX
-    from sqla_queue.worker.processes.supervisor import Supervisor
+    from sqla_queue.processes.child import channel_to_supervisor  # needs POSIX
+    from sqla_queue.processes.supervisor import Supervisor
 
     if channel := channel_to_supervisor():
         SupervisedWorker(sources, options, channel, recycling).run()

@@ -8,17 +8,25 @@ from collections.abc import Sequence
 
 from sqlalchemy import CTE, func, select, text, true
 
+from sqla_queue.db.catalog import locate
+from sqla_queue.db.expressions import (
+    NOW,
+    AnyRow,
+    AnySelect,
+    constant,
+    epoch,
+    from_now,
+    has_status,
+    queue_in,
+)
+from sqla_queue.db.keys import keys_in
+from sqla_queue.db.plans import CLAIM_PLANS
+from sqla_queue.db.settings import configure
+from sqla_queue.jobs.lanes import in_lane, is_open, lane_heads
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import format_duration
 from sqla_queue.monitoring.states import works_queue
-from sqla_queue.operations.catalog import locate
-from sqla_queue.operations.planner import CLAIM_PLANS
-from sqla_queue.operations.settings import configure
 from sqla_queue.schema.columns import JobColumns, QueueColumns
-from sqla_queue.sql import lanes as lane_sql
-from sqla_queue.sql.elements import NOW, constant, epoch, from_now, has_status, queue_in
-from sqla_queue.sql.keys import keys_in
-from sqla_queue.sql.typing import AnyRow, AnySelect
 
 _MOST_LANES = 2_000
 _MOST_ROWS = 10_000
@@ -43,7 +51,7 @@ def waiting(exam: Examination) -> None:
         heads.c[c.priority.name].label("priority"),
         (epoch(NOW) - epoch(heads.c.run_at)).label("seconds"),
         func.concat_ws(constant(", "), *keys_in(c, heads)).label("job"),
-        lane_sql.is_open(c, heads).label("is_open"),
+        is_open(c, heads).label("is_open"),
     )
     found = _rows(exam, lanes)
     if len(found) == _MOST_LANES:
@@ -66,7 +74,7 @@ def unknown_tasks(exam: Examination) -> None:
         return
     heads = _heads(c)
     share = select(func.greatest(constant(_MOST_ROWS) // func.count(), 1)).select_from(heads)
-    front = lane_sql.in_lane(c, heads, []).add_columns(c.task)
+    front = in_lane(c, heads, []).add_columns(c.task)
     limit = func.least(share.correlate(None).scalar_subquery(), constant(_ROWS_PER_LANE))
     rows = front.limit(limit).lateral("front")
     pairs = select(heads.c.queue, rows.c.task).join_from(heads, rows, true()).distinct()
@@ -142,7 +150,7 @@ def _report_starving(exam: Examination, late: list[AnyRow], due: list[AnyRow]) -
 
 
 def _heads(c: QueueColumns) -> CTE:
-    return select(lane_sql.heads(c)).limit(constant(_MOST_LANES)).cte("first_heads")
+    return select(lane_heads(c)).limit(constant(_MOST_LANES)).cte("first_heads")
 
 
 def _rows(exam: Examination, statement: AnySelect) -> Sequence[AnyRow]:

@@ -6,15 +6,15 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.db.catalog import limit_waits
+from sqla_queue.db.sessions import SessionFunction, connection_for
+from sqla_queue.db.settings import configure
+from sqla_queue.db.transactions import in_transaction
 from sqla_queue.errors import SchemaError
 from sqla_queue.monitoring.doctor import backlog, history, schema, signs, vacuum
 from sqla_queue.monitoring.doctor.examination import Examination, Thresholds
 from sqla_queue.monitoring.doctor.results import Diagnosis, Severity
 from sqla_queue.monitoring.formatting import describe_error
-from sqla_queue.operations.catalog import limit_waits
-from sqla_queue.operations.sessions import SessionFunction, connection_for
-from sqla_queue.operations.settings import configure
-from sqla_queue.operations.transactions import in_transaction
 from sqla_queue.schema import columns_of
 
 _TIMEOUT = 2.0

@@ -7,8 +7,10 @@ from functools import cached_property
 from sqlalchemy import Connection
 
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.db import catalog
+from sqla_queue.jobs import presence
+from sqla_queue.maintenance import samples, server_stats
 from sqla_queue.monitoring.doctor.results import Diagnosis, Finding, Reading, Severity
-from sqla_queue.operations import catalog, presence, samples, server_stats
 from sqla_queue.schema import columns_of
 from sqla_queue.worker.definition import definition_of
 

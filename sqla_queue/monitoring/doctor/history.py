@@ -2,11 +2,11 @@
 
 from sqlalchemy import exists, select
 
+from sqla_queue.maintenance import partitions, partman
+from sqla_queue.maintenance.partitions import History
+from sqla_queue.maintenance.retention import DAY
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import format_bytes, format_duration
-from sqla_queue.operations.maintenance import partitions, partman
-from sqla_queue.operations.maintenance.partitions import History
-from sqla_queue.operations.maintenance.retention import DAY
 from sqla_queue.schema.columns import JobColumns
 
 

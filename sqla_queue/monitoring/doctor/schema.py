@@ -9,15 +9,15 @@ from sqlalchemy import ClauseElement, Executable, Index, Table, select, text
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
+from sqla_queue.db.catalog import locate
+from sqla_queue.db.plans import CLAIM_PLANS
+from sqla_queue.db.schema_check import verify_schema
+from sqla_queue.db.settings import configure
 from sqla_queue.errors import SchemaError
+from sqla_queue.jobs.claim import pick_in_order
 from sqla_queue.monitoring.doctor.examination import Examination
-from sqla_queue.operations.catalog import locate
-from sqla_queue.operations.planner import CLAIM_PLANS
-from sqla_queue.operations.settings import configure
-from sqla_queue.operations.verify import verify_schema
 from sqla_queue.schema.indexes import OURS
 from sqla_queue.schema.storage import storage_settings
-from sqla_queue.sql.ordered import pick_in_order
 
 _SMALL_TABLE = 1_000
 _DECORATION = re.compile(r'::\w+|[()"\s]')

@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 from sqlalchemy import text
 
+from sqla_queue.db import registry
+from sqla_queue.maintenance import server_stats
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import format_bytes, format_duration
-from sqla_queue.operations import server_stats
-from sqla_queue.sql import registry
 
 # The fewest seconds over which a WAL rate counts. A shorter time may show only a burst.
 _SHORTEST_RATE = 30

@@ -4,10 +4,10 @@ from dataclasses import asdict
 
 from sqlalchemy import text
 
+from sqla_queue.maintenance import bloat
+from sqla_queue.maintenance.old_snapshots import OldSnapshot, old_snapshots
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import format_bytes, format_duration
-from sqla_queue.operations.holders import Holder, holders
-from sqla_queue.operations.maintenance import bloat
 
 _HARMFUL_DEAD = 1_000
 _FAR_BEHIND = 100_000
@@ -21,7 +21,7 @@ _SEES_ALL_SESSIONS = text("SELECT pg_has_role('pg_read_all_stats', 'USAGE')")
 
 
 def horizon(exam: Examination) -> None:
-    found = holders(exam.connection)
+    found = old_snapshots(exam.connection)
     summary = _describe(exam, found[0]) if found else "none"
     exam.add_reading(
         "oldest_snapshot", "Oldest snapshot", summary, asdict(found[0]) if found else {}
@@ -84,7 +84,7 @@ def bloated(exam: Examination) -> None:
             )
 
 
-def _held_for(exam: Examination, blocker: Holder) -> float | None:
+def _held_for(exam: Examination, blocker: OldSnapshot) -> float | None:
     """For how many seconds it has held vacuum back.
 
     The server doesn't tell this for slots, standbys or other roles' sessions. Those are at least as
@@ -97,7 +97,7 @@ def _held_for(exam: Examination, blocker: Holder) -> float | None:
     return next((exam.present.at - each.at for each in later), None)
 
 
-def _is_old(exam: Examination, blocker: Holder) -> bool:
+def _is_old(exam: Examination, blocker: OldSnapshot) -> bool:
     seconds, vacuumed_at = _held_for(exam, blocker) or 0, exam.tuples.vacuumed_at
     # A transaction that stayed idle through a vacuum has done harm already, however young it is.
     has_foiled_vacuum = (
@@ -113,7 +113,7 @@ def _is_old(exam: Examination, blocker: Holder) -> bool:
     )
 
 
-def _describe(exam: Examination, blocker: Holder) -> str:
+def _describe(exam: Examination, blocker: OldSnapshot) -> str:
     name = f"{blocker.kind} {blocker.name}"
     if blocker.kind == "standby":
         name = f"standby {blocker.application} (sender {blocker.name})"
@@ -130,7 +130,7 @@ def _describe(exam: Examination, blocker: Holder) -> str:
     return f"{name} ({', '.join(filter(None, details))})"
 
 
-def _remedy(blocker: Holder) -> str:
+def _remedy(blocker: OldSnapshot) -> str:
     name = "'" + blocker.name.replace("'", "''") + "'"
     return {
         "backend": "End its transaction, if need be with "

@@ -1,0 +1,1 @@
+"""The claim API: leasing rows from a session, without a worker."""

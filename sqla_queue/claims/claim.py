@@ -1,0 +1,251 @@
+"""The claim API's first half: leasing rows from a session, with or without a worker."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, TypedDict, TypeVar, Unpack
+
+from sqlalchemy import (
+    Boolean,
+    Connection,
+    Double,
+    Integer,
+    Text,
+    Update,
+    bindparam,
+    or_,
+    select,
+)
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Mapper, Session, aliased
+from sqlalchemy.orm.attributes import instance_state
+from sqlalchemy.sql.base import ExecutableOption
+from tenacity import Retrying, retry_if_exception, stop_after_attempt
+
+from sqla_queue import options as check
+from sqla_queue.claims import held
+from sqla_queue.db.arrays import unnest
+from sqla_queue.db.conditions import Filter, as_condition, split
+from sqla_queue.db.expressions import AnyRow, AnySelect, Condition, constant
+from sqla_queue.db.keys import key_parameters, key_types, same_row
+from sqla_queue.db.plans import CLAIM_PLANS, FRESH_PLANS, RESTORED, steered
+from sqla_queue.db.sessions import connection_for, routed_as_write
+from sqla_queue.db.sqlstate import is_conflict
+from sqla_queue.durations import Duration
+from sqla_queue.errors import ArgumentError
+from sqla_queue.jobs import leases
+from sqla_queue.jobs.claim import lease, lease_values, pick_in_order, process_name
+from sqla_queue.jobs.leases import is_expired
+from sqla_queue.jobs.signals import has_signals, release_waiting
+from sqla_queue.schema import JobColumns, JobMixin, QueueColumns, QueueMixin, columns_of
+from sqla_queue.schema.columns import per_model
+
+M = TypeVar("M", bound=JobMixin | QueueMixin)
+Loaders = Sequence[ExecutableOption]
+
+DEFAULT_LEASE = 60
+_REFRESHING = {"populate_existing": True, "autoflush": False}
+_AFTER_CONFLICTS = Retrying(
+    retry=retry_if_exception(is_conflict), stop=stop_after_attempt(50), reraise=True
+)
+
+
+class ClaimOptions(TypedDict, total=False):
+    limit: int
+    """The most rows to claim. One by default."""
+    lease: Duration
+    where: Condition | None
+    options: Loaders
+    """Loader options, such as `selectinload(Email.user)`."""
+    claimed_by: str
+    max_attempts: int
+    """For rows that were enqueued without a cap of their own."""
+
+
+def claim_statement(model: type[M], /, **options: Unpack[ClaimOptions]) -> Update:
+    """The statement that claims due rows of `model` and returns them, in no particular order.
+
+    Unlike `claim()`, it doesn't first take back expired leases or release waiting jobs.
+    """
+    c, parameters, where = columns_of(model), _parameters(options), options.get("where")
+    conditions = [] if where is None else [as_condition(where)]
+    owner = _owner(c)
+    joins = (each.inherit_condition for each in owner.iterate_to_root())
+    statement = (
+        _lease(c, _limit(options), conditions, parameters, owner)
+        .where(*(join for join in joins if join is not None))
+        .returning(owner)
+        .options(*_loaders(options))
+        .execution_options(synchronize_session=False, populate_existing=True)
+        .execution_options(**{held.LEASE: parameters["lease_seconds"]})
+    )
+    statement.stringify_dialect = "postgresql"  # or else print() would leave out SKIP LOCKED
+    return statement
+
+
+def claim_rows(session: Session, model: type[M], options: ClaimOptions) -> list[M]:
+    attempt = partial(_claim, session, columns_of(model), options)
+    if session.in_transaction():
+        return attempt()
+
+    def attempt_alone() -> list[M]:
+        try:
+            return attempt()
+        except DBAPIError:
+            session.rollback()
+            raise
+
+    # Above READ COMMITTED, claimers conflict. A transaction that holds nothing else can restart.
+    try:
+        return attempt_alone()
+    except DBAPIError as error:
+        if not is_conflict(error):
+            raise
+    return _AFTER_CONFLICTS.copy()(attempt_alone)
+
+
+def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any]:
+    parameters, loaders = _parameters(options), _loaders(options)
+    session.flush()  # first, as the filter may name an instance that has no key yet
+    where, limit = split(options.get("where")), _limit(options)
+    connection, holders = connection_for(session, c), held.claimed_instances(session, c)
+    loads = not (loaders or holders) and _loads_from_returning(c)
+    statement = _statement(c, limit, where, loads)
+
+    def execute(**more: bool) -> Sequence[AnyRow]:
+        given = parameters | where.parameters | more
+        with routed_as_write(session, c):
+            return session.execute(statement, given, bind_arguments={"mapper": c.mapper}).all()
+
+    with steered(connection, FRESH_PLANS if where.conditions else CLAIM_PLANS) as steering:
+        claimed = execute(caught_up=False)
+        if not claimed:  # perhaps for arrears, even if somebody else has cleared them since
+            _catch_up(connection, c)
+            claimed = execute(caught_up=True)
+        steering.is_restored = bool(claimed)
+
+    fate, seconds = held.transaction_end(session), parameters["lease_seconds"]
+    if loads or not claimed:
+        rows = [row[-1] for row in claimed]
+    else:
+        keys = [tuple(row[3:]) for row in claimed]
+        # The earlier claim keeps its own instance, or else it could finish under this one's token.
+        for stale in filter(None, map(holders.get, keys)):
+            held.keep_readable(stale)
+            session.expunge(stale.object)
+        rows = _load(session, c, keys, loaders)
+    for instance, row in zip(rows, claimed, strict=True):
+        held.remember(instance_state(instance), row[1], row[2], seconds, fate)
+    return rows
+
+
+def _load(session: Session, c: QueueColumns, keys: Sequence[Any], loaders: Loaders) -> list[Any]:
+    """Apart from the claim, so that joins, inheritance and every loader option work."""
+    statement = _by_keys(c).options(*loaders) if loaders else _by_keys(c)
+    with routed_as_write(session, c):
+        rows = list(session.scalars(statement, key_parameters("rows", c, keys)).unique(id))
+    if len(rows) < len(keys):
+        raise ArgumentError(
+            f"The loader options hid {len(keys) - len(rows)} of the claimed rows, as an inner join "
+            "or a criterion does. Roll back, and put that condition in where="
+        )
+    return rows
+
+
+def _parameters(options: ClaimOptions) -> dict[str, Any]:
+    check.known(options, ClaimOptions, "claim")
+    max_attempts = options.get("max_attempts")
+    return {
+        "lease_seconds": check.seconds(options.get("lease", DEFAULT_LEASE), "lease", positive=True),
+        "worker_name": check.name(options.get("claimed_by") or process_name(), "claimed_by"),
+        "attempt_cap": None if max_attempts is None else check.count(max_attempts, "max_attempts"),
+    }
+
+
+def _limit(options: ClaimOptions) -> int:
+    return check.count(options.get("limit", 1), "limit")
+
+
+def _loaders(options: ClaimOptions) -> Loaders:
+    given = options.get("options") or ()
+    loaders = [given] if isinstance(given, ExecutableOption) else list(given)
+    if not all(isinstance(each, ExecutableOption) for each in loaders):
+        raise ArgumentError("options= takes loader options, such as [selectinload(Email.user)]")
+    return loaders
+
+
+def _owner(c: QueueColumns) -> Mapper[Any]:
+    """The topmost class on the queue's table."""
+    lineage: list[Mapper[Any]] = [m for m in c.mapper.iterate_to_root() if m.local_table is c.table]
+    return lineage[-1]
+
+
+def _loads_from_returning(c: QueueColumns) -> bool:
+    mapper = c.mapper
+    is_alone = mapper.inherits is None and mapper.polymorphic_on is None
+    # A subquery load would run the claim a second time, and a join could drop or repeat rows.
+    joins = (each.lazy in ("subquery", "joined", False) for each in mapper.relationships)
+    return is_alone and mapper.persist_selectable is c.table and not any(joins)
+
+
+def _lease(
+    c: QueueColumns,
+    limit: int,
+    where: Sequence[Condition],
+    parameters: dict[str, Any],
+    model: Any = None,
+) -> Update:
+    values = lease_values(
+        c,
+        seconds=bindparam("lease_seconds", parameters.get("lease_seconds"), Double),
+        claimed_by=bindparam("worker_name", parameters.get("worker_name"), Text),
+        max_attempts=bindparam("attempt_cap", parameters.get("attempt_cap"), Integer),
+        isolated=True,
+    )
+    return lease(c, pick_in_order(c, where, limit), values, model)
+
+
+@lru_cache(maxsize=256)
+def _statement(c: QueueColumns, limit: int, where: Filter, loads: bool) -> AnySelect:
+    """Rows of `RESTORED`, the token, the attempt, and the instance if it `loads` or else its key.
+
+    It claims nothing while there is catching up to do, which spares the usual claim a look.
+    """
+    is_ready = or_(bindparam("caught_up", type_=Boolean), ~or_(*_arrears(c)))
+    lease = _lease(c, limit, where.conditions, {}).where(select(is_ready).scalar_subquery())
+    order = (c.priority, c.run_at, *c.keys)
+    returned = c.table.columns if loads else (c.claim_token, c.attempts, *order)
+    claimed = lease.returning(*returned).cte("_claimed")
+    token, attempt, priority, run_at, *keys = (
+        claimed.c[column.key] for column in (c.claim_token, c.attempts, *order)
+    )
+    return (
+        select(RESTORED, token, attempt, *([aliased(c.mapper, claimed)] if loads else keys))
+        .order_by(priority.desc(), run_at, *keys)
+        .execution_options(**_REFRESHING)
+    )
+
+
+@per_model
+def _by_keys(c: QueueColumns) -> AnySelect:
+    rows = unnest("rows", key_types(c))
+    wanted = select(c.mapper).where(same_row(c, rows)).order_by(rows.c.position)
+    return wanted.execution_options(**_REFRESHING)
+
+
+def _arrears(c: QueueColumns) -> tuple[Condition, Condition]:
+    """Has a lease run out, and does a signal wait?"""
+    return select(constant(1)).where(is_expired(c)).correlate(None).exists(), has_signals(c)
+
+
+@per_model
+def _is_behind(c: QueueColumns) -> AnySelect:
+    return select(*_arrears(c))
+
+
+def _catch_up(connection: Connection, c: QueueColumns) -> None:
+    """Do what a worker would have done by now."""
+    has_expired, is_signalled = connection.execute(_is_behind(c)).one()
+    if has_expired:
+        leases.reclaim(connection, c)
+    if isinstance(c, JobColumns) and (is_signalled or has_expired):
+        release_waiting(connection, c)

@@ -1,0 +1,1 @@
+"""Tools for PostgreSQL that know no feature of the queue."""

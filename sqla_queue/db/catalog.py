@@ -1,0 +1,63 @@
+"""Tables as the server knows them, and DDL on names that only the server knows."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, Table, select, text
+
+from sqla_queue.db.expressions import TableOid
+from sqla_queue.db.settings import configure
+from sqla_queue.errors import SchemaError
+
+LOCK_PATIENCE = 0.1
+
+_RELATION = text("""
+SELECT c.oid::bigint, nspname, relname, pg_get_userbyid(relowner), spcname,
+       pg_has_role(relowner, 'USAGE'), has_schema_privilege(relnamespace, 'CREATE')
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+LEFT JOIN pg_tablespace t ON t.oid = reltablespace
+WHERE c.oid = :table""")
+
+
+@dataclass(frozen=True)
+class Relation:
+    oid: int
+    schema: str
+    name: str
+    owner: str
+    tablespace: str | None
+    is_ours: bool
+    """Whether the current role has its owner's rights."""
+    may_create_beside: bool
+
+    @property
+    def sql(self) -> str:
+        return quoted(self.schema, self.name)
+
+
+def locate(connection: Connection, table: Table) -> Relation:
+    oid = connection.scalar(select(TableOid(table)))
+    if oid is None:
+        raise SchemaError(
+            f"Table {table.fullname} does not exist. "
+            "Run the application's migrations, or create_all(), on this database"
+        )
+    return Relation(*connection.execute(_RELATION, {"table": oid}).one())
+
+
+def quoted(*names: str) -> str:
+    return ".".join('"' + name.replace('"', '""') + '"' for name in names)
+
+
+def run(connection: Connection, statement: str) -> int:
+    """Run SQL in which `%` and `:` mean nothing, and return its row count."""
+    return connection.exec_driver_sql(statement, execution_options={"no_parameters": True}).rowcount
+
+
+def limit_waits(connection: Connection, seconds: float) -> None:
+    """For this transaction, give each statement `seconds`, and little of that to get a lock.
+
+    Whoever wants a table after us has to queue for as long as we do.
+    """
+    limits = {"lock_timeout": LOCK_PATIENCE, "statement_timeout": seconds}
+    settings = {name: str(min(max(round(s * 1000), 1), 2**31 - 1)) for name, s in limits.items()}
+    configure(connection, settings, local=True)

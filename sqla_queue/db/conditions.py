@@ -1,0 +1,65 @@
+"""An application's `where=`, split into its shape and its values.
+
+A claim statement takes far longer to build than to run, so one is kept for each shape.
+"""
+
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from sqlalchemy import BindParameter, Grouping, TextClause, and_, bindparam
+from sqlalchemy.exc import ArgumentError as NotAnExpression
+from sqlalchemy.sql.visitors import replacement_traverse
+
+from sqla_queue.db.expressions import Condition
+from sqla_queue.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Equal to any other whose statement it can run, given its own `parameters`."""
+
+    shape: object = None
+    conditions: tuple[Condition, ...] = field(default=(), compare=False)
+    parameters: dict[str, Any] = field(default_factory=dict, compare=False)
+
+
+def as_condition(where: Any) -> Condition:
+    try:
+        if not isinstance(where, bool):
+            # Text is not bracketed by itself, and an OR in it would escape the claim's conditions.
+            return and_(Grouping(where) if isinstance(where, TextClause) else where)
+    except NotAnExpression:
+        pass
+    raise ArgumentError(
+        f"where= takes one SQL condition, such as Email.region == 'eu', not {where!r:.80}. "
+        "Combine several with and_()"
+    )
+
+
+def split(where: Any) -> Filter:
+    if where is None:
+        return Filter()
+    numbers = count()
+
+    def named(element: Any, **_: Any) -> Any:
+        if isinstance(element, TextClause):  # its parameters are named in its text
+            return element
+        if not (isinstance(element, BindParameter) and element.unique):
+            return None
+        parameter = bindparam(
+            f"where_{next(numbers)}",
+            element.effective_value,
+            element.type,
+            expanding=element.expanding,
+            literal_execute=element.literal_execute,
+        )
+        parameter.expand_op = element.expand_op
+        return parameter
+
+    original = as_condition(where)
+    condition = replacement_traverse(original, {}, named)
+    key = condition._generate_cache_key()
+    if key is None or any(each.unique or each.required for each in key.bindparams):
+        return Filter(object(), (original,))
+    return Filter(key.key, (condition,), {p.key: p.effective_value for p in key.bindparams})

@@ -1,0 +1,41 @@
+"""Finding rows by their keys, whatever those are, and fencing them by their claims' tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, and_, any_
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.sql.selectable import FromClause
+from sqlalchemy.types import TypeEngine
+
+from sqla_queue.db.expressions import Condition
+from sqla_queue.schema.columns import Key, QueueColumns
+
+
+def key_types(c: QueueColumns) -> dict[str, TypeEngine[Any]]:
+    return {f"key{index}": column.type for index, column in enumerate(c.keys)}
+
+
+def labelled_keys(c: QueueColumns) -> list[ColumnElement[Any]]:
+    return [column.label(name) for name, column in zip(key_types(c), c.keys, strict=True)]
+
+
+def keys_in(c: QueueColumns, source: FromClause) -> list[ColumnElement[Any]]:
+    return [source.c[name] for name in key_types(c)]
+
+
+def looks_up(indexed: ColumnElement[Any], value: ColumnElement[Any]) -> Condition:
+    """`indexed = value` as a join, in a form that leaves an index lookup as the only plan.
+
+    A queue's statistics often say that it is empty. Given a plain `=`, the planner then reads
+    the whole index for each row on the other side.
+    """
+    return indexed == any_(postgresql.array([value]))
+
+
+def same_row(c: QueueColumns, source: FromClause) -> Condition:
+    return and_(*map(looks_up, c.keys, keys_in(c, source)))
+
+
+def key_parameters(name: str, c: QueueColumns, keys: Sequence[Key]) -> dict[str, Any]:
+    return {f"{name}_key{index}": [key[index] for key in keys] for index in range(len(c.keys))}

@@ -1,0 +1,38 @@
+"""Entries in a queue's registry table."""
+
+from enum import StrEnum
+
+from sqlalchemy import Delete, Insert, delete, select
+from sqlalchemy.dialects.postgresql import insert
+
+from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant
+from sqla_queue.schema.columns import QueueColumns
+
+
+class Kind(StrEnum):
+    PAUSE = "pause"
+    WORKER = "worker"
+    SCHEDULE = "schedule"
+    RATE = "rate"
+    PROGRESS = "progress"
+    GROUP = "group"
+    """A consumer group of a topic."""
+    REMOVED_GROUP = "removed_group"
+    SAMPLE = "sample"
+    """Earlier readings, from which monitoring works out trends."""
+
+
+def entries(c: QueueColumns, kind: Kind) -> AnySelect:
+    return select(c.registry).where(c.registry.c.kind == constant(kind)).order_by(c.registry.c.name)
+
+
+def put(c: QueueColumns, kind: Kind) -> Insert:
+    """Add or replace entries. Execute with `name` and `data`."""
+    statement = insert(c.registry).values(kind=constant(kind), updated_at=NOW)
+    return statement.on_conflict_do_update(
+        index_elements=["kind", "name"], set_={"data": statement.excluded.data, "updated_at": NOW}
+    )
+
+
+def remove(c: QueueColumns, kind: Kind, *where: Condition) -> Delete:
+    return delete(c.registry).where(c.registry.c.kind == constant(kind), *where)

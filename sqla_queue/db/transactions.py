@@ -1,0 +1,34 @@
+"""Transactions on a connection in autocommit mode, where SQLAlchemy's own do nothing."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from sqlalchemy import Connection
+
+from sqla_queue.db.precompiled import command
+
+
+def is_autocommit(connection: Connection) -> bool:
+    return getattr(connection.connection.dbapi_connection, "autocommit", False) is True
+
+
+def has_snapshot(isolation_level: str | None) -> bool:
+    """Does a transaction at this level see one snapshot from its start to its end?"""
+    return (isolation_level or "").upper().replace("_", " ") in ("REPEATABLE READ", "SERIALIZABLE")
+
+
+def in_transaction(connection: Connection) -> AbstractContextManager[None]:
+    """Under autocommit, settings and locks would not outlast the statement that took them."""
+    return explicit_transaction(connection) if is_autocommit(connection) else nullcontext()
+
+
+@contextmanager
+def explicit_transaction(connection: Connection, begin: str = "BEGIN") -> Iterator[None]:
+    command(connection, begin)
+    try:
+        yield
+    except BaseException:
+        if not connection.invalidated:
+            command(connection, "ROLLBACK")
+        raise
+    command(connection, "COMMIT")

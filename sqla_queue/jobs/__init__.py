@@ -1,0 +1,1 @@
+"""What can happen to a job, one feature a file. These functions never commit."""

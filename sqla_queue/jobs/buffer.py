@@ -1,0 +1,126 @@
+"""Holds what was enqueued until the session flushes, as the session holds what was added.
+
+Everything in the buffer belongs to the innermost transaction: it is written before a SAVEPOINT
+opens and before a commit, and dropped when a transaction ends in any other way.
+
+A session with no changed objects skips its flush events. So while it has a buffer, it reports
+unflushed work and its `flush()` ends by writing the buffer. Nothing is flushed early and nothing
+is added to the session, so the application's listeners see what they would without a queue.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, Protocol
+
+from sqlalchemy import Connection, event
+from sqlalchemy.orm import Mapper, Session, SessionTransaction
+
+from sqla_queue import internals
+from sqla_queue.db.sessions import connection_to_write
+from sqla_queue.errors import TransactionError
+from sqla_queue.schema.columns import JobColumns
+
+_BUFFER = "sqla_queue.buffer"
+
+Connect = Callable[[Mapper[Any] | None], Connection]
+
+
+class Entry(Protocol):
+    """Something to write. Neighbours with an equal `writer` are written in one call."""
+
+    @property
+    def writer(self) -> Callable[[Session, Connect, Sequence[Any]], None]: ...
+
+    @property
+    def ready_for(self) -> JobColumns | None:
+        """The job table that it goes to, if it can be written without flushing its session."""
+
+
+class _Buffer:
+    def __init__(self, session: Session) -> None:
+        self.entries: list[Entry] = []
+        self._session = session
+        self._is_writing = False
+        self._flush = session.flush
+        overrides = {"flush": self._flush_and_write, internals.IS_CLEAN: lambda: False}
+        self._restore = internals.override(session, overrides)
+
+    def write(self, connect: Connect | None = None) -> None:
+        if self._is_writing:  # connecting has run a listener, whose query autoflushes
+            return
+        self._is_writing = True
+        try:
+            # After a failure the rest stays, so that a later commit fails too rather than lose it.
+            session = self._session
+            write(session, connect or partial(connection_to_write, session), self.entries)
+        finally:
+            self._is_writing = False
+        discard(session)
+
+    def _flush_and_write(self, *args: Any, **kwargs: Any) -> None:
+        self._flush(*args, **kwargs)
+        _write(self._session)
+
+
+def add(session: Session, entry: Entry) -> None:
+    transaction = session.get_nested_transaction() or session.get_transaction()
+    if transaction is None:
+        if not session.autobegin:
+            raise TransactionError("This session has autobegin=False: call session.begin() first")
+        session.begin()
+    elif not transaction.is_active:
+        raise TransactionError(
+            "The session's transaction is over, so this would be lost. After an error, call "
+            "session.rollback() first; in a listener, use before_commit rather than after_commit"
+        )
+    if _BUFFER not in session.info:
+        session.info[_BUFFER] = _Buffer(session)
+    session.info[_BUFFER].entries.append(entry)
+
+
+def entries(session: Session) -> Sequence[Entry]:
+    return session.info[_BUFFER].entries if _BUFFER in session.info else ()
+
+
+def write(session: Session, connect: Connect, entries: list[Entry]) -> None:
+    """Write the entries in order, and take each off the list once it is written."""
+    while entries:
+        writer, neighbours = next(groupby(entries, attrgetter("writer")))
+        batch = list(neighbours)
+        writer(session, connect, batch)
+        del entries[: len(batch)]
+
+
+def discard(session: Session) -> None:
+    if buffer := session.info.pop(_BUFFER, None):
+        buffer._restore()
+
+
+def _write(session: Session, connect: Connect | None = None) -> None:
+    if buffer := session.info.get(_BUFFER):
+        buffer.write(connect)
+
+
+@event.listens_for(Session, "after_flush_postexec")
+def _after_flush(session: Session, _: object) -> None:
+    _write(session)
+
+
+@event.listens_for(Session, "after_transaction_create")
+def _before_savepoint(session: Session, transaction: SessionTransaction) -> None:
+    # Entries are left only if begin_nested() could not flush. The SAVEPOINT is not sent yet.
+    if transaction.nested and transaction.parent is not None:
+        _write(session, transaction.parent.connection)
+
+
+@event.listens_for(Session, "after_rollback")
+def _after_rollback(session: Session) -> None:
+    discard(session)
+
+
+@event.listens_for(Session, "after_transaction_end")
+def _after_transaction(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None or transaction.nested:
+        discard(session)

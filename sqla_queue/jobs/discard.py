@@ -1,0 +1,39 @@
+"""Discarding dead jobs."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import (
+    delete,
+    func,
+    null,
+    select,
+)
+from sqlalchemy.orm import Session
+
+from sqla_queue.db import schema_check
+from sqla_queue.db.expressions import AnySelect, Condition, has_status, update_queue
+from sqla_queue.db.keys import labelled_keys
+from sqla_queue.db.sessions import connection_for
+from sqla_queue.jobs.finish import after_leaving, flow_columns
+from sqla_queue.schema.columns import JobColumns, QueueColumns
+
+
+def discard(session: Session, c: QueueColumns, where: Sequence[Condition]) -> int:
+    connection = connection_for(session, c)
+    schema_check.refuse_foreign_keys(connection, c)
+    count: int = connection.execute(_discard(c, *where)).scalar_one()
+    return count
+
+
+def _discard(c: QueueColumns, *where: Condition) -> AnySelect:
+    """Delete dead jobs. An application's row only leaves the queue."""
+    if not isinstance(c, JobColumns):
+        rows = update_queue(c, {c.status: null()}).where(has_status(c, "dead"), *where)
+        return select(func.count()).select_from(rows.returning(*c.keys).cte("_discarded"))
+    jobs = (
+        delete(c.table)
+        .where(has_status(c, "dead"), *where)
+        .returning(*labelled_keys(c), *flow_columns(c))
+        .cte("_discarded")
+    )
+    return select(func.count()).select_from(jobs).add_cte(*after_leaving(c, jobs))

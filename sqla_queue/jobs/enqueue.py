@@ -1,0 +1,75 @@
+"""Writing enqueued jobs."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from sqlalchemy import Connection
+from sqlalchemy.orm import Session
+
+from sqla_queue.codec.arguments import Snapshot
+from sqla_queue.jobs.buffer import Connect
+from sqla_queue.jobs.dependencies import waiting_for
+from sqla_queue.jobs.handles import JobHandle
+from sqla_queue.jobs.insert import insert_plain
+from sqla_queue.jobs.notify import Announcement, announcement_of
+from sqla_queue.jobs.options import JobTemplate
+from sqla_queue.jobs.signals import hold_back
+from sqla_queue.jobs.unique import insert_unless_duplicate
+from sqla_queue.schema.columns import JobColumns
+
+
+@dataclass(eq=False, slots=True)
+class NewJob:
+    template: JobTemplate
+    arguments: Snapshot
+    handle: JobHandle
+    headers: dict[str, str] | None = None
+
+    @property
+    def writer(self) -> Any:
+        return _write_buffered
+
+    @property
+    def ready_for(self) -> JobColumns | None:
+        return self.template.columns if self.arguments.has_keys else None
+
+    def parameters(self) -> dict[str, Any]:
+        payload = self.arguments.payload()
+        parameters = {**self.template.values, "payload_json": payload.decode()}
+        if self.template.unique_by_arguments:
+            parameters["unique_key"] = self.arguments.codec.digest(payload)
+        if self.headers:
+            parameters["headers"] = self.headers
+        return parameters
+
+
+def _write_buffered(session: Session, connect: Connect, jobs: Sequence[NewJob]) -> None:
+    for c, same_table in groupby(jobs, lambda job: job.template.columns):
+        connection = connect(c.mapper)
+        insert(connection, c, same_table, announcement_of(session, connection, c))
+
+
+def insert(
+    connection: Connection, c: JobColumns, jobs: Iterable[NewJob], announcement: Announcement
+) -> None:
+    """Insert jobs in order, and give their handles their ids."""
+    # Jobs with parents go by template, so that parents in this call get their ids first.
+    for dependant, neighbours in groupby(jobs, lambda job: job.template.after and job.template):
+        parents = dependant.parent_ids() if dependant else []
+        rows = [(job.handle, job.parameters() | waiting_for(parents)) for job in neighbours]
+        if dependant and dependant.is_unique:  # a job that waits for others is no duplicate
+            lineage = hashlib.sha256(repr(parents).encode()).hexdigest()
+            for _, row in rows:
+                row["unique_key"] += f" after {lineage}"
+        for names, alike in groupby(rows, lambda row: tuple(row[1])):
+            if "unique_key" in names:
+                insert_unless_duplicate(connection, c, list(alike))
+            else:
+                insert_plain(connection, c, list(alike), notifies=announcement.take())
+        if waiting := [(job.id, row) for job, row in rows if "status" in row and not job.duplicate]:
+            keys = {row["serial_key"] for _, row in waiting if "serial_key" in row}
+            hold_back(connection, c, [job_id for job_id, _ in waiting if job_id], parents, keys)
+    announcement.send()

@@ -1,0 +1,51 @@
+"""The INSERT of single jobs."""
+
+from typing import Any
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Double,
+    Insert,
+    bindparam,
+    text,
+)
+from sqlalchemy.dialects.postgresql import insert
+
+from sqla_queue.db.expressions import from_now, json_text
+from sqla_queue.jobs import notify
+from sqla_queue.jobs.handles import JobHandle
+from sqla_queue.schema.columns import JobColumns, per_model
+from sqla_queue.schema.indexes import HOLDS_UNIQUE_KEY
+
+JobValues = tuple[JobHandle, dict[str, Any]]
+
+
+def insert_plain(
+    connection: Connection, c: JobColumns, rows: list[JobValues], *, notifies: bool = False
+) -> None:
+    handles, values = zip(*rows, strict=True)
+    is_delayed = "delay_seconds" in values[0]
+    statement = insert_jobs(c, delayed=is_delayed, unique=False, notifies=notifies)
+    for handle, inserted in zip(handles, connection.execute(statement, values).all(), strict=True):
+        handle.id = inserted[0]
+
+
+DUE = from_now(bindparam("delay_seconds", type_=Double))
+
+
+@per_model
+def insert_jobs(c: JobColumns, *, delayed: bool, unique: bool, notifies: bool = False) -> Insert:
+    """Execute with `payload_json` and the values of any other columns, for one job or many."""
+    statement = insert(c.table).values(payload=json_text("payload_json"))
+    if delayed:
+        statement = statement.values(run_at=DUE)
+    if not unique:
+        return statement.returning(c.id, *notifying(c, notifies), sort_by_parameter_order=True)
+    return statement.on_conflict_do_nothing(
+        index_elements=[c.task, c.unique_key], index_where=text(HOLDS_UNIQUE_KEY)
+    ).returning(c.task, c.unique_key, c.id)
+
+
+def notifying(c: JobColumns, notifies: bool) -> list[ColumnElement[Any]]:
+    return [notify.sending(c, notify.NEW_WORK)] if notifies else []

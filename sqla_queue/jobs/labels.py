@@ -1,0 +1,87 @@
+"""Which lane a job belongs in, under fair shares, limits and batches."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from sqlalchemy import Boolean, Column, ColumnElement, Text, case, cast, func, null
+
+from sqla_queue.db.expressions import Condition, constant, one_of
+from sqla_queue.schema.columns import JobColumns
+from sqla_queue.schema.indexes import LIMITED_LANE
+
+_LENGTH = 16
+_ONE_TASK = "t"
+_SEPARATOR = "\x1f"
+
+
+def holds_one_task(c: JobColumns) -> Condition:
+    return func.starts_with(c.lane_label, constant(_ONE_TASK), type_=Boolean)
+
+
+def is_limited(c: JobColumns) -> Condition:
+    return func.starts_with(c.lane_label, constant(LIMITED_LANE), type_=Boolean)
+
+
+@dataclass
+class Labelling:
+    """The rule, in SQL for workers, which put stray jobs right, and in Python to spare them it."""
+
+    columns: JobColumns
+    fair_by: Column[Any] | None = None
+    own_lanes: dict[str, Column[Any] | None] = field(default_factory=dict)
+    """Tasks that share no lane with others, each with the column that divides it further."""
+    limited: set[str] = field(default_factory=set)
+    """Those of them that have a limit."""
+
+    def __bool__(self) -> bool:
+        return self.fair_by is not None or bool(self.own_lanes)
+
+    def label(self, task: str, values: Mapping[str, Any]) -> str:
+        """The label of a job with these column values, or "" to leave it to a worker."""
+        if self.fair_by is None and task not in self.own_lanes:
+            return ""
+        parts = [task if task in self.own_lanes else ""]
+        for column in (self.own_lanes.get(task), self.fair_by):
+            value = None if column is None else values.get(column.key)
+            if value is None and column is not None and (column.default or column.server_default):
+                return ""
+            if value is not None and type(value) not in (int, str, UUID):
+                return ""
+            parts.append("" if value is None else str(value))
+        text = _SEPARATOR.join(parts).encode()
+        digest = hashlib.sha256(text).hexdigest()[:_LENGTH]
+        prefix = LIMITED_LANE if task in self.limited else _ONE_TASK
+        return prefix + digest if task in self.own_lanes else digest
+
+    def expression(self) -> ColumnElement[str]:
+        task, separator = self.columns.task, constant(_SEPARATOR)
+        has_own_lane = one_of(task, self.own_lanes)
+        fair = null() if self.fair_by is None else cast(self.fair_by, Text)
+        text = func.concat(case((has_own_lane, task)), separator, self.divider(), separator, fair)
+        digest = func.encode(func.sha256(func.convert_to(text, constant("UTF8"))), constant("hex"))
+        label = func.left(digest, constant(_LENGTH), type_=Text)
+        shared = constant("") if self.fair_by is None else label
+        # Most labels depend on the task alone, and need no hashing for each row.
+        fixed = [
+            (task == constant(name), constant(self.label(name, {})))
+            for name, column in self.own_lanes.items()
+            if column is None and self.fair_by is None
+        ]
+        return case(
+            *fixed,
+            (one_of(task, sorted(self.limited)), constant(LIMITED_LANE) + label),
+            (has_own_lane, constant(_ONE_TASK) + label),
+            else_=shared,
+        )
+
+    def divider(self) -> ColumnElement[Any]:
+        """The value that the job's limit is counted by, as text."""
+        choices = [
+            (self.columns.task == constant(task), cast(column, Text))
+            for task, column in self.own_lanes.items()
+            if column is not None
+        ]
+        return case(*choices) if choices else cast(null(), Text)

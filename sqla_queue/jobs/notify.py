@@ -1,0 +1,137 @@
+"""Waking workers with NOTIFY, sparingly.
+
+A commit that notifies takes a server-wide lock, so a busy producer notifies only so often. A
+worker that has just been woken polls quickly, and so finds the jobs that came in between.
+"""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import ColumnElement, Connection, Dialect, TwoPhaseTransaction, event, func, select
+from sqlalchemy.orm import Mapper, Session, SessionTransaction
+
+from sqla_queue.db.expressions import AnySelect, constant
+from sqla_queue.db.sessions import connection_for
+from sqla_queue.schema import JobMixin, columns_of
+from sqla_queue.schema.columns import QueueColumns, per_model
+from sqla_queue.schema.naming import suffixed
+
+NEW_WORK = ""
+CANCELLED = "cancel"
+
+
+def channel(c: QueueColumns) -> str:
+    return suffixed(c.table.name, "sqla_queue")
+
+
+def sending(c: QueueColumns, hint: str) -> ColumnElement[Any]:
+    """As a column, so that another statement can carry it and save the round trip."""
+    return func.pg_notify(constant(channel(c)), constant(hint))
+
+
+@per_model
+def send(c: QueueColumns, hint: str) -> AnySelect:
+    return select(sending(c, hint))
+
+
+_PER_SECOND = 100
+_BURST = 5
+_ANNOUNCEMENTS = "sqla_queue.announcements"
+
+
+@dataclass
+class _Allowance:
+    """A token bucket. Threads may race on it, and at worst send one hint too many."""
+
+    tokens: float = _BURST
+    counted_at: float = field(default_factory=time.monotonic)
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        self.tokens = min(_BURST, self.tokens + (now - self.counted_at) * _PER_SECOND)
+        self.counted_at = now
+        allowed = self.tokens >= 1
+        self.tokens -= allowed
+        return allowed
+
+
+# Each engine has a dialect of its own.
+_allowances: WeakKeyDictionary[Dialect, dict[str, _Allowance]] = WeakKeyDictionary()
+
+
+class Announcement:
+    """One transaction's hint of new work in one table. It is sent once at most."""
+
+    def __init__(self, connection: Connection, c: QueueColumns) -> None:
+        self.connection, self.columns = connection, c
+        self.is_sent = False
+        allowances = _allowances.setdefault(connection.dialect, {})
+        if c.table.key not in allowances:
+            allowances[c.table.key] = _Allowance()
+        self._allowance = allowances[c.table.key]
+
+    def take(self) -> bool:
+        """Is it to be sent now? Then the caller's next statement must do that."""
+        if self.is_sent or not self._allowance.take():
+            return False
+        self.is_sent = _can_notify(self.connection)
+        return self.is_sent
+
+    def send(self) -> None:
+        if self.take():
+            self.connection.execute(send(self.columns, NEW_WORK))
+
+
+def announcement_of(session: Session, connection: Connection, c: QueueColumns) -> Announcement:
+    """The session's own, which gets another chance when the session commits."""
+    announcements: dict[QueueColumns, Announcement] = session.info.setdefault(_ANNOUNCEMENTS, {})
+    if c not in announcements:
+        announcements[c] = Announcement(connection, c)
+    return announcements[c]
+
+
+def announce(session: Session, c: QueueColumns) -> None:
+    """Tell workers of new work when the session commits."""
+    announcement_of(session, connection_for(session, c), c).send()
+
+
+def announce_on(connection: Connection, c: QueueColumns) -> None:
+    Announcement(connection, c).send()
+
+
+def announce_cancellation(connection: Connection, c: QueueColumns) -> None:
+    if _can_notify(connection):
+        connection.execute(send(c, CANCELLED))
+
+
+def has_announced(session: Session) -> bool:
+    return _ANNOUNCEMENTS in session.info
+
+
+def _can_notify(connection: Connection) -> bool:
+    """PostgreSQL cannot prepare a transaction that has notified."""
+    return not isinstance(connection.get_transaction(), TwoPhaseTransaction)
+
+
+@event.listens_for(JobMixin, "after_insert", propagate=True)
+def _announce_added_job(mapper: Mapper[Any], connection: Connection, _: object) -> None:
+    announce_on(connection, columns_of(mapper.class_))
+
+
+@event.listens_for(Session, "before_commit")
+def _try_again_at_commit(session: Session) -> None:
+    """A hint that was held back early in a long transaction may be the only one by now."""
+    if _ANNOUNCEMENTS in session.info:
+        for announcement in session.info[_ANNOUNCEMENTS].values():
+            announcement.send()
+
+
+@event.listens_for(Session, "after_transaction_end")
+def _forget(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None:
+        session.info.pop(_ANNOUNCEMENTS, None)
+    elif transaction.nested and _ANNOUNCEMENTS in session.info:
+        for announcement in session.info[_ANNOUNCEMENTS].values():
+            announcement.is_sent = False  # the savepoint's rollback would have unsent it

@@ -1,0 +1,47 @@
+"""Pausing a named queue, or all of them. Every claim looks for the pause in the registry."""
+
+from sqlalchemy import ColumnElement, exists, or_
+from sqlalchemy.orm import Session
+
+from sqla_queue import options as check
+from sqla_queue.db import registry
+from sqla_queue.db.expressions import Condition, constant
+from sqla_queue.db.registry import Kind
+from sqla_queue.db.sessions import connection_for
+from sqla_queue.errors import ArgumentError
+from sqla_queue.jobs import notify
+from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
+
+ALL_QUEUES = "*"
+
+
+def is_paused(c: QueueColumns, queue: ColumnElement[str]) -> Condition:
+    entry = c.registry.c
+    return exists().where(
+        entry.kind == constant(Kind.PAUSE),
+        or_(entry.name == queue, entry.name == constant(ALL_QUEUES)),
+    )
+
+
+def pause(session: Session, c: QueueColumns, queue: str | None) -> None:
+    entry = {"name": ALL_QUEUES if queue is None else _name(c, queue), "data": None}
+    connection_for(session, c).execute(registry.put(c, registry.Kind.PAUSE), entry)
+
+
+def resume(session: Session, c: QueueColumns, queue: str | None) -> None:
+    if queue is not None and ALL_QUEUES in paused(session, c):
+        raise ArgumentError(f"All queues are paused, not just {queue!r}: resume them all")
+    where = [] if queue is None else [c.registry.c.name == _name(c, queue)]
+    connection_for(session, c).execute(registry.remove(c, registry.Kind.PAUSE, *where))
+    notify.announce(session, c)
+
+
+def paused(session: Session, c: QueueColumns) -> list[str]:
+    entries = connection_for(session, c).execute(registry.entries(c, registry.Kind.PAUSE))
+    return [entry.name for entry in entries]
+
+
+def _name(c: QueueColumns, queue: str) -> str:
+    if queue != DEFAULT_QUEUE and not isinstance(c, JobColumns):
+        raise ArgumentError(f"{c.table.name} has no named queues: leave the name out")
+    return check.name(queue, "queue")

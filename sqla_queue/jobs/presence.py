@@ -1,0 +1,104 @@
+"""The registry of live workers."""
+
+import os
+import socket
+from dataclasses import asdict, dataclass, field
+from datetime import datetime, timedelta
+
+import msgspec
+from sqlalchemy import Connection, Double, exists, func, update
+
+from sqla_queue.db import backends, registry
+from sqla_queue.db.expressions import NOW, constant, from_now, has_status
+from sqla_queue.schema.columns import QueueColumns
+
+REPORT_EVERY = 3.0
+SILENT_AFTER = 15.0
+FORGOTTEN_AFTER = 3600.0
+_LEAST_SILENCE = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a worker says of itself."""
+
+    queues: list[str]
+    """Empty if it works them all."""
+    tasks: list[str]
+    concurrency: int
+    lease: float
+    running: int
+    jobs_ended: int
+    problems: list[str] = field(default_factory=list)
+    """Why it is not healthy, if it isn't."""
+    application_name: str = ""
+    """What `pg_stat_activity` shows for its handlers' connections."""
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerRecord(Report):
+    name: str
+    seen_at: datetime
+    is_alive: bool
+
+
+def report(connection: Connection, c: QueueColumns, name: str, report: Report) -> None:
+    entry = {"name": name, "data": asdict(report)}
+    connection.execute(registry.put(c, registry.Kind.WORKER), entry)
+
+
+def vouch_for(connection: Connection, c: QueueColumns, name: str) -> None:
+    """Show a worker as alive that is too busy to say so itself."""
+    entry = c.registry.c
+    is_its_entry = (entry.kind == constant(registry.Kind.WORKER)) & (entry.name == name)
+    connection.execute(update(c.registry).where(is_its_entry).values(updated_at=NOW))
+
+
+def leave(connection: Connection, c: QueueColumns, name: str) -> None:
+    connection.execute(registry.remove(c, registry.Kind.WORKER, c.registry.c.name == name))
+
+
+def forget_dead(connection: Connection, c: QueueColumns) -> None:
+    is_old = c.registry.c.updated_at < from_now(-FORGOTTEN_AFTER)
+    connection.execute(registry.remove(c, registry.Kind.WORKER, is_old))
+
+
+def end_abandoned_transactions(connection: Connection, c: QueueColumns) -> int:
+    """End those of handlers whose worker has been silent for a lease, and return how many.
+
+    They can no longer commit, but their locks would hold up the next attempt.
+    """
+    entry = c.registry.c
+    silence = func.greatest(entry.data["lease"].astext.cast(Double), _LEAST_SILENCE)
+    holds_a_lease = exists().where(
+        has_status(c, "processing"), c.claimed_by == entry.name, c.lease_expires_at > NOW
+    )
+    silent = registry.entries(c, registry.Kind.WORKER).where(
+        entry.updated_at < from_now(-silence), ~holds_a_lease
+    )
+    ended = 0
+    for each in connection.execute(silent).all():
+        if name := each.data.get("application_name"):
+            lease = each.data["lease"]
+            begun_before = each.updated_at + timedelta(seconds=lease + REPORT_EVERY)
+            ended += backends.end_abandoned_transactions(connection, name, lease, begun_before)
+    return ended
+
+
+def workers(connection: Connection, c: QueueColumns) -> list[WorkerRecord]:
+    """The workers that are alive, and those that went silent within the last hour."""
+    entries = registry.entries(c, registry.Kind.WORKER).add_columns(NOW.label("now"))
+    return [
+        msgspec.convert(
+            {
+                **entry.data,
+                "name": entry.name,
+                "seen_at": entry.updated_at,
+                "is_alive": (entry.now - entry.updated_at).total_seconds() < SILENT_AFTER,
+            },
+            WorkerRecord,
+        )
+        for entry in connection.execute(entries)
+    ]

@@ -1,0 +1,194 @@
+"""Retrying: what becomes of a job whose attempt did not finish it, and `retry()` for dead jobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import (
+    Boolean,
+    ColumnElement,
+    Connection,
+    Double,
+    Text,
+    and_,
+    case,
+    false,
+    func,
+    insert,
+    literal_column,
+    null,
+    or_,
+    select,
+    union,
+)
+from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.orm import Session
+from sqlalchemy.sql.selectable import FromClause
+
+from sqla_queue.codec.failures import Failure
+from sqla_queue.db.expressions import (
+    NOW,
+    AnyRow,
+    AnySelect,
+    Condition,
+    Values,
+    constant,
+    from_now,
+    has_status,
+    update_queue,
+)
+from sqla_queue.db.keys import keys_in, labelled_keys, looks_up
+from sqla_queue.db.sessions import connection_for
+from sqla_queue.jobs import notify
+from sqla_queue.jobs.backoff import DEFAULT_MAX_ATTEMPTS
+from sqla_queue.jobs.cancel import finish_cancelled
+from sqla_queue.jobs.fencing import Claim, claim_parameters, fenced, held_claims
+from sqla_queue.jobs.finish import flow_columns, signal_ended, starting_over_if_asked, unclaimed
+from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, RowColumns, per_model
+from sqla_queue.status import Status
+
+
+@dataclass(frozen=True, slots=True)
+class Requeue:
+    """An attempt that did not finish its job."""
+
+    delay: float | None = None
+    """Seconds until the next attempt. `None` keeps the job's place in line."""
+    failure: Failure | None = None
+    free: bool = False
+    """The attempt doesn't count."""
+    fatal: bool = False
+
+
+HANDED_BACK = Requeue(free=True)
+
+
+def requeue_all(
+    connection: Connection, c: QueueColumns, claims: Sequence[Claim], setbacks: Sequence[Requeue]
+) -> dict[Key, Status]:
+    """Make rows pending again or dead. Rows whose claim is gone are not in the answer."""
+    failures = [setback.failure for setback in setbacks]
+    parameters = claim_parameters(c, claims) | {
+        "claims_delay": [setback.delay for setback in setbacks],
+        "claims_free": [setback.free for setback in setbacks],
+        "claims_fatal": [setback.fatal for setback in setbacks],
+        "claims_error": [failure and failure.message for failure in failures],
+        "claims_traceback": [failure and failure.traceback for failure in failures],
+    }
+    return statuses_after_requeue(
+        connection, c, connection.execute(_requeue_claimed(c), parameters).all()
+    )
+
+
+def statuses_after_requeue(
+    connection: Connection, c: QueueColumns, rows: Sequence[AnyRow]
+) -> dict[Key, Status]:
+    """Of rows that were just requeued, after finishing those that were asked to cancel."""
+    cancelled = [tuple(row[:-2]) for row in rows if row.cancel_requested]
+    finish_cancelled(connection, c, cancelled)
+    statuses = {tuple(row[:-2]): Status(row.outcome) for row in rows}
+    return statuses | dict.fromkeys(cancelled, Status.CANCELLED)
+
+
+def retry(session: Session, c: QueueColumns, where: Sequence[Condition]) -> int:
+    count: int = connection_for(session, c).execute(_retry(c, *where)).scalar_one()
+    if count:
+        notify.announce(session, c)
+    return count
+
+
+ERRORS_KEPT = 20
+_EMPTY_ARRAY = literal_column("'[]'::jsonb", JSONB)
+
+
+@per_model
+def _requeue_claimed(c: QueueColumns) -> AnySelect:
+    """Record what became of claimed rows that failed, were snoozed or are handed back."""
+    held = held_claims(
+        c, delay=Double(), free=Boolean(), fatal=Boolean(), error=Text(), traceback=Text()
+    )
+    return requeueing(c, held, {})
+
+
+def failure_values(c: QueueColumns, error: ColumnElement[str], traceback: Any) -> Values:
+    entry = func.jsonb_build_object(
+        *(constant("attempt"), c.attempts, constant("at"), NOW),
+        *(constant("error"), error, constant("traceback"), traceback),
+    )
+    earlier = case(
+        # Plain SQL may have put anything there, and one such row must not fail the statement.
+        (func.jsonb_typeof(c.errors).is_distinct_from(constant("array")), _EMPTY_ARRAY),
+        (func.jsonb_array_length(c.errors) >= constant(ERRORS_KEPT), c.errors.op("-")(constant(0))),
+        else_=c.errors,
+    )
+    return {
+        c.last_error: func.coalesce(error, c.last_error),
+        c.errors: case((error.is_(None), c.errors), else_=earlier.op("||")(entry)),
+    }
+
+
+def is_last_attempt(c: QueueColumns) -> Condition:
+    return c.attempts >= func.coalesce(c.max_attempts, constant(DEFAULT_MAX_ATTEMPTS))
+
+
+def requeueing(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:
+    dies = or_(held.c.fatal, and_(~held.c.free, is_last_attempt(c)))
+    values = unclaimed(c) | failure_values(c, held.c.error, held.c.traceback) | more
+    values |= {
+        c.status: case((dies, constant("dead")), else_=constant("pending")),
+        c.attempts: case((held.c.free, c.attempts - constant(1)), else_=c.attempts),
+        c.run_at: case((dies, c.run_at), else_=func.coalesce(from_now(held.c.delay), c.run_at)),
+        c.finished_at: case((dies, NOW)),
+    }
+    signalling: list[ColumnElement[Any]] = []
+    if isinstance(c, JobColumns):
+        # Future jobs share one lane, so that they cost nothing however many tenants have some.
+        values[c.lane_label] = case((held.c.delay > constant(0), constant("")), else_=c.lane_label)
+        values[c.unique_key] = case((dies, null()), else_=c.unique_key)
+        signalling = flow_columns(c)
+    elif isinstance(c, RowColumns):
+        values = starting_over_if_asked(c, values)
+    rows = (
+        update_queue(c, values)
+        .where(fenced(c, held))
+        .returning(*labelled_keys(c), c.status.label("outcome"), *signalling)
+        .returning(c.cancel_requested.label("cancel_requested"))
+        .cte("_requeued")
+    )
+    statement = select(*keys_in(c, rows), rows.c.outcome, rows.c.cancel_requested)
+    if isinstance(c, JobColumns):
+        died = rows.c.outcome == constant("dead")
+        statement = statement.add_cte(signal_ended(c, rows, died))
+    return statement
+
+
+def _retry(c: QueueColumns, *where: Condition) -> AnySelect:
+    """Give dead jobs a fresh set of attempts, and make those that wait for a retry due now."""
+    is_dead = has_status(c, "dead")
+    is_backing_off = and_(has_status(c, "pending"), c.attempts > constant(0), c.run_at > NOW)
+    values: Values = {
+        c.status: constant("pending"),
+        c.attempts: case((is_dead, constant(0)), else_=c.attempts),
+        c.run_at: NOW,
+        c.finished_at: null(),
+        c.cancel_requested: false(),
+    }
+    if not isinstance(c, JobColumns):
+        rows = update_queue(c, values).where(or_(is_dead, is_backing_off), *where)
+        return select(func.count()).select_from(rows.returning(*c.keys).cte("_retried"))
+
+    must_wait = and_(is_dead, or_(c.serial_key.is_not(None), c.parents_left > constant(0)))
+    values[c.status] = case((must_wait, constant("waiting")), else_=constant("pending"))
+    jobs = (
+        update_queue(c, values)
+        .where(or_(is_dead, is_backing_off), *where)
+        .returning(c.id, c.status, c.serial_key)
+        .cte("_retried")
+    )
+    edge = c.dependencies.c
+    parents = select(edge.parent_id, null()).where(
+        looks_up(edge.child_id, jobs.c.id), edge.state != constant("done")
+    )
+    keys = select(null(), jobs.c.serial_key).where(jobs.c.serial_key.is_not(None))
+    signalled = insert(c.signals).from_select(["job_id", "serial_key"], union(parents, keys))
+    return select(func.count()).select_from(jobs).add_cte(signalled.cte("_signalled"))

@@ -1,0 +1,111 @@
+"""The live table's statistics and the size of its indexes, and mending both online."""
+
+import re
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, text
+
+from sqla_queue.db.catalog import Relation, quoted
+from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.indexes import OURS
+
+SMALLEST_BLOAT = 32 * 2**20
+BLOAT_FACTOR = 10
+_LEFTOVER = re.compile(r"_cc(new|old)\d*$")
+
+_HAS_OUTGROWN = text("""
+SELECT least(n_live_tup, n_mod_since_analyze) > 1000 AND n_live_tup > 5 * reltuples
+FROM pg_stat_all_tables JOIN pg_class ON oid = relid WHERE relid = :table""")
+# Of a partial index, the count of entries may be stale by every change since the last ANALYZE.
+_INDEXES = text("""
+SELECT coalesce(pg_relation_size(i.oid), 0),
+       least(greatest(n_live_tup, t.reltuples), greatest(i.reltuples, 0) + n_mod_since_analyze)
+       * (SELECT 24 + sum(coalesce(avg_width, 16)) FROM pg_attribute a
+          LEFT JOIN pg_stats s
+            ON s.schemaname = :schema AND s.tablename = :name AND s.attname = a.attname
+          WHERE attrelid = indrelid AND attnum = ANY(indkey)),
+       i.relname, indisvalid, indisprimary
+FROM pg_index JOIN pg_class i ON i.oid = indexrelid JOIN pg_class t ON t.oid = indrelid
+JOIN pg_stat_all_tables ON relid = indrelid
+WHERE indrelid = :table""")
+_TABLE = text("""
+SELECT pg_relation_size(oid), greatest(n_live_tup + n_dead_tup, reltuples) * (
+    SELECT 28 + greatest(sum(avg_width), 200) FROM pg_stats
+    WHERE pg_stats.schemaname = :schema AND tablename = :name)
+FROM pg_stat_all_tables JOIN pg_class ON oid = relid WHERE relid = :table""")
+_IS_BEING_MENDED = text("""
+SELECT EXISTS (
+    SELECT FROM pg_locks JOIN pg_database d ON d.oid = database
+    WHERE datname = current_database() AND relation = :table AND mode = 'ShareUpdateExclusiveLock'
+)""")
+_CANCEL = text("""
+SELECT pg_cancel_backend(pid) FROM pg_stat_activity
+WHERE datname = current_database() AND usename = session_user AND state = 'active'
+  AND query = :statement""")
+
+
+@dataclass(frozen=True)
+class Size:
+    bytes: int
+    needed: float | None
+    """Roughly the bytes that it would have if it were built afresh."""
+
+    @property
+    def is_bloated(self) -> bool:
+        return self.bytes > max(SMALLEST_BLOAT, BLOAT_FACTOR * (self.needed or 0))
+
+
+@dataclass(frozen=True)
+class IndexState(Size):
+    name: str
+    is_valid: bool
+    is_primary: bool
+
+
+def has_outgrown_statistics(connection: Connection, table: Relation) -> bool:
+    return bool(connection.scalar(_HAS_OUTGROWN, {"table": table.oid}))
+
+
+def table_size(connection: Connection, table: Relation) -> Size:
+    return Size(*connection.execute(_TABLE, _names(table)).one())
+
+
+def indexes(connection: Connection, table: Relation) -> list[IndexState]:
+    return [IndexState(*row) for row in connection.execute(_INDEXES, _names(table))]
+
+
+def rebuildable(c: QueueColumns, found: list[IndexState]) -> list[IndexState]:
+    """Our own indexes, but for the unique one: `ON CONFLICT` can fail while that is rebuilt."""
+    ours = {index.name for index in c.table.indexes if OURS in index.info and not index.unique}
+    is_job_table = isinstance(c, JobColumns)
+    return [each for each in found if each.name in ours or (each.is_primary and is_job_table)]
+
+
+def leftovers(c: QueueColumns, found: list[IndexState]) -> list[IndexState]:
+    """What interrupted rebuilds of our indexes left behind. The server may cut their names."""
+    names = [each.name for each in rebuildable(c, found)]
+    return [
+        each
+        for each in found
+        if not each.is_valid
+        and (suffix := _LEFTOVER.search(each.name))
+        and any(name.startswith(each.name[: suffix.start()]) for name in names)
+    ]
+
+
+def is_being_mended(connection: Connection, table: Relation) -> bool:
+    """Is a vacuum or a concurrent index build at work on the table?"""
+    return bool(connection.scalar(_IS_BEING_MENDED, {"table": table.oid}))
+
+
+def rebuild_statement(table: Relation, index: IndexState) -> str:
+    return f"REINDEX INDEX CONCURRENTLY {quoted(table.schema, index.name)}"
+
+
+def cancel(connection: Connection, statement: str) -> None:
+    """Interrupt our own `statement`. Behind a pooler, only its text says where it runs."""
+    connection.execute(_CANCEL, {"statement": statement})
+
+
+def _names(table: Relation) -> dict[str, int | str]:
+    return {"table": table.oid, "schema": table.schema, "name": table.name}

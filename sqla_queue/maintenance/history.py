@@ -1,0 +1,106 @@
+"""Maintenance of history: partitions ahead, expired ones dropped, and strays tidied."""
+
+from collections.abc import Callable
+
+from sqlalchemy import Connection
+
+from sqla_queue.maintenance import expired_rows, partitions, partman
+from sqla_queue.maintenance.maintainer import Maintainer
+from sqla_queue.maintenance.partitions import History
+from sqla_queue.maintenance.retention import Span
+from sqla_queue.schema.columns import JobColumns
+
+_STRAYS_PER_SECOND = 20_000
+
+Change = Callable[[Maintainer, Connection, History], bool]
+"""Makes at most one change, and says whether there may be another to make."""
+
+
+def cover_now(maintainer: Maintainer) -> None:
+    _apply(maintainer, "make the partition for now", _create_current)
+
+
+def keep_partitions(maintainer: Maintainer) -> None:
+    for what, change in [
+        ("make partitions", _create_missing),
+        ("drop expired partitions", _drop_expired),
+        ("move strays into partitions", _move_strays),
+    ]:
+        while _apply(maintainer, what, change):
+            pass
+
+
+def delete_expired_rows(maintainer: Maintainer) -> bool:
+    """Delete one batch. Might there be more?"""
+    return _apply(maintainer, "delete expired rows", _delete_expired)
+
+
+def hand_over_to_partman(maintainer: Maintainer, c: JobColumns) -> None:
+    what = "hand history over to pg_partman"
+    with maintainer.attempt(what), maintainer.alone() as connection:
+        history = partitions.read(connection, c)
+        if maintainer.may_change(history.table, what, creates=True):
+            partman.hand_over(connection, history)
+            maintainer.report.done.append(f"pg_partman manages {history.table.name}")
+
+
+def _apply(maintainer: Maintainer, what: str, change: Change) -> bool:
+    if isinstance(c := maintainer.columns, JobColumns):
+        with maintainer.attempt(what), maintainer.alone() as connection:
+            history = partitions.read(connection, c)
+            return not partman.manages(connection, history) and change(
+                maintainer, connection, history
+            )
+    return False
+
+
+def _create_current(maintainer: Maintainer, connection: Connection, history: History) -> bool:
+    current = [span for span in history.missing if span.holds(history.now)]
+    return _create_first(maintainer, connection, history, current)
+
+
+def _create_missing(maintainer: Maintainer, connection: Connection, history: History) -> bool:
+    return _create_first(maintainer, connection, history, history.missing)
+
+
+def _move_strays(maintainer: Maintainer, connection: Connection, history: History) -> bool:
+    if not history.table.is_ours or not history.retention.period:
+        return False
+    spans = partitions.spans_of_strays(connection, history, _most_strays(maintainer))
+    return _create_first(maintainer, connection, history, spans)
+
+
+def _create_first(
+    maintainer: Maintainer, connection: Connection, history: History, spans: list[Span]
+) -> bool:
+    if not spans or not maintainer.may_change(history.table, "make partitions", creates=True):
+        return False
+    name = partitions.create(connection, history, spans[0], most_strays=_most_strays(maintainer))
+    if name:
+        maintainer.report.done.append(f"Created partition {name}")
+    return bool(name)
+
+
+def _drop_expired(maintainer: Maintainer, connection: Connection, history: History) -> bool:
+    if not history.expired or not maintainer.may_change(history.table, "drop expired partitions"):
+        return False
+    partitions.drop(connection, history.expired[0])
+    maintainer.report.done.append(f"Dropped partition {history.expired[0].name}")
+    return True
+
+
+def _delete_expired(maintainer: Maintainer, connection: Connection, history: History) -> bool:
+    c = maintainer.columns
+    assert isinstance(c, JobColumns)
+    if expired_rows.is_referenced(connection, history):
+        maintainer.report.refused.append(
+            f"Cannot delete expired rows: a foreign key points at {history.table.name}. Drop it"
+        )
+        return False
+    if deleted := expired_rows.delete_batch(connection, c, history):
+        maintainer.report.done.append(f"Deleted {deleted:,} expired rows from {history.table.name}")
+    return deleted >= expired_rows.BATCH_SIZE
+
+
+def _most_strays(maintainer: Maintainer) -> int:
+    return int(maintainer.statement_timeout * _STRAYS_PER_SECOND)

@@ -1,0 +1,92 @@
+"""Maintenance of the live table: its statistics, indexes and stranded jobs, and samples of it."""
+
+from sqlalchemy import Connection
+
+from sqla_queue.db import catalog
+from sqla_queue.maintenance import bloat, samples
+from sqla_queue.maintenance.maintainer import Maintainer
+from sqla_queue.maintenance.old_snapshots import old_snapshots
+from sqla_queue.schema.columns import JobColumns
+
+_SHORT_TRANSACTION = 1.0
+
+
+def sample(maintainer: Maintainer) -> None:
+    c = maintainer.columns
+    with maintainer.attempt("take a sample"), maintainer.link.transaction() as connection:
+        catalog.limit_waits(connection, maintainer.statement_timeout)
+        samples.record(connection, c, samples.take(connection, c))
+
+
+def free_stranded(maintainer: Maintainer) -> bool:
+    """One step of the search for jobs that wait for a deleted one. Is there more to search?"""
+    if sweep := maintainer.sweep:
+        with maintainer.attempt("free stranded jobs"), maintainer.link.transaction() as connection:
+            return sweep.step(connection)
+    return False
+
+
+def analyze(maintainer: Maintainer) -> None:
+    """Autovacuum may take a minute to notice a burst, and old plans stand until it does."""
+    with maintainer.attempt("analyze the live table"):
+        with maintainer.link.statement() as connection:
+            table = catalog.locate(connection, maintainer.columns.table)
+            if not table.is_ours or not bloat.has_outgrown_statistics(connection, table):
+                return
+        maintainer.run_long(f"ANALYZE (SKIP_LOCKED) {table.sql}")
+        maintainer.report.done.append(f"Analyzed {table.name}")
+
+
+def shrink(maintainer: Maintainer) -> None:
+    """Give the empty end of a job table back after a burst, which its autovacuum never does."""
+    what = "shrink the live table"
+    with maintainer.attempt(what):
+        with maintainer.alone() as connection:
+            table = catalog.locate(connection, maintainer.columns.table)
+            before = bloat.table_size(connection, table)
+            is_wanted = isinstance(maintainer.columns, JobColumns) and before.is_bloated
+            if not is_wanted or not _may_start(maintainer, connection, table, what):
+                return
+        maintainer.run_long(f"VACUUM (TRUNCATE, SKIP_LOCKED) {table.sql}")
+        maintainer.report.done.append(f"Vacuumed {table.name}")
+
+
+def rebuild_indexes(maintainer: Maintainer) -> None:
+    c = maintainer.columns
+    _drop_leftovers(maintainer)
+    found = []
+    with maintainer.attempt("look for bloat"), maintainer.alone() as connection:
+        table = catalog.locate(connection, c.table)
+        found = bloat.rebuildable(c, bloat.indexes(connection, table))
+    for index in (each for each in found if each.is_bloated):
+        what = f"rebuild index {index.name}"
+        with maintainer.attempt(what):
+            with maintainer.alone() as connection:
+                if not _may_start(maintainer, connection, table, what):
+                    continue
+            maintainer.run_long(bloat.rebuild_statement(table, index))
+            maintainer.report.done.append(f"Rebuilt index {index.name}")
+        _drop_leftovers(maintainer)
+
+
+def _may_start(
+    maintainer: Maintainer, connection: Connection, table: catalog.Relation, what: str
+) -> bool:
+    if maintainer.is_stopping or not maintainer.may_change(table, what):
+        return False
+    oldest = max((each.seconds or 0 for each in old_snapshots(connection)), default=0)
+    if oldest > _SHORT_TRANSACTION or bloat.is_being_mended(connection, table):
+        reason = "it would have to wait for a vacuum or an old transaction"
+        maintainer.report.put_off.append(f"Did not {what}: {reason}")
+        return False
+    return samples.take_turn(connection, maintainer.columns, what) or maintainer.on_request
+
+
+def _drop_leftovers(maintainer: Maintainer) -> None:
+    with maintainer.attempt("drop an unfinished index"), maintainer.alone() as connection:
+        table = catalog.locate(connection, maintainer.columns.table)
+        found = bloat.leftovers(maintainer.columns, bloat.indexes(connection, table))
+        if found and table.is_ours and not bloat.is_being_mended(connection, table):
+            for index in found:
+                catalog.run(connection, f"DROP INDEX {catalog.quoted(table.schema, index.name)}")
+                maintainer.report.done.append(f"Dropped unfinished index {index.name}")

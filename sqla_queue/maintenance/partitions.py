@@ -1,0 +1,152 @@
+"""History's partitions: reading, making and dropping them, each in the caller's transaction.
+
+A stray is a row in the default partition: its job finished when there was no partition for it.
+"""
+
+import re
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, select, text
+
+from sqla_queue.db.catalog import Relation, locate, quoted, run
+from sqla_queue.db.expressions import NOW, epoch
+from sqla_queue.maintenance.retention import Retention, Span, gaps, moment
+from sqla_queue.schema.columns import JobColumns
+from sqla_queue.schema.naming import suffixed
+
+OUR_NAME = re.compile(r"_\d{8}_\d{6}$")
+# A statement that began this long ago may still write a finish time.
+_IN_FLIGHT = 60
+
+_PARTITIONS = text(r"""
+SELECT nspname, relname, bound = 'DEFAULT', pg_total_relation_size(c.oid),
+       date_part('epoch', substring(bound FROM 'FROM \(''([^'']*)''')::timestamptz),
+       date_part('epoch', substring(bound FROM ' TO \(''([^'']*)''')::timestamptz)
+FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid JOIN pg_namespace n ON n.oid = relnamespace,
+     pg_get_expr(relpartbound, 0) AS bound
+WHERE inhparent = :table ORDER BY 5""")
+
+
+@dataclass(frozen=True)
+class Partition:
+    schema: str
+    name: str
+    span: Span
+    bytes: int
+
+    @property
+    def sql(self) -> str:
+        return quoted(self.schema, self.name)
+
+
+@dataclass(frozen=True)
+class History:
+    """The history table as it stands."""
+
+    table: Relation
+    retention: Retention
+    now: float
+    partitions: list[Partition]
+    default: Partition | None
+
+    @property
+    def expired(self) -> list[Partition]:
+        cutoff = self.retention.expired_before(self.now)
+        return [each for each in self.partitions if each.span.upper <= cutoff]
+
+    @property
+    def missing(self) -> list[Span]:
+        """What is not covered from now on, soonest first."""
+        slots = self.retention.upcoming(self.now)
+        return [gap for slot in slots for gap in self.gaps_in(slot) if gap.upper > self.now]
+
+    def gaps_in(self, slot: Span) -> list[Span]:
+        return list(gaps(slot, (each.span for each in self.partitions)))
+
+
+def read(connection: Connection, c: JobColumns) -> History:
+    table = locate(connection, c.history)
+    partitions, default = [], None
+    rows = connection.execute(_PARTITIONS, {"table": table.oid})
+    for schema, name, is_default, size, lower, upper in rows:
+        span = Span(lower or 0, upper or float("inf"))  # MINVALUE and MAXVALUE
+        if is_default:
+            default = Partition(schema, name, span, size or 0)
+        else:
+            partitions.append(Partition(schema, name, span, size or 0))
+    now = connection.execute(select(epoch(NOW))).scalar_one()
+    return History(table, Retention.of(c), now, partitions, default)
+
+
+def spans_of_strays(connection: Connection, history: History, most: int) -> list[Span]:
+    """The partitions that would empty the default one, or none if it has over `most` rows."""
+    if history.default is None:
+        return []
+    width, cutoff = history.retention.width, history.retention.expired_before(history.now)
+    found = connection.exec_driver_sql(
+        f"SELECT min(at), max(at), count(*) FROM (SELECT date_part('epoch', finished_at) AS at "
+        f"FROM {history.default.sql} LIMIT {most + 1}) AS strays GROUP BY floor(at / {width})",
+        execution_options={"no_parameters": True},
+    ).all()
+    if sum(count for _, _, count in found) > most:
+        return []
+    return [
+        gap
+        for first, last, _ in found
+        for gap in history.gaps_in(history.retention.slot(first))
+        if gap.lower <= last and gap.upper > max(first, cutoff)
+    ]
+
+
+def create(connection: Connection, history: History, span: Span, *, most_strays: int) -> str | None:
+    """Make the partition for `span`, move its strays into it, and return its name.
+
+    If they are more than `most_strays`, they stay, and it covers only what is still to come.
+    """
+    parent, default = history.table, history.default
+    is_in_use = span.lower - _IN_FLIGHT < history.now < span.upper + _IN_FLIGHT
+    if is_in_use:  # an insert that is already on its way to the default partition would fail
+        run(connection, f"LOCK TABLE ONLY {parent.sql}")
+    if default:
+        run(connection, f"LOCK TABLE {default.sql}")
+        strays = f"SELECT FROM {default.sql} WHERE {_within(span)} OFFSET {most_strays} LIMIT 1"
+        if span.lower <= history.now and run(connection, strays):
+            span = Span(connection.execute(select(epoch(NOW))).scalar_one(), span.upper)
+            if span.lower >= span.upper:
+                return None
+    name = suffixed(parent.name, f"{moment(span.lower):%Y%m%d_%H%M%S}")
+    table = quoted(parent.schema, name)
+    place = f" TABLESPACE {quoted(parent.tablespace)}" if parent.tablespace else ""
+    like = f"LIKE {parent.sql} INCLUDING ALL EXCLUDING INDEXES"
+    run(connection, f"CREATE TABLE {table} ({like}){place}")
+    run(connection, f"ALTER TABLE {table} OWNER TO {quoted(parent.owner)}")
+    if default:
+        move_rows(connection, parent, default.sql, table, span)
+    # Unlike CREATE TABLE ... PARTITION OF, this lets writers to other partitions carry on.
+    bounds = f"FROM ({_literal(span.lower)}) TO ({_literal(span.upper)})"
+    run(connection, f"ALTER TABLE {parent.sql} ATTACH PARTITION {table} FOR VALUES {bounds}")
+    return name
+
+
+def drop(connection: Connection, partition: Partition) -> None:
+    run(connection, f"DROP TABLE {partition.sql}")
+
+
+def move_rows(
+    connection: Connection, parent: Relation, source: str, target: str, span: Span | None = None
+) -> None:
+    named = text("""
+        SELECT attname FROM pg_attribute
+        WHERE attrelid = :table AND attnum > 0 AND NOT attisdropped AND attgenerated = ''""")
+    columns = ", ".join(map(quoted, connection.scalars(named, {"table": parent.oid})))
+    where = _within(span) if span else "true"
+    moved = f"WITH moved AS (DELETE FROM {source} WHERE {where} RETURNING {columns})"
+    run(connection, f"{moved} INSERT INTO {target} ({columns}) SELECT * FROM moved")
+
+
+def _within(span: Span) -> str:
+    return f"finished_at >= {_literal(span.lower)} AND finished_at < {_literal(span.upper)}"
+
+
+def _literal(seconds: float) -> str:
+    return f"'{moment(seconds).isoformat()}'"

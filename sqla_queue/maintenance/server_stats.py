@@ -1,0 +1,80 @@
+"""Figures from the server's own statistics. None reads a table, or needs a special role."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy import Connection, func, select, text
+
+from sqla_queue.db.expressions import TableOid
+from sqla_queue.schema.columns import QueueColumns
+
+_TUPLES = text("""
+SELECT coalesce(sum(n_live_tup), 0)::bigint, coalesce(sum(n_dead_tup), 0)::bigint,
+       coalesce(sum(n_tup_upd + n_tup_del), 0)::bigint,
+       coalesce(sum(relpages), 0)::bigint * current_setting('block_size')::int,
+       max(greatest(last_vacuum, last_autovacuum))
+FROM pg_stat_all_tables JOIN pg_class ON oid = relid
+WHERE relid = ANY(ARRAY(
+    SELECT CAST(:table AS oid) UNION SELECT inhrelid FROM pg_inherits WHERE inhparent = :table
+))""")
+_WAL = text("""
+SELECT (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+             ELSE pg_current_wal_insert_lsn() END - '0/0')::bigint,
+       pg_size_bytes(current_setting('max_wal_size')),
+       has_function_privilege('pg_ls_waldir()', 'EXECUTE')""")
+_WAL_SIZE = text("SELECT sum(size)::bigint FROM pg_ls_waldir()")
+# Other roles' backends hide their type, but only clients have both a database and a user.
+_CONNECTIONS = text("""
+SELECT count(*),
+       current_setting('max_connections')::int
+       - current_setting('superuser_reserved_connections')::int
+       - coalesce(current_setting('reserved_connections', true)::int, 0)
+FROM pg_stat_activity
+WHERE coalesce(backend_type = 'client backend', datid IS NOT NULL AND usesysid IS NOT NULL)""")
+
+
+@dataclass(frozen=True)
+class Tuples:
+    """The server's estimates for the queue's live table."""
+
+    live: int
+    dead: int
+    died: int
+    """How many have ever been updated or deleted."""
+    table_bytes: int
+    """As of the last vacuum or analyze."""
+    vacuumed_at: datetime | None
+
+
+@dataclass(frozen=True)
+class Wal:
+    position: int
+    """Bytes that the whole server has ever written."""
+    max_size: int
+    """The `max_wal_size` setting, in bytes."""
+    size: int | None
+    """Bytes on disk. `None` for a role that is not a member of `pg_monitor`."""
+
+
+@dataclass(frozen=True)
+class Connections:
+    used: int
+    """Clients of the whole server."""
+    limit: int
+    """How many of them roles without special rights can have."""
+
+
+def tuples(connection: Connection, c: QueueColumns) -> Tuples:
+    table = connection.scalar(select(TableOid(c.table), func.pg_stat_clear_snapshot()))
+    return Tuples(*connection.execute(_TUPLES, {"table": table}).one())
+
+
+def wal(connection: Connection) -> Wal:
+    position, max_size, may_list = connection.execute(_WAL).one()
+    return Wal(position, max_size, connection.scalar(_WAL_SIZE) if may_list else None)
+
+
+def connections(connection: Connection) -> Connections:
+    # Within a transaction, the server would repeat its first answer.
+    connection.execute(select(func.pg_stat_clear_snapshot()))
+    return Connections(*connection.execute(_CONNECTIONS).one())

@@ -1,1 +1,0 @@
-"""Operations run statements on a Session or a Connection. They never commit."""

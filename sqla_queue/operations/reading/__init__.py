@@ -1,1 +1,0 @@
-"""Looking at a queue, at a cost that does not grow with its tables."""

@@ -1,0 +1,1 @@
+"""What only another process can do for a worker: renew its leases, kill it, replace it."""

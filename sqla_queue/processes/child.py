@@ -1,0 +1,67 @@
+"""One of a supervisor's worker processes."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+
+from sqla_queue.processes import messages
+from sqla_queue.processes.watched_process import WatchedProcess
+from sqla_queue.worker.signals import STOP_SIGNALS
+
+_CHANNEL = "SQLA_QUEUE_SUPERVISOR_CHANNEL"
+
+
+def channel_to_supervisor() -> Connection | None:
+    """In a process that a supervisor started, its end of their socket pair."""
+    if (descriptor := os.environ.pop(_CHANNEL, None)) is None:
+        return None
+    os.set_inheritable(int(descriptor), False)
+    return Connection(int(descriptor))
+
+
+class Child(WatchedProcess):
+    """Started afresh and not forked, so it shares nothing with the supervisor."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        ours, theirs = Pipe()
+        # Nothing is written to this pipe. The kernel closes our end if we die.
+        self._lifeline, self._held_end = os.pipe()
+        # It inherits the mask, and so cannot be interrupted before it is ready for that.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self.process = subprocess.Popen(
+                command,
+                env={**os.environ, _CHANNEL: str(theirs.fileno())},
+                pass_fds=[theirs.fileno(), self._lifeline],
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+        super().__init__(self.process.pid, ours)
+        fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, self.process.pid)
+        self.started_at = time.monotonic()
+        self.timed_out: list[messages.Began] = []
+        self.was_killed = False
+
+    def tell_to_stop(self, *, now: bool) -> None:
+        with suppress(OSError):  # it has just exited
+            self.channel.send(messages.Stop(now))
+
+    def kill(self) -> None:
+        self.was_killed = True
+        self.process.kill()
+
+    def tie_to_supervisor(self) -> None:
+        """While it is silent, it couldn't notice our death. Then Linux is to end it, by SIGIO."""
+        fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC if self.is_silent else 0)
+
+    def close(self) -> None:
+        fcntl.fcntl(self._lifeline, fcntl.F_SETFL, 0)
+        os.close(self._lifeline)
+        os.close(self._held_end)
+        self.channel.close()

@@ -1,0 +1,169 @@
+"""The service that renews or frees a worker's leases when the worker's own process cannot."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, select
+
+from sqla_queue.codec.failures import Failure
+from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT
+from sqla_queue.db.expressions import AnySelect, from_now, has_status
+from sqla_queue.jobs import leases, presence, retry
+from sqla_queue.jobs.backoff import DEFAULT_BACKOFF, delay_after
+from sqla_queue.jobs.fencing import HeldClaim
+from sqla_queue.jobs.notify import announce_on
+from sqla_queue.jobs.retry import HANDED_BACK, Requeue
+from sqla_queue.processes import messages
+from sqla_queue.processes.watched_process import WatchedProcess
+from sqla_queue.processes.watched_worker import pulse_interval
+from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.worker.definition import QueueDefinition
+from sqla_queue.worker.service import Service
+
+_CLOSE_AFTER = 30.0
+
+
+@dataclass
+class _DeadWorker:
+    name: str
+    timed_out: list[messages.Began]
+    is_blameless: bool
+    lapses_at: float
+
+
+class LeaseKeeper(Service):
+    """Renews the leases of workers that run but are silent, as when a handler holds the GIL.
+
+    It holds no connection until there is something to do.
+    """
+
+    name = "rescuer"
+
+    def __init__(
+        self,
+        definitions: Sequence[QueueDefinition],
+        lease: float,
+        processes: Callable[[], Sequence[WatchedProcess]],
+    ) -> None:
+        super().__init__([definition.binds.engine for definition in definitions])
+        self._definitions = definitions
+        self._lease = lease
+        self._processes = processes
+        self._renew_at = self._worked_at = 0.0
+        self._dead_workers: deque[_DeadWorker] = deque()
+
+    @property
+    def is_settling(self) -> bool:
+        return bool(self._dead_workers)
+
+    def settle(
+        self, process: WatchedProcess, timed_out: list[messages.Began], *, is_blameless: bool
+    ) -> None:
+        """Free a dead worker's jobs now. If it was not their doing, the attempt doesn't count."""
+        if process.hello:
+            lapses_at = time.monotonic() + self._lease
+            self._dead_workers.append(
+                _DeadWorker(process.hello.name, timed_out, is_blameless, lapses_at)
+            )
+            self.wake()
+
+    def step(self) -> float:
+        now = time.monotonic()
+        silent = [
+            process for process in self._processes() if process.is_silent and process.is_running
+        ]
+        if silent or self._dead_workers:
+            self._worked_at = now
+        elif now > self._worked_at + _CLOSE_AFTER:
+            for link in self.links.values():
+                link.close()
+        if silent and now >= self._renew_at:
+            for process in silent:
+                self._renew(process)
+            self._renew_at = now + min(self._lease / 6, presence.REPORT_EVERY)
+        for dead in list(self._dead_workers):
+            if self._settle(dead) or now > dead.lapses_at:
+                self._dead_workers.remove(dead)
+        return pulse_interval(self._lease)
+
+    def _renew(self, process: WatchedProcess) -> None:
+        assert process.hello
+        name = process.hello.name
+        for definition in self._definitions:
+            with self.links[definition.binds.engine].statement() as connection:
+                # A claim that was under way at its last pulse, or came later, is not in `tokens`.
+                within = time.monotonic() - process.heard_at + STATEMENT_TIMEOUT
+                _renew_claims(
+                    connection, definition.columns, name, self._lease, process.tokens, within
+                )
+                presence.vouch_for(connection, definition.columns, name)
+
+    def _settle(self, dead: _DeadWorker) -> bool:
+        is_settled = True
+        for definition in self._definitions:
+            with self.links[definition.binds.engine].transaction() as connection:
+                is_settled &= _settle_in(connection, definition, dead)
+        return is_settled
+
+
+def _settle_in(connection: Connection, definition: QueueDefinition, dead: _DeadWorker) -> bool:
+    c = definition.columns
+    claims, are_all = _lock_claims(connection, c, dead.name)
+    if claims and dead.is_blameless:
+        timeouts = _timeouts(definition, dead.timed_out)
+        setbacks = [timeouts.get(claim, HANDED_BACK) for claim in claims]
+        retry.requeue_all(connection, c, claims, setbacks)
+    elif claims:  # any of them may have killed it, which is what a lapsed lease stands for
+        leases.renew(connection, c, claims, lease=0)
+        leases.reclaim(connection, c)
+    if claims:
+        announce_on(connection, c)
+    if are_all:
+        presence.leave(connection, c, dead.name)
+    return are_all
+
+
+def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[HeldClaim, Requeue]:
+    setbacks = {}
+    for run in runs:
+        # New code may have come with a task that the supervisor never loaded.
+        handler = definition.handlers.get(run.task)
+        backoff = handler.backoff if handler else DEFAULT_BACKOFF
+        error = TimeoutError(f"Timed out after {run.timeout:g} seconds, and its process was killed")
+        for job in run.jobs if run.table == definition.columns.table.key else ():
+            delay = delay_after(backoff, job.attempt, error)
+            setbacks[HeldClaim(job.key, job.token)] = Requeue(delay, Failure.of(error))
+    return setbacks
+
+
+def _renew_claims(
+    connection: Connection,
+    c: QueueColumns,
+    worker: str,
+    lease: float,
+    tokens: Collection[int],
+    made_within: float,
+) -> None:
+    """Renew its claims that have one of `tokens` or were made in the last `made_within` seconds."""
+    is_recent = c.started_at > from_now(-made_within)
+    rows = connection.execute(_held(c, worker).add_columns(is_recent))
+    claims = [
+        HeldClaim(tuple(key), token) for *key, token, recent in rows if recent or token in tokens
+    ]
+    if claims:
+        leases.renew(connection, c, claims, lease, spares_snapshots=True)
+
+
+def _lock_claims(
+    connection: Connection, c: QueueColumns, worker: str
+) -> tuple[list[HeldClaim], bool]:
+    """Lock its claims that nobody else has locked. Also returns whether those are all."""
+    locked = connection.execute(_held(c, worker).with_for_update(skip_locked=True)).all()
+    are_all = len(locked) == len(connection.execute(_held(c, worker)).all())
+    return [HeldClaim(tuple(key), token) for *key, token in locked], are_all
+
+
+def _held(c: QueueColumns, worker: str) -> AnySelect:
+    return select(*c.keys, c.claim_token).where(has_status(c, "processing"), c.claimed_by == worker)

@@ -1,0 +1,64 @@
+"""A worker as the process that watches it knows it."""
+
+import time
+from multiprocessing.connection import Connection
+
+import psutil
+
+from sqla_queue.processes import messages
+
+_NOT_RUNNING = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
+_LEAST_ALLOWANCE, _MOST_ALLOWANCE = 1.0, 10.0
+
+
+class WatchedProcess:
+    def __init__(self, pid: int, channel: Connection) -> None:
+        self.channel = channel
+        self.hello: messages.Hello | None = None
+        self.retiring: messages.Retiring | None = None
+        self.tokens: set[int] = set()
+        self.heard_at = time.monotonic()
+        self.has_hung_up = False
+        self._process = psutil.Process(pid)
+        self._kill_at: dict[int, tuple[float, messages.Began]] = {}
+
+    def receive(self) -> None:
+        """Take in all that it has sent."""
+        try:
+            while not self.has_hung_up and self.channel.poll():
+                self._note(self.channel.recv())
+        except (EOFError, OSError):
+            self.has_hung_up = True
+
+    @property
+    def is_silent(self) -> bool:
+        """Has it stopped renewing its leases? Then at least a third of each is still left."""
+        if self.hello is None:
+            return False
+        return time.monotonic() - self.heard_at > min(1.0, self.hello.lease / 4)
+
+    @property
+    def is_running(self) -> bool:
+        try:
+            return self._process.is_running() and self._process.status() not in _NOT_RUNNING
+        except psutil.NoSuchProcess:
+            return False
+
+    def overdue(self) -> list[messages.Began]:
+        """Handlers that have had their timeout, and some time to clean up."""
+        now = time.monotonic()
+        return [began for kill_at, began in self._kill_at.values() if kill_at <= now]
+
+    def _note(self, message: messages.Report) -> None:
+        match message:
+            case messages.Hello():
+                self.hello, self.heard_at = message, time.monotonic()
+            case messages.Pulse(tokens):
+                self.tokens, self.heard_at = tokens, time.monotonic()
+            case messages.Began(run, timeout=timeout, left=left):
+                allowance = min(max(_LEAST_ALLOWANCE, timeout / 10), _MOST_ALLOWANCE)
+                self._kill_at[run] = (time.monotonic() + left + allowance, message)
+            case messages.Returned(run):
+                self._kill_at.pop(run, None)
+            case messages.Retiring():
+                self.retiring = message

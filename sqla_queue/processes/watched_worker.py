@@ -1,0 +1,143 @@
+"""The worker's side of being watched by another process."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from sqla_queue.durations import LONGEST
+from sqla_queue.handling.context import JobContext, claimed_jobs, transaction_of
+from sqla_queue.handling.handler import Handler
+from sqla_queue.handling.runner import AroundHook
+from sqla_queue.processes import messages
+from sqla_queue.worker.consumer import Consumer
+from sqla_queue.worker.definition import Workable
+from sqla_queue.worker.settings import WorkerOptions
+from sqla_queue.worker.worker import Worker
+
+_LONGEST_PULSE = 0.25
+
+
+def pulse_interval(lease: float) -> float:
+    return min(_LONGEST_PULSE, lease / 12)
+
+
+@dataclass(frozen=True)
+class Recycling:
+    """When a worker process is replaced by a fresh one."""
+
+    jobs: int | None = None
+    memory: int | None = None
+    """Resident bytes."""
+
+
+class WatchedWorker(Worker):
+    """Sends a pulse for as long as it manages to renew its own leases."""
+
+    def __init__(
+        self, sources: Sequence[Workable], options: WorkerOptions, channel: Connection
+    ) -> None:
+        super().__init__(*sources, **options)
+        self._channel = channel
+        self._sending = threading.Lock()
+
+    def _on_ready(self) -> None:
+        self._send(messages.Hello(self.name, self._settings.lease))
+        threading.Thread(target=self._send_pulses, name="sqla_queue pulse", daemon=True).start()
+
+    def _send_pulses(self) -> None:
+        last_step = None
+        while not self._ended.done():
+            if (step := self._leases.stepped_at) != last_step:
+                last_step = step
+                held = [job for feed in self._claimer.feeds for job in list(feed.held)]
+                self._send(messages.Pulse({job.token for job in held}))
+            self._between_pulses()
+            time.sleep(pulse_interval(self._settings.lease))
+
+    def _between_pulses(self) -> None:
+        pass
+
+    def _send(self, message: messages.Report) -> None:
+        with self._sending, suppress(OSError):  # the watcher is gone
+            self._channel.send(message)
+
+
+class SupervisedWorker(WatchedWorker):
+    """Also reports handlers' deadlines, retires at its limits, and stops with its supervisor."""
+
+    def __init__(
+        self,
+        sources: Sequence[Workable],
+        options: WorkerOptions,
+        channel: Connection,
+        recycling: Recycling,
+    ) -> None:
+        super().__init__(sources, options, channel)
+        self._recycling = recycling
+        self._runs = count()
+        self._jobs_begun = count(1)
+        self._is_retiring = False
+
+    def run(self) -> None:
+        threading.Thread(target=self._follow_orders, name="sqla_queue orders", daemon=True).start()
+        super().run()
+
+    def _on_signal(self, is_repeated: bool) -> None:
+        """Only the supervisor hurries it: a signal to the whole group reaches both of them."""
+        self.stop()
+
+    def _follow_orders(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self.stop(now=self._channel.recv().now)
+        self.stop(now=True)
+
+    def _hooks(self, feed: Consumer, handler: Handler) -> list[AroundHook]:
+        hooks = super()._hooks(feed, handler)
+        if handler.timeout:
+            hooks.append(partial(self._reporting, feed.columns.table.key, handler.timeout))
+        if self._recycling.jobs:
+            hooks.append(self._counting)
+        return hooks
+
+    def _reporting(
+        self, table: str, timeout: float, context: JobContext[Any]
+    ) -> AbstractContextManager[None]:
+        run = next(self._runs)
+        jobs = [messages.TimedJob(job.key, job.token, job.attempt) for job in claimed_jobs(context)]
+
+        def report(left: float | None) -> None:
+            if left is None:
+                self._send(messages.Returned(run))
+            else:
+                self._send(messages.Began(run, table, context.task, timeout, left, jobs))
+
+        return transaction_of(context).timeout.watched_by(report)
+
+    @contextmanager
+    def _counting(self, context: JobContext[Any]) -> Iterator[None]:
+        for _ in context.job_ids:
+            if next(self._jobs_begun) == self._recycling.jobs:
+                self._retire(f"it has run {self._recycling.jobs} jobs")
+        yield
+
+    def _between_pulses(self) -> None:
+        # Not before its first job, or too low a limit would replace workers for ever.
+        if self._recycling.memory and self._claimer.jobs_ended:
+            used = psutil.Process().memory_info().rss
+            if used > self._recycling.memory:
+                self._retire(f"it uses {used >> 20} MB")
+
+    def _retire(self, reason: str) -> None:
+        if not (self._is_retiring or self._is_asked_to_stop):
+            self._is_retiring = True
+            self._send(messages.Retiring(reason))
+            self._wind_down(LONGEST)  # nothing is hurrying, so its jobs get all the time they need

@@ -1,0 +1,1 @@
+"""Reading jobs, at a cost that does not grow with the tables."""

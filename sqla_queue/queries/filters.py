@@ -1,0 +1,185 @@
+"""Filters on jobs, and the conditions that they become on the live table or on history."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from sqlalchemy import Column, ColumnElement, Table, Text, cast, func, literal, select, tuple_
+from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.types import JSON
+
+from sqla_queue import options as check
+from sqla_queue import passwords
+from sqla_queue.db.expressions import NOW, Condition, constant, queue_in
+from sqla_queue.errors import ArgumentError
+from sqla_queue.queries.parsing import checked_text, value_from_text
+from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.mixins import JobMixin, QueueMixin
+from sqla_queue.status import Status
+
+DUE, SCHEDULED = "due", "scheduled"
+STATES = (*map(str, Status), DUE, SCHEDULED)
+"""What a filter's `status` may be. The last two divide the pending jobs."""
+
+_SYNONYMS = {"running": "processing", "canceled": "cancelled", "completed": "done"}
+
+# Ids, numbers and addresses differ from job to job even when the error is the same, so an error's
+# pattern has # in their place.
+_PARTICULARS = r"\m([0-9a-f]{8}[0-9a-f-]*\M|[0-9]\w*|[\w.+-]+@[\w.-]+)"
+_LONGEST = 200
+
+TEXT_FIELDS = ("status", "task", "queue", "error", "error_pattern")
+
+
+class JobFilter(TypedDict, total=False):
+    """Jobs must match every entry that is not `None`."""
+
+    status: str | None
+    task: str | None
+    queue: str | None
+    error: str | None
+    """Text within the last error, in any letter case."""
+    error_pattern: str | None
+    """The `error_pattern` of a `DeadLetterGroup`."""
+    columns: Mapping[str, Any] | None
+    """Values by column name. Text is read as the column's type, and `None` means NULL."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """A filter as somebody typed it, on the command line or in the dashboard."""
+
+    status: str | None = None
+    task: str | None = None
+    queue: str | None = None
+    error: str | None = None
+    error_pattern: str | None = None
+    """An empty pattern finds the jobs without an error, while `None` finds all."""
+    columns: tuple[tuple[str, str], ...] = ()
+    """Pairs of a column's name and its value as text."""
+
+    def filter(self, c: QueueColumns) -> JobFilter:
+        values = column_values(c, self.columns)
+        return {
+            "status": self.status,
+            "task": self.task,
+            "queue": self.queue,
+            "error": self.error,
+            "error_pattern": self.error_pattern,
+            "columns": {column.name: value for column, value in values.items()},
+        }
+
+
+def state_of(typed: str) -> str:
+    state = typed.strip().lower()
+    state = _SYNONYMS.get(state, state)
+    if state not in STATES:
+        raise ArgumentError(f"A status is one of {', '.join(STATES)}, not {typed!r:.80}")
+    return state
+
+
+def status_of(wanted: JobFilter) -> Status | None:
+    if (typed := wanted.get("status")) is None:
+        return None
+    return Status.PENDING if state_of(typed) in (DUE, SCHEDULED) else Status(state_of(typed))
+
+
+def conditions(c: QueueColumns, table: Table, wanted: JobFilter) -> list[Condition]:
+    check.known(wanted, JobFilter, "filter")
+    found = own_rows(c, table)
+    if status := status_of(wanted):
+        found.append(table.c[c.status.key] == constant(status))
+        run_at, state = table.c[c.run_at.key], state_of(wanted["status"] or "")
+        found += {DUE: [run_at <= NOW], SCHEDULED: [run_at > NOW]}.get(state, [])
+    else:
+        found.append(table.c[c.status.key].is_not(None))
+    last_error = table.c[c.last_error.key]
+    for name, column in (("task", task_in(c, table)), ("queue", queue_in(c, table))):
+        if (value := wanted.get(name)) is not None:
+            found.append(column == checked_text(str(value), name))
+    if (error := wanted.get("error")) is not None:
+        found.append(last_error.icontains(checked_text(error, "error"), autoescape=True))
+    if (pattern := wanted.get("error_pattern")) is not None:
+        found.append(
+            pattern_of(first_line_of(last_error)) == checked_text(pattern, "error_pattern")
+        )
+    for name, value in (wanted.get("columns") or {}).items():
+        found.append(_equals(table, column_named(c, name), value))
+    return found
+
+
+def own_rows(c: QueueColumns, table: Table) -> list[Condition]:
+    """The condition, if any is needed, that keeps a subclass's queue to that subclass's rows."""
+    if not c.mapper.inherits or table is not c.table:
+        return []
+    return [tuple_(*c.keys).in_(select(*c.keys).select_from(c.mapper).correlate(None))]
+
+
+def finished_table(c: QueueColumns) -> Table:
+    """Where done and cancelled jobs are: in history, or for queued rows in their own table."""
+    return c.history if isinstance(c, JobColumns) else c.table
+
+
+def task_in(c: QueueColumns, table: Table) -> ColumnElement[str]:
+    """A job's task. A queued row has none, and goes by its model's name instead."""
+    is_job = isinstance(c, JobColumns)
+    return table.c.task if is_job else cast(constant(c.mapper.class_.__name__), Text)
+
+
+def own_columns(c: QueueColumns) -> dict[str, Column[Any]]:
+    """The columns that the application added to the mixin's, by name."""
+    ours = vars(JobMixin if isinstance(c, JobColumns) else QueueMixin)
+    return {column.name: column for column in c.table.columns if column.key not in ours}
+
+
+def column_named(c: QueueColumns, name: str) -> Column[Any]:
+    """Find a column by its name in the table or in the model, in any letter case."""
+    by_name = {column.name: column for column in c.table.columns}
+    by_name |= {key: each for key, each in c.mapper.columns.items() if each.table is c.table}
+    folded = {key.casefold(): column for key, column in by_name.items()}
+    column = by_name.get(name, folded.get(name.strip().casefold()))
+    if column is None:
+        own = ", ".join(own_columns(c)) or "none"
+        raise ArgumentError(f"{c.table.name} has no column {name!r:.80}. Its own are: {own}")
+    return column
+
+
+def _equals(table: Table, column: Column[Any], given: Any) -> Condition:
+    # History lacks the columns that only a live job needs, so there they count as NULL.
+    if column.key not in table.c:
+        return literal(given is None)
+    if given is None:
+        return table.c[column.key].is_(None)
+    value = value_from_text(column, given) if isinstance(given, str) else given
+    if isinstance(column.type, JSON):
+        return cast(table.c[column.key], JSONB) == literal(value, JSONB)
+    return table.c[column.key] == literal(value, column.type)
+
+
+def first_line_of(error: ColumnElement[str]) -> ColumnElement[str]:
+    length = constant(_LONGEST + passwords.SPARE_LENGTH)
+    start = func.left(func.coalesce(error, constant("")), length)
+    return func.split_part(start, constant("\n"), constant(1), type_=Text)
+
+
+def pattern_of(line: ColumnElement[str]) -> ColumnElement[str]:
+    """What errors with one cause have in common: their first line, less its particulars.
+
+    A pattern is printed and travels in the dashboard's URLs, so passwords are masked too.
+    """
+    masked = func.regexp_replace(line, *map(constant, (passwords.PASSWORD, passwords.MASKED, "gi")))
+    start = func.left(masked, constant(_LONGEST))
+    return func.regexp_replace(start, *map(constant, (_PARTICULARS, "#", "g")), type_=Text)
+
+
+def column_values(
+    c: QueueColumns, pairs: Iterable[tuple[str, str]]
+) -> dict[Column[Any], str | None]:
+    """Look up the columns that were named. The word `null` means NULL in a nullable column."""
+    values: dict[Column[Any], str | None] = {}
+    for name, value in pairs:
+        column = column_named(c, name)
+        if column in values:
+            raise ArgumentError(f"{column.name} is given twice")
+        values[column] = None if value.strip().lower() == "null" and column.nullable else value
+    return values

@@ -1,1 +1,0 @@
-"""Statement builders on SQLAlchemy expressions: one operation a file, and no I/O."""

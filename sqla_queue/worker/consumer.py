@@ -1,0 +1,183 @@
+"""One queue as a worker sees it: what to claim next, what it holds, and what it has to write."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
+
+from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.db.precompiled import Rows, fetch
+from sqla_queue.db.sqlstate import is_about_data, is_about_locks
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.jobs import fencing, finish, leases, retry
+from sqla_queue.jobs.claim import new_token
+from sqla_queue.worker.completer import Completer
+from sqla_queue.worker.definition import QueueDefinition
+from sqla_queue.worker.fairness import Lane
+from sqla_queue.worker.limits import Limits
+from sqla_queue.worker.settings import WorkerSettings
+from sqla_queue.worker.statements import WorkStatements
+from sqla_queue.worker.surveyor import Surveyor, lane_parameters
+from sqla_queue.worker.writer import RETRY_LOCKED_AFTER, OutcomeWriter
+
+
+class Consumer:
+    """Used by the claimer's thread. Other threads only read `held` and call `hint()`."""
+
+    def __init__(
+        self,
+        definition: QueueDefinition,
+        settings: WorkerSettings,
+        link: ServiceConnection,
+        completer: Completer,
+    ) -> None:
+        self.definition = definition
+        self.columns = c = definition.columns
+        self.held: set[ClaimedJob] = set()
+        """Every job from its claim until its outcome is written."""
+        self._link = link
+        self._offer = partial(completer.offer, definition.binds.engine)
+        self._settings = settings
+        caps = {name: handler.max_attempts for name, handler in definition.handlers.items()}
+        self._statements = WorkStatements(c, caps, settings.queues, definition.labelling)
+        self._limits = Limits(c, self._statements)
+        self._surveyor = Surveyor(definition, self._statements, self._limits, link)
+        self._writer = OutcomeWriter(c, link, self.held.difference_update)
+        self._token_in_doubt: int | None = None
+        self._is_clear = False
+        self.hint = self._surveyor.pacing.hint
+
+    @property
+    def is_drained(self) -> bool:
+        return not self.held and self._surveyor.found_nothing
+
+    @property
+    def is_idle(self) -> bool:
+        """Then the end of a job calls for a survey, as it may have released others."""
+        return not self._surveyor.lanes
+
+    def ended(self, jobs: list[ClaimedJob]) -> None:
+        self._is_clear = False
+        self._writer.add(jobs)
+        if self._limits.make_room(jobs) or self.is_idle:
+            self.hint()
+
+    def abandon(self, jobs: Sequence[ClaimedJob]) -> None:
+        """Hand back jobs that still run. Copies are written, as their handlers may yet return."""
+        copies = [replace(job, setback=retry.HANDED_BACK, is_stored=False) for job in jobs]
+        self.held.difference_update(jobs)
+        self.held.update(copies)
+        self._writer.add(copies)
+
+    def turn(self, slots: int) -> list[ClaimedJob]:
+        """Write the outcomes that wait, and claim for up to `slots` slots."""
+        surveyor, writer = self._surveyor, self._writer
+        self._hand_back_doubtful()
+        writer.write_setbacks()
+        if slots and time.monotonic() >= surveyor.due_at:
+            if not surveyor.lanes:
+                writer.write_done()
+            surveyor.survey()
+        if not (slots and surveyor.lanes):
+            writer.write_done()
+            return []
+        try:
+            return self._claim(*surveyor.lanes.plan(slots))
+        except DBAPIError as error:
+            if not (writer.done and (is_about_locks(error) or is_about_data(error))):
+                raise
+            self._token_in_doubt = None
+            writer.done_failed(error)
+            return []
+
+    def pause(self, slots: int) -> float:
+        """The seconds until the next turn, unless a job ends or a hint comes first."""
+        if slots and self._surveyor.lanes:
+            return 0.0
+        longest = RETRY_LOCKED_AFTER if self._writer else 1.0
+        return min(longest, self._surveyor.due_at - time.monotonic()) if slots else longest
+
+    def isolate(self, job: ClaimedJob) -> None:
+        with self._link.statement() as connection:
+            parameters = fencing.claim_parameters(self.columns, [job])
+            connection.execute(leases.isolate(self.columns), parameters)
+
+    def expects_more(self, since: float) -> bool:
+        """Will jobs come free, whose worker has given no sign of life for `since` seconds?"""
+        with self._link.transaction() as connection:
+            has_reclaimed = leases.reclaim(connection, self.columns)
+            has_orphans = connection.scalar(self._statements.orphans, {"silent_for": since})
+        # One more survey after the last look, as somebody else may have just reclaimed them.
+        was_clear, self._is_clear = self._is_clear, not (has_reclaimed or has_orphans)
+        if has_reclaimed or (self._is_clear and not was_clear):
+            self.hint()
+        return not (was_clear and self._is_clear)
+
+    def _claim(self, lanes: list[Lane], limit: int) -> list[ClaimedJob]:
+        token = self._token_in_doubt = new_token()
+        if any(lane.handler.limit for lane in lanes):
+            self._writer.write_done()  # so that they no longer count as running
+            with self._link.transaction() as connection:
+                self._limits.restrict(connection, lanes)
+                is_open = any(lane.take for lane in lanes)
+                rows = self._execute(connection, lanes, limit, token) if is_open else []
+                jobs, taken = self._read(rows, lanes, token)
+                self._limits.record(connection, lanes, taken)
+        else:
+            self._writer.delegate_done(self._offer)
+            with self._link.statement() as connection:
+                rows = self._execute(connection, lanes, limit, token)
+            self._writer.done_written()  # only now, as behind a pooler the block commits
+            jobs, taken = self._read(rows, lanes, token)
+        self._token_in_doubt = None
+        self.held.update(jobs)
+        self._surveyor.claimed(lanes, taken, limit)
+        return jobs
+
+    def _execute(self, connection: Connection, lanes: list[Lane], limit: int, token: int) -> Rows:
+        c, done = self.columns, self._writer.done
+        parameters = lane_parameters(c, lanes) | {
+            "claim_limit": limit,
+            "new_token": token,
+            "lease_seconds": self._settings.lease,
+            "worker_name": self._settings.name,
+        }
+        if not done:
+            return fetch(connection, self._statements.claim, parameters)
+        parameters |= finish.completion_parameters(c, done, [job.result for job in done])
+        *rows, tally = fetch(connection, self._statements.complete_and_claim, parameters)
+        self._writer.report_lost(finish.count_lost(connection, c, done, tally[0]))
+        return rows
+
+    def _read(
+        self, rows: Rows, lanes: list[Lane], token: int
+    ) -> tuple[list[ClaimedJob], list[int]]:
+        """The jobs, and how many each lane gave. Each lane moves on to its last job."""
+        jobs: list[ClaimedJob] = []
+        taken, make = [0] * len(lanes), ClaimedJob.from_row
+        for position, its_rows in groupby(rows, itemgetter(0)):
+            lane = lanes[position - 1]
+            its_jobs = [make(row, token, lane.queue) for row in its_rows]
+            if lane.batching:
+                for job in its_jobs:
+                    job.lane = lane.id
+            lane.due, lane.key = its_jobs[-1].due, its_jobs[-1].key
+            taken[position - 1] += len(its_jobs)
+            jobs += its_jobs
+        return jobs, taken
+
+    def _hand_back_doubtful(self) -> None:
+        """A claim whose answer never came may have committed all the same."""
+        if (token := self._token_in_doubt) is None:
+            return
+        with self._link.transaction() as connection:
+            keys = connection.execute(fencing.claimed_with(self.columns), {"token": token})
+            claims = [fencing.HeldClaim(tuple(key), token) for key in keys]
+            retry.requeue_all(connection, self.columns, claims, [retry.HANDED_BACK] * len(claims))
+        self._token_in_doubt = None
+        self.hint()

@@ -1,0 +1,58 @@
+"""Telling a job that kills its process from the jobs that merely ran beside it.
+
+All of them lose their lease together. So when such a job reaches its last attempt, it runs with
+no other that has lost one, and is marked first. Only a lapse after that mark makes it dead.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.jobs.retry import Requeue
+from sqla_queue.worker.executors import Run
+
+_LONGEST_WAIT = 2.0
+
+
+class Isolation:
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Run, float]] = deque()
+        self._running: set[Run] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, run: Run) -> None:
+        self._waiting.append((run, time.monotonic() + _LONGEST_WAIT))
+
+    def ended(self, runs: list[Run]) -> None:
+        self._running.difference_update(runs)
+
+    def start_what_can(self, start: Callable[[list[Run]], None]) -> None:
+        while self._waiting and not any(map(_must_run_alone, self._running)):
+            run = self._waiting[0][0]
+            if _must_run_alone(run):
+                if self._running:
+                    return
+                run.feed.isolate(run.jobs[0])
+            self._waiting.popleft()
+            self._running.add(run)
+            start([run])
+
+    def give_up(self, *, on_all: bool) -> list[Run]:
+        """Runs that have waited too long to keep their slots, with their jobs handed back."""
+        given_up = []
+        while self._waiting and (on_all or self._waiting[0][1] < time.monotonic()):
+            given_up.append(run := self._waiting.popleft()[0])
+            for job in run.jobs:
+                job.setback = Requeue(None if on_all else _LONGEST_WAIT, free=True)
+        return given_up
+
+
+def must_run_alone(job: ClaimedJob) -> bool:
+    return job.has_lapsed and job.attempt >= job.max_attempts
+
+
+def _must_run_alone(run: Run) -> bool:
+    return must_run_alone(run.jobs[0])

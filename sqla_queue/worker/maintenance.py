@@ -1,0 +1,104 @@
+"""The service for slow, rare work, on a connection that nothing urgent shares."""
+
+import random
+import time
+from collections.abc import Sequence
+from concurrent.futures import wait
+from contextlib import suppress
+
+from sqlalchemy.exc import DBAPIError
+
+from sqla_queue.maintenance import history, live_table
+from sqla_queue.maintenance.maintainer import PURPOSE, Maintainer, Report
+from sqla_queue.worker.definition import QueueDefinition
+from sqla_queue.worker.service import Service, logger
+
+_ANALYZE_EVERY = 5.0
+_ROUND_EVERY = 60.0
+_BETWEEN_BATCHES = 0.1
+_STOP_PATIENCE = 0.5
+
+
+def maintain(maintainer: Maintainer) -> Report:
+    """Everything that a worker would do in time, now and to the end."""
+    history.keep_partitions(maintainer)
+    while history.delete_expired_rows(maintainer):
+        pass
+    while live_table.free_stranded(maintainer):
+        pass
+    live_table.analyze(maintainer)
+    live_table.shrink(maintainer)
+    live_table.rebuild_indexes(maintainer)
+    live_table.sample(maintainer)
+    return maintainer.report
+
+
+class Maintenance(Service):
+    name = PURPOSE
+
+    def __init__(self, definitions: Sequence[QueueDefinition]) -> None:
+        super().__init__([each.binds.engine for each in definitions])
+        self._maintainers = [
+            Maintainer(each.binds.engine, self.links[each.binds.engine], each.columns)
+            for each in definitions
+        ]
+        self._due_at = dict.fromkeys(self._maintainers, 0.0)
+        self._deleting: set[Maintainer] = set()
+        self._refusals: set[str] = set()
+
+    def prepare(self) -> None:
+        # Jobs finish without it, and the first step tries again.
+        with suppress(DBAPIError, OSError):
+            for maintainer in self._maintainers:
+                history.cover_now(maintainer)
+
+    def step(self) -> float:
+        for maintainer in self._maintainers:
+            self._maintain(maintainer)
+            self._log(maintainer)
+        return _BETWEEN_BATCHES if self._deleting else _ANALYZE_EVERY * random.uniform(0.8, 1)
+
+    def stop(self) -> None:
+        """A cancelled rebuild tidies up after itself. Only if that drags on is it cut short."""
+        self.ask_to_stop()
+        for maintainer in self._maintainers:
+            maintainer.is_stopping = True
+        for hurry in (
+            Maintainer.cancel,
+            Maintainer.cancel,
+            Maintainer.cancel,
+            Maintainer.interrupt,
+        ):
+            if not wait([self.ended], _STOP_PATIENCE).done:
+                for maintainer in self._maintainers:
+                    hurry(maintainer)
+        super().stop()
+
+    def _maintain(self, maintainer: Maintainer) -> None:
+        is_due = self._due_at[maintainer] <= time.monotonic()
+        if is_due:
+            history.keep_partitions(maintainer)
+            live_table.sample(maintainer)
+        if is_due or maintainer in self._deleting:
+            self._deleting.discard(maintainer)
+            if history.delete_expired_rows(maintainer):
+                self._deleting.add(maintainer)
+        if not self._is_stopping:
+            live_table.free_stranded(maintainer)
+            live_table.analyze(maintainer)
+        if is_due and not self._is_stopping:
+            live_table.shrink(maintainer)
+            live_table.rebuild_indexes(maintainer)
+            pause = 2 * _ANALYZE_EVERY if maintainer.report.put_off else _ROUND_EVERY
+            self._due_at[maintainer] = time.monotonic() + pause - _ANALYZE_EVERY
+
+    def _log(self, maintainer: Maintainer) -> None:
+        report, maintainer.report = maintainer.report, Report()
+        for line in report.done:
+            logger.info("%s", line)
+        for line in report.put_off:
+            logger.debug("%s", line)
+        for line in dict.fromkeys(report.refused):
+            if line not in self._refusals:
+                self._refusals.add(line)
+                logger.warning("%s. Jobs still run; see `sqla-queue maintain --help`", line)

@@ -1,1 +1,0 @@
-"""What only another process can do for a worker: renew its leases, kill it, and replace it."""
