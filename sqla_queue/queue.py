@@ -172,11 +172,11 @@ class JobQueue(BaseQueue):
         handler.limit = options.get("limit")
         if not isinstance(handler.limit, Limit | None):
             raise DefinitionError("limit= takes a Limit, such as Limit(running=3)")
-        divider = _column(self._columns, handler.limit and handler.limit.by, "A Limit's by")
+        limit_key = _column(self._columns, handler.limit and handler.limit.by, "A Limit's by")
         defaults: Any = {name: value for name, value in options.items() if name in _JOB_DEFAULTS}
         defaults["max_attempts"] = handler.max_attempts
         if handler.limit or handler.batch_size:
-            self._labelling.own_lanes[handler.name] = divider
+            self._labelling.own_lanes[handler.name] = limit_key
         if handler.limit:
             self._labelling.limited.add(handler.name)
         task: Task[..., ..., Any] = Task(handler, self._labelling, self._enqueue_hooks, defaults)

@@ -108,8 +108,8 @@ class Cron:
         self.task = task
         self.schedule = schedule
 
-    def __call__(self, link: ServiceConnection) -> float:
-        with link.transaction() as connection:
+    def __call__(self, database: ServiceConnection) -> float:
+        with database.transaction() as connection:
             if not try_lock(connection, self._columns, f"cron {self.task.name}"):
                 return _LOCKED_RETRY
             now = connection.execute(select(NOW)).scalar_one()

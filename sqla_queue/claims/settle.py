@@ -96,23 +96,23 @@ def fail(
     strategy, failure = wait_strategy(backoff), Failure.of(error)
     raised = error if isinstance(error, BaseException) else Exception(error)
 
-    def setback(held: Lease) -> Requeue:
+    def requeue(held: Lease) -> Requeue:
         delay = delay_after(strategy, held.attempt, raised)
         return Requeue(delay, failure, fatal=isinstance(error, Abort))
 
-    _settle(session, rows, _requeue_with(setback))
+    _settle(session, rows, _requeue_with(requeue))
 
 
 def release(session: Session, rows: Rows, *, delay: Duration | None = None) -> None:
     """Hand claimed rows back at no cost in attempts. Raises `LeaseLost` as the others do."""
-    setback = Requeue(check.delay(delay, None), free=True)
-    _settle(session, rows, _requeue_with(lambda _: setback))
+    requeue = Requeue(check.delay(delay, None), free=True)
+    _settle(session, rows, _requeue_with(lambda _: requeue))
 
 
-def _requeue_with(setback: Callable[[Lease], Requeue]) -> _Write:
+def _requeue_with(requeue: Callable[[Lease], Requeue]) -> _Write:
     def write(connection: Connection, c: QueueColumns, held: list[Lease]) -> _Changes:
         with steered(connection):
-            statuses = retry.requeue_all(connection, c, held, [setback(each) for each in held])
+            statuses = retry.requeue_all(connection, c, held, [requeue(each) for each in held])
             current = _read(connection, c, list(statuses))
         changes: _Changes = {key: {c.status.name: status.value} for key, status in statuses.items()}
         return changes | current

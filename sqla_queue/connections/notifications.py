@@ -29,8 +29,8 @@ class ListeningConnection:
     dropped it. It therefore pings the server every `ping_every` seconds while it waits.
     """
 
-    def __init__(self, link: ServiceConnection, *, ping_every: float) -> None:
-        self._link = link
+    def __init__(self, database: ServiceConnection, *, ping_every: float) -> None:
+        self._database = database
         self._ping_every = ping_every
         self._ping_at = 0.0
         self._receiver: _Receiver | None = None
@@ -42,15 +42,15 @@ class ListeningConnection:
     @property
     def is_pooled(self) -> bool:
         """Whether `open()` found a connection pooler, through which LISTEN does not work."""
-        return self._link.is_pooled
+        return self._database.is_pooled
 
     def open(self, channels: Iterable[str]) -> None:
         """Connect and listen. If the engine leads to a pooler, stay closed."""
-        with self._link.bare() as connection:
+        with self._database.bare() as connection:
             if not self.is_pooled:
                 self._receiver = _Receiver(connection, channels)
         if self.is_pooled:
-            self._link.close()
+            self._database.close()
         self._ping_at = time.monotonic() + self._ping_every
 
     @contextmanager
@@ -60,17 +60,17 @@ class ListeningConnection:
             yield
         except Exception:
             self._receiver = None
-            self._link.close()
+            self._database.close()
             raise
 
     def listen(self, channel: str) -> None:
         assert self._receiver is not None
-        with self._link.bare():  # puts a deadline on the statement
+        with self._database.bare():  # puts a deadline on the statement
             self._receiver.listen(channel)
 
     def unlisten(self, channel: str) -> None:
         assert self._receiver is not None
-        with self._link.bare():
+        with self._database.bare():
             self._receiver.unlisten(channel)
 
     def wait(self, timeout: float) -> list[Notification]:
@@ -78,7 +78,7 @@ class ListeningConnection:
         assert self._receiver is not None
         if (now := time.monotonic()) >= self._ping_at:
             self._ping_at = now + self._ping_every
-            self._link.ping()
+            self._database.ping()
         return self._receiver.wait(timeout)
 
 

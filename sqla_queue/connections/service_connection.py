@@ -40,14 +40,14 @@ _SESSION_SETTINGS = {"default_transaction_isolation": "read committed", **tracki
 STATEMENT_TIMEOUT = 2.5
 """Seconds that a statement gets."""
 _ANSWER_MARGIN = 0.5
-_MOST_PATIENCE = 600.0
-_STAYS_PATIENT_FOR = 300.0
+_LONGEST_TIMEOUT = 600.0
+_STAYS_LONGER_FOR = 300.0
 
 
 class ServiceConnection:
     """Connects on first use, and again after the connection is lost. Every wait has a deadline.
 
-    The server ends a statement that takes longer than `patience`, and later ones get twice as
+    The server ends a statement that takes longer than `timeout`, and later ones get twice as
     long. If not even that answer comes, the fault is the network's, and the socket is cut.
     """
 
@@ -56,15 +56,15 @@ class ServiceConnection:
         engine: Engine,
         purpose: str,
         *,
-        patience: float = STATEMENT_TIMEOUT,
+        timeout: float = STATEMENT_TIMEOUT,
         settings: Mapping[str, str] | None = None,
     ) -> None:
         tracking.track(engine)
         self._engine = with_own_pool(engine, keep_listeners=False)
         self._settings = {**SETTINGS, "application_name": f"sqla_queue {purpose}"}
         self._settings.update(settings or {})
-        self._least_patience = self._patience = patience
-        self._patient_until = math.inf
+        self._usual_timeout = self._timeout = timeout
+        self._longer_until = math.inf
         self._connection: Connection | None = None
         self._deadline: Deadline | None = None
         self._was_lost = False
@@ -98,8 +98,8 @@ class ServiceConnection:
         finally:
             if self._deadline:
                 self._deadline.lift()
-        if time.monotonic() > self._patient_until:
-            self._patience, self._patient_until = self._least_patience, math.inf
+        if time.monotonic() > self._longer_until:
+            self._timeout, self._longer_until = self._usual_timeout, math.inf
             self.close()
 
     def ping(self) -> None:
@@ -156,8 +156,8 @@ class ServiceConnection:
         is_silent = self._deadline is not None and self._deadline.has_passed
         is_broken = self._connection is not None and self._connection.invalidated
         if sqlstate(error) == QUERY_CANCELED:
-            self._patience = max(self._patience, min(2 * self._patience, _MOST_PATIENCE))
-            self._patient_until = time.monotonic() + _STAYS_PATIENT_FOR
+            self._timeout = max(self._timeout, min(2 * self._timeout, _LONGEST_TIMEOUT))
+            self._longer_until = time.monotonic() + _STAYS_LONGER_FOR
             self.close()
         elif sqlstate(error) in (
             NO_SUCH_STATEMENT,
@@ -170,18 +170,18 @@ class ServiceConnection:
             self.close()
         if is_silent:
             for sibling in self.siblings:
-                if sibling._connected_at < time.monotonic() - self._patience:
+                if sibling._connected_at < time.monotonic() - self._timeout:
                     sibling.interrupt()
-            raise TimeoutError(f"The database gave no answer in {self._patience:g} s") from None
+            raise TimeoutError(f"The database gave no answer in {self._timeout:g} s") from None
 
     def _timed_settings(self) -> dict[str, str]:
-        return {"statement_timeout": f"{round(self._patience * 1000)}ms", **self._settings}
+        return {"statement_timeout": f"{round(self._timeout * 1000)}ms", **self._settings}
 
     def _watch(self, connection: Any, _: object) -> None:
         self._unwatch()
         self._connected_at = time.monotonic()
         handle = drivers.duplicate_socket(self._engine.dialect, connection)
-        self._deadline = Deadline(handle, min(self._patience, STATEMENT_TIMEOUT) + _ANSWER_MARGIN)
+        self._deadline = Deadline(handle, min(self._timeout, STATEMENT_TIMEOUT) + _ANSWER_MARGIN)
 
     def _unwatch(self) -> None:
         deadline, self._deadline = self._deadline, None
@@ -190,7 +190,7 @@ class ServiceConnection:
 
     def _restart_deadline(self, *_: object) -> None:
         if self._deadline:
-            self._deadline.left = self._patience + _ANSWER_MARGIN
+            self._deadline.left = self._timeout + _ANSWER_MARGIN
 
 
 def run_blocking(function: Callable[[], None], *, with_async_driver: bool) -> None:

@@ -35,7 +35,7 @@ class StallWatch:
         self.dialects: Collection[Dialect] = ()
         self._waiters: dict[int, _Waiter] = {}
 
-    def __call__(self, link: ServiceConnection) -> float:
+    def __call__(self, database: ServiceConnection) -> float:
         now, before, self._waiters = time.monotonic(), self._waiters, {}
         for dialect in self.dialects:
             for connection in tracking.direct_connections(dialect):
@@ -43,11 +43,11 @@ class StallWatch:
                     seen = before.get(pid) or _Waiter(dialect, connection, now, 0)
                     self._waiters[pid] = seen._replace(looks=seen.looks + 1)
         if suspects := [pid for pid, each in self._waiters.items() if each.looks >= _LOOKS]:
-            self._examine(link, suspects)
+            self._examine(database, suspects)
         return _LOOK_EVERY
 
-    def _examine(self, link: ServiceConnection, suspects: list[int]) -> None:
-        with link.statement() as connection:
+    def _examine(self, database: ServiceConnection, suspects: list[int]) -> None:
+        with database.statement() as connection:
             idle = backends.idle_seconds(connection, suspects)
             for pid in suspects:
                 waiter = self._waiters.pop(pid)

@@ -8,7 +8,7 @@ from sqla_queue.db.expressions import TableOid
 from sqla_queue.db.settings import configure
 from sqla_queue.errors import SchemaError
 
-LOCK_PATIENCE = 0.1
+LOCK_TIMEOUT = 0.1
 
 _RELATION = text("""
 SELECT c.oid::bigint, nspname, relname, pg_get_userbyid(relowner), spcname,
@@ -58,6 +58,6 @@ def limit_waits(connection: Connection, seconds: float) -> None:
 
     Whoever wants a table after us has to queue for as long as we do.
     """
-    limits = {"lock_timeout": LOCK_PATIENCE, "statement_timeout": seconds}
+    limits = {"lock_timeout": LOCK_TIMEOUT, "statement_timeout": seconds}
     settings = {name: str(min(max(round(s * 1000), 1), 2**31 - 1)) for name, s in limits.items()}
     configure(connection, settings, local=True)

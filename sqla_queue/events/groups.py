@@ -57,7 +57,7 @@ def task_name(topic: str, group: str) -> str:
     return f"{topic}:{group}"
 
 
-def register(c: JobColumns, groups: Sequence[Group], link: ServiceConnection) -> float:
+def register(c: JobColumns, groups: Sequence[Group], database: ServiceConnection) -> float:
     """Record the worker's groups, so that publishers without their code deliver to them too.
 
     Registering again would bring back a group that was removed meanwhile. So this runs only when
@@ -65,7 +65,7 @@ def register(c: JobColumns, groups: Sequence[Group], link: ServiceConnection) ->
     """
     by_task = {each.task: each for each in sorted(groups, key=lambda each: each.task)}
     entries = [{"name": task, "data": msgspec.to_builtins(each)} for task, each in by_task.items()]
-    with link.transaction() as connection:
+    with database.transaction() as connection:
         connection.execute(registry.put(c, Kind.GROUP), entries)
         revived = _forget(connection, c, Kind.REMOVED_GROUP, list(by_task))
     for task in revived:

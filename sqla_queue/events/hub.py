@@ -101,7 +101,7 @@ class Hub(Service):
     """
 
     name = "events"
-    link_settings = LISTENING_SETTINGS
+    connection_settings = LISTENING_SETTINGS
 
     _running: ClassVar[dict[Engine, "Hub"]] = {}
     _lock: ClassVar[threading.Lock] = threading.Lock()
@@ -109,7 +109,7 @@ class Hub(Service):
     def __init__(self, engine: Engine) -> None:
         super().__init__([engine])
         self._engine = engine
-        self._connection = ListeningConnection(self.links[engine], ping_every=_PING_EVERY)
+        self._connection = ListeningConnection(self.databases[engine], ping_every=_PING_EVERY)
         self._members: set[Mailbox] = set()
         self._changes: deque[tuple[Mailbox, Future[None] | None]] = deque()
         """Mailboxes to add, each with the future that its owner waits on, or to remove."""

@@ -72,7 +72,7 @@ class Relay:
         # Slots are not held meanwhile, so the worker's other tasks carry on.
         wait = max(0.0, self._resume_at - time.monotonic()) + random.uniform(0, _FIRST_PAUSE)
         for job, _ in parcels:
-            job.setback = Requeue(wait, self._outage, free=True)
+            job.requeue = Requeue(wait, self._outage, free=True)
 
     def _note_outage(self, error: Exception) -> None:
         with self._lock:
@@ -87,7 +87,7 @@ class Relay:
         for (job, _), refusal in zip(parcels, refusals, strict=True):
             if refusal is not None:
                 failures.append(_failure(refusal))
-                job.setback = Requeue(_AFTER_REFUSAL, failures[-1], free=True)
+                job.requeue = Requeue(_AFTER_REFUSAL, failures[-1], free=True)
         if failures:
             logger.warning("Messages to send again: %d (%s)", len(failures), failures[0].message)
 

@@ -163,7 +163,9 @@ class Topic(Publishable[E]):
         priority = options.get("priority", 0)
         group = Group(self.name, name, task.name, task.queue, priority, lane, bool(ordered))
         if not host.groups:
-            host.definition.chores.append(partial(groups.register, labelling.columns, host.groups))
+            host.definition.periodic.append(
+                partial(groups.register, labelling.columns, host.groups)
+            )
         host.groups.append(group)
         self._groups.append(group)
 

@@ -44,7 +44,7 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
 
     # The outcome. With no setback, the job is done.
     result: str | None = None
-    setback: Requeue | None = None
+    requeue: Requeue | None = None
     is_stored: bool = False
     """The outcome was committed with the handler's own session."""
 

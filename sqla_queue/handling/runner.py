@@ -186,7 +186,7 @@ class Runner:
         for job in jobs:
             job.is_ending = True
             if job.cancelled:  # it may have returned early for that reason
-                job.setback = HANDED_BACK
+                job.requeue = HANDED_BACK
 
     def _keep(self, jobs: Jobs, result: object) -> None:
         if inspect.iscoroutine(result):
@@ -201,7 +201,7 @@ class Runner:
         is_itemised = isinstance(result, list) and len(result) == len(jobs)
         for job, own in zip(jobs, result if is_itemised else [result] * len(jobs), strict=True):  # type: ignore[call-overload]
             if isinstance(own, BaseException):
-                job.setback = self._setback(job, own)
+                job.requeue = self._requeue_for(job, own)
             elif own is not None:
                 job.result = self._encode(own)
 
@@ -221,7 +221,7 @@ class Runner:
             logger.error("An error followed the commit of %s", self.handler.name, exc_info=error)
             return ()
         for job in jobs:
-            job.result, job.setback = None, HANDED_BACK if job.cancelled else None
+            job.result, job.requeue = None, HANDED_BACK if job.cancelled else None
             job.is_ending = False
         timed_out = transaction is not None and transaction.timeout.has_passed
         if timed_out:
@@ -238,12 +238,12 @@ class Runner:
             return [part for part in (going[:half], going[half:]) if part]
         for job in going:
             if is_blameless:
-                job.setback = Requeue(random.uniform(0, 0.5), Failure.of(error), free=True)
+                job.requeue = Requeue(random.uniform(0, 0.5), Failure.of(error), free=True)
             else:
-                job.setback = self._setback(job, error)
+                job.requeue = self._requeue_for(job, error)
         return ()
 
-    def _setback(self, job: ClaimedJob, error: BaseException) -> Requeue:
+    def _requeue_for(self, job: ClaimedJob, error: BaseException) -> Requeue:
         if isinstance(error, Snooze):
             return Requeue(error.delay.total_seconds(), free=True)
         is_fatal = isinstance(error, Abort | CommitRefused)

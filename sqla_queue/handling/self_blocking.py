@@ -44,11 +44,11 @@ class SelfBlockWatch:
         if not event.contains(Pool, "checkout", _note_checkout):
             event.listen(Pool, "checkout", _note_checkout)
 
-    def __call__(self, link: ServiceConnection) -> float:
+    def __call__(self, database: ServiceConnection) -> float:
         waits = [(job, pid) for job in list(self._activity.connected) for pid in _waiting(job)]
         self._looks = {wait: self._looks.get(wait, 0) + 1 for wait in waits}
         if suspects := {wait: looks for wait, looks in self._looks.items() if looks > 1}:
-            with link.statement() as connection:
+            with database.statement() as connection:
                 blocked = connection.execute(_BLOCKED).all()
                 for (job, pid), looks in suspects.items():
                     _examine(connection, job, pid, looks * _LOOK_EVERY, blocked)

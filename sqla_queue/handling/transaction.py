@@ -19,8 +19,9 @@ from sqla_queue.connections import tracking
 from sqla_queue.db.sessions import connection_for, engine_for, sync_session
 from sqla_queue.db.sqlstate import SERIALIZATION_FAILURE, sqlstate
 from sqla_queue.errors import TransactionError
-from sqla_queue.handling import fencing, listeners
+from sqla_queue.handling import listeners
 from sqla_queue.handling.branches import Branches
+from sqla_queue.handling.claims import Claims
 from sqla_queue.handling.environment import Environment
 from sqla_queue.handling.failures import MOST_FREE_RETRIES, commit_refusal
 from sqla_queue.handling.guard import Guard
@@ -70,7 +71,7 @@ class JobTransaction:
         self._rows: RowArguments | None = None
         self.turns: list[RowName] = []
         """The rows that the other jobs of this process have to wait for."""
-        self.claims = fencing.Claims(environment.columns, jobs)
+        self.claims = Claims(environment.columns, jobs)
         self._branches = Branches()
         self._done: list[ClaimedJob] = []
         """The jobs that the commit under way completes."""
@@ -248,7 +249,7 @@ class JobTransaction:
                 "Await that task first, and use the session from one task at a time"
             )
         self.claims.refuse_cancelled()
-        self._done = [job for job in self.jobs if job.setback is None]
+        self._done = [job for job in self.jobs if job.requeue is None]
         if not (self._done and session.in_transaction()):
             return False
         self.is_completing = True

@@ -60,7 +60,7 @@ class Labelling:
         task, separator = self.columns.task, constant(_SEPARATOR)
         has_own_lane = one_of(task, self.own_lanes)
         fair = null() if self.fair_by is None else cast(self.fair_by, Text)
-        text = func.concat(case((has_own_lane, task)), separator, self.divider(), separator, fair)
+        text = func.concat(case((has_own_lane, task)), separator, self.limit_key(), separator, fair)
         digest = func.encode(func.sha256(func.convert_to(text, constant("UTF8"))), constant("hex"))
         label = func.left(digest, constant(_LENGTH), type_=Text)
         shared = constant("") if self.fair_by is None else label
@@ -77,7 +77,7 @@ class Labelling:
             else_=shared,
         )
 
-    def divider(self) -> ColumnElement[Any]:
+    def limit_key(self) -> ColumnElement[Any]:
         """The value that the job's limit is counted by, as text."""
         choices = [
             (self.columns.task == constant(task), cast(column, Text))

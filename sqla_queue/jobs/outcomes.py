@@ -15,17 +15,17 @@ from sqla_queue.schema.columns import QueueColumns
 
 class Outcome(Claim, Protocol):
     result: str | None
-    setback: Requeue | None
+    requeue: Requeue | None
 
 
 def record(connection: Connection, c: QueueColumns, outcomes: Sequence[Outcome]) -> int:
     """Complete or requeue each, and return how many were not accepted."""
     lost = 0
-    if done := [each for each in outcomes if each.setback is None]:
+    if done := [each for each in outcomes if each.requeue is None]:
         parameters = completion_parameters(c, done, [each.result for each in done])
         [(finished,)] = fetch(connection, finish.count_completed(c), parameters)
         lost = count_lost(connection, c, done, finished)
-    if failed := [each for each in outcomes if each.setback]:
-        setbacks = [each.setback for each in failed if each.setback]
-        lost += len(failed) - len(requeue_all(connection, c, failed, setbacks))
+    if failed := [each for each in outcomes if each.requeue]:
+        requeues = [each.requeue for each in failed if each.requeue]
+        lost += len(failed) - len(requeue_all(connection, c, failed, requeues))
     return lost

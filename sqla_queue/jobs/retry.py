@@ -64,14 +64,14 @@ HANDED_BACK = Requeue(free=True)
 
 
 def requeue_all(
-    connection: Connection, c: QueueColumns, claims: Sequence[Claim], setbacks: Sequence[Requeue]
+    connection: Connection, c: QueueColumns, claims: Sequence[Claim], requeues: Sequence[Requeue]
 ) -> dict[Key, Status]:
     """Make rows pending again or dead. Rows whose claim is gone are not in the answer."""
-    failures = [setback.failure for setback in setbacks]
+    failures = [requeue.failure for requeue in requeues]
     parameters = claim_parameters(c, claims) | {
-        "claims_delay": [setback.delay for setback in setbacks],
-        "claims_free": [setback.free for setback in setbacks],
-        "claims_fatal": [setback.fatal for setback in setbacks],
+        "claims_delay": [requeue.delay for requeue in requeues],
+        "claims_free": [requeue.free for requeue in requeues],
+        "claims_fatal": [requeue.fatal for requeue in requeues],
         "claims_error": [failure and failure.message for failure in failures],
         "claims_traceback": [failure and failure.traceback for failure in failures],
     }

@@ -13,7 +13,7 @@ _SHORT_TRANSACTION = 1.0
 
 def sample(maintainer: Maintainer) -> None:
     c = maintainer.columns
-    with maintainer.attempt("take a sample"), maintainer.link.transaction() as connection:
+    with maintainer.attempt("take a sample"), maintainer.database.transaction() as connection:
         catalog.limit_waits(connection, maintainer.statement_timeout)
         samples.record(connection, c, samples.take(connection, c))
 
@@ -21,7 +21,10 @@ def sample(maintainer: Maintainer) -> None:
 def free_stranded(maintainer: Maintainer) -> bool:
     """One step of the search for jobs that wait for a deleted one. Is there more to search?"""
     if sweep := maintainer.sweep:
-        with maintainer.attempt("free stranded jobs"), maintainer.link.transaction() as connection:
+        with (
+            maintainer.attempt("free stranded jobs"),
+            maintainer.database.transaction() as connection,
+        ):
             return sweep.step(connection)
     return False
 
@@ -29,7 +32,7 @@ def free_stranded(maintainer: Maintainer) -> bool:
 def analyze(maintainer: Maintainer) -> None:
     """Autovacuum may take a minute to notice a burst, and old plans stand until it does."""
     with maintainer.attempt("analyze the live table"):
-        with maintainer.link.statement() as connection:
+        with maintainer.database.statement() as connection:
             table = catalog.locate(connection, maintainer.columns.table)
             if not table.is_ours or not bloat.has_outgrown_statistics(connection, table):
                 return

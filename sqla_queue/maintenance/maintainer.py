@@ -19,7 +19,7 @@ from sqla_queue.schema.columns import JobColumns, QueueColumns
 
 DEFAULT_STATEMENT_TIMEOUT = 1.0
 PURPOSE = "maintenance"
-_LONG_PATIENCE = 3600.0
+_LONG_TIMEOUT = 3600.0
 # The statement's own fault, as opposed to the connection's or the server's.
 _REFUSALS = ("0A", "22", "23", "2B", "42", "55", "P0")
 
@@ -47,14 +47,14 @@ class Maintainer:
     def __init__(
         self,
         engine: Engine,
-        link: ServiceConnection,
+        database: ServiceConnection,
         c: QueueColumns,
         statement_timeout: float = DEFAULT_STATEMENT_TIMEOUT,
         *,
         on_request: bool = False,
     ) -> None:
         self.on_request = on_request
-        self.link = link
+        self.database = database
         self.columns = c
         self.statement_timeout = statement_timeout
         self.report = Report()
@@ -86,7 +86,7 @@ class Maintainer:
     @contextmanager
     def alone(self) -> Iterator[Connection]:
         """A transaction beside which nobody else maintains this queue. Use it in an `attempt`."""
-        with self.link.transaction() as connection:
+        with self.database.transaction() as connection:
             if self.on_request:
                 configure(connection, {"lock_timeout": "2s"}, local=True)
                 lock(connection, self.columns, PURPOSE)
@@ -107,10 +107,10 @@ class Maintainer:
 
     def run_long(self, statement: str) -> None:
         """Outside any transaction, on a connection that is given time."""
-        link = ServiceConnection(self._engine, PURPOSE, patience=_LONG_PATIENCE)
-        self._long_run = link, statement
+        database = ServiceConnection(self._engine, PURPOSE, timeout=_LONG_TIMEOUT)
+        self._long_run = database, statement
         try:
-            with closing(link), link.bare() as connection:
+            with closing(database), database.bare() as connection:
                 catalog.run(connection, statement)
         finally:
             self._long_run = None
@@ -123,11 +123,11 @@ class Maintainer:
 
     def interrupt(self) -> None:
         """From any thread: stop waiting for the server."""
-        self.link.interrupt()
+        self.database.interrupt()
         if long_run := self._long_run:
             long_run[0].interrupt()
 
     def _cancel(self, statement: str) -> None:
-        link = ServiceConnection(self._engine, PURPOSE)
-        with suppress(DBAPIError, OSError), closing(link), link.statement() as connection:
+        database = ServiceConnection(self._engine, PURPOSE)
+        with suppress(DBAPIError, OSError), closing(database), database.statement() as connection:
             bloat.cancel(connection, statement)

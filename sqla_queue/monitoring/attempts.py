@@ -34,12 +34,12 @@ def outcomes(ctx: JobContext[Any], error: BaseException | None) -> Counter[str]:
 
 
 def _outcome(job: ClaimedJob, error: BaseException | None) -> str:
-    setback = job.setback
-    if job.is_stored or not (error or setback):
+    requeue = job.requeue
+    if job.is_stored or not (error or requeue):
         return "done"
-    if job.cancelled or setback is HANDED_BACK or isinstance(error, RowChanged):
+    if job.cancelled or requeue is HANDED_BACK or isinstance(error, RowChanged):
         return "interrupted"
-    if isinstance(error, Snooze) or (setback and setback.free):
+    if isinstance(error, Snooze) or (requeue and requeue.free):
         return "snoozed"
-    is_fatal = isinstance(error, Abort | CommitRefused) or (setback and setback.fatal)
+    is_fatal = isinstance(error, Abort | CommitRefused) or (requeue and requeue.fatal)
     return "dead" if is_fatal or job.attempt >= job.max_attempts else "failed"

@@ -39,7 +39,7 @@ class LeaseKeeper(Service):
     It holds no connection until there is something to do.
     """
 
-    name = "rescuer"
+    name = "lease keeper"
 
     def __init__(
         self,
@@ -77,8 +77,8 @@ class LeaseKeeper(Service):
         if silent or self._dead_workers:
             self._worked_at = now
         elif now > self._worked_at + _CLOSE_AFTER:
-            for link in self.links.values():
-                link.close()
+            for database in self.databases.values():
+                database.close()
         if silent and now >= self._renew_at:
             for process in silent:
                 self._renew(process)
@@ -92,7 +92,7 @@ class LeaseKeeper(Service):
         assert process.hello
         name = process.hello.name
         for definition in self._definitions:
-            with self.links[definition.binds.engine].statement() as connection:
+            with self.databases[definition.binds.engine].statement() as connection:
                 # A claim that was under way at its last pulse, or came later, is not in `tokens`.
                 within = time.monotonic() - process.heard_at + STATEMENT_TIMEOUT
                 _renew_claims(
@@ -103,7 +103,7 @@ class LeaseKeeper(Service):
     def _settle(self, dead: _DeadWorker) -> bool:
         is_settled = True
         for definition in self._definitions:
-            with self.links[definition.binds.engine].transaction() as connection:
+            with self.databases[definition.binds.engine].transaction() as connection:
                 is_settled &= _settle_in(connection, definition, dead)
         return is_settled
 
@@ -113,8 +113,8 @@ def _settle_in(connection: Connection, definition: QueueDefinition, dead: _DeadW
     claims, are_all = _lock_claims(connection, c, dead.name)
     if claims and dead.is_blameless:
         timeouts = _timeouts(definition, dead.timed_out)
-        setbacks = [timeouts.get(claim, HANDED_BACK) for claim in claims]
-        retry.requeue_all(connection, c, claims, setbacks)
+        requeues = [timeouts.get(claim, HANDED_BACK) for claim in claims]
+        retry.requeue_all(connection, c, claims, requeues)
     elif claims:  # any of them may have killed it, which is what a lapsed lease stands for
         leases.renew(connection, c, claims, lease=0)
         leases.reclaim(connection, c)
@@ -126,7 +126,7 @@ def _settle_in(connection: Connection, definition: QueueDefinition, dead: _DeadW
 
 
 def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[HeldClaim, Requeue]:
-    setbacks = {}
+    requeues = {}
     for run in runs:
         # New code may have come with a task that the supervisor never loaded.
         handler = definition.handlers.get(run.task)
@@ -134,8 +134,8 @@ def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[H
         error = TimeoutError(f"Timed out after {run.timeout:g} seconds, and its process was killed")
         for job in run.jobs if run.table == definition.columns.table.key else ():
             delay = delay_after(backoff, job.attempt, error)
-            setbacks[HeldClaim(job.key, job.token)] = Requeue(delay, Failure.of(error))
-    return setbacks
+            requeues[HeldClaim(job.key, job.token)] = Requeue(delay, Failure.of(error))
+    return requeues
 
 
 def _renew_claims(

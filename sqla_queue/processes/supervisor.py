@@ -41,7 +41,7 @@ class Supervisor:
         self._processes = self._wanted = processes
         self._children: list[Child] = []
         definitions = [definition_of(source) for source in sources]
-        self._rescuer = LeaseKeeper(definitions, settings.lease, lambda: list(self._children))
+        self._lease_keeper = LeaseKeeper(definitions, settings.lease, lambda: list(self._children))
         self._stop_requests: list[bool] = []
         self._start_at, self._kill_at = 0.0, math.inf
         self._early_deaths = self._failed_starts = 0
@@ -52,7 +52,7 @@ class Supervisor:
         """Raises `QueueError` if its workers cannot start, or fail while it is stopping."""
         logger.info("Starting worker processes: %d", self._processes)
         with stopping_on_signals(self._stop_requests.append):
-            self._rescuer.start()
+            self._lease_keeper.start()
             try:
                 while self._children or self._wanted:
                     self._step()
@@ -110,7 +110,7 @@ class Supervisor:
         if child.retiring and self._kill_at == math.inf:
             self._wanted = max(1, self._wanted)  # in a burst, its last jobs may have enqueued more
         if code != 0:
-            self._rescuer.settle(child, child.timed_out, is_blameless=child.was_killed)
+            self._lease_keeper.settle(child, child.timed_out, is_blameless=child.was_killed)
             if not child.was_killed:
                 self._on_crash(child)
         elif child.retiring:
@@ -137,6 +137,6 @@ class Supervisor:
         for child in self._children:  # only after an error of its own
             child.close()
         give_up_at = time.monotonic() + _TIME_TO_SETTLE
-        while self._rescuer.is_settling and time.monotonic() < give_up_at:
+        while self._lease_keeper.is_settling and time.monotonic() < give_up_at:
             time.sleep(_TICK)
-        self._rescuer.stop()
+        self._lease_keeper.stop()

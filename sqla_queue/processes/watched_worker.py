@@ -57,7 +57,7 @@ class WatchedWorker(Worker):
         while not self._ended.done():
             if (step := self._leases.stepped_at) != last_step:
                 last_step = step
-                held = [job for feed in self._claimer.feeds for job in list(feed.held)]
+                held = [job for consumer in self._claimer.consumers for job in list(consumer.held)]
                 self._send(messages.Pulse({job.token for job in held}))
             self._between_pulses()
             time.sleep(pulse_interval(self._settings.lease))
@@ -100,10 +100,10 @@ class SupervisedWorker(WatchedWorker):
                 self.stop(now=self._channel.recv().now)
         self.stop(now=True)
 
-    def _hooks(self, feed: Consumer, handler: Handler) -> list[AroundHook]:
-        hooks = super()._hooks(feed, handler)
+    def _hooks(self, consumer: Consumer, handler: Handler) -> list[AroundHook]:
+        hooks = super()._hooks(consumer, handler)
         if handler.timeout:
-            hooks.append(partial(self._reporting, feed.columns.table.key, handler.timeout))
+            hooks.append(partial(self._reporting, consumer.columns.table.key, handler.timeout))
         if self._recycling.jobs:
             hooks.append(self._counting)
         return hooks

@@ -36,14 +36,14 @@ _GATHER = 0.00005
 class Claimer(Service):
     name = "claimer"
     # A claim's rows come in the order of its picking only by way of a TID scan.
-    link_settings = MappingProxyType(CLAIM_PLANS.settings | {"enable_tidscan": "on"})
+    connection_settings = MappingProxyType(CLAIM_PLANS.settings | {"enable_tidscan": "on"})
 
     def __init__(self, definitions: Sequence[QueueDefinition], settings: WorkerSettings) -> None:
         super().__init__([definition.binds.engine for definition in definitions])
         self._settings = settings
-        self.completer = Completer(self.links, self._batch_written)
-        self.feeds = [
-            Consumer(each, settings, self.links[each.binds.engine], self.completer)
+        self.completer = Completer(self.databases, self._batch_written)
+        self.consumers = [
+            Consumer(each, settings, self.databases[each.binds.engine], self.completer)
             for each in definitions
         ]
         self.runners: dict[Consumer, dict[str, Runner]] = {}
@@ -51,10 +51,10 @@ class Claimer(Service):
         self.tasks: LoopExecutor | None = None
         self.committers: list[Committer] = []
         self.jobs_ended = 0
-        self._turn_order = deque(self.feeds)
+        self._turn_order = deque(self.consumers)
         self._running: set[Run] = set()
         self._ended: deque[Run] = deque()
-        self._quarantine = Isolation()
+        self._isolation = Isolation()
         self._idle_since: float | None = None
         self._hand_back_at = math.inf
         self._has_just_dispatched = self._has_waited = False
@@ -74,8 +74,8 @@ class Claimer(Service):
         self._ended.append(run)
         self.wake()
 
-    def hint(self, feed: Consumer) -> None:
-        feed.hint()
+    def hint(self, consumer: Consumer) -> None:
+        consumer.hint()
         self.wake()
 
     def cancel(self, jobs: Sequence[ClaimedJob]) -> None:
@@ -109,17 +109,17 @@ class Claimer(Service):
         if self._awaits_commit():
             return _LONGEST_COMMIT
         self._turn_order.rotate()
-        for feed in self._turn_order:
-            if jobs := feed.turn(self._free_slots):
-                self._dispatch(feed, jobs)
-        if self._quarantine:
-            self._ended += self._quarantine.give_up(on_all=self._is_winding_down)
-            self._quarantine.start_what_can(self._start)
+        for consumer in self._turn_order:
+            if jobs := consumer.turn(self._free_slots):
+                self._dispatch(consumer, jobs)
+        if self._isolation:
+            self._ended += self._isolation.give_up(on_all=self._is_winding_down)
+            self._isolation.start_what_can(self._start)
         if self._ended:
             return 0.0
-        pause = min(feed.pause(self._free_slots) for feed in self.feeds)
+        pause = min(consumer.pause(self._free_slots) for consumer in self.consumers)
         if self._is_winding_down:
-            return min(pause, 0.05) if any(feed.held for feed in self.feeds) else 0.0
+            return min(pause, 0.05) if any(consumer.held for consumer in self.consumers) else 0.0
         return self._end_burst_if_drained(pause) if self._settings.burst else pause
 
     def _awaits_commit(self) -> bool:
@@ -134,9 +134,9 @@ class Claimer(Service):
         return is_worth_it
 
     def _batch_written(self) -> None:
-        for feed in self.feeds:
-            if feed.is_idle:
-                self.hint(feed)
+        for consumer in self.consumers:
+            if consumer.is_idle:
+                self.hint(consumer)
 
     def _collect(self) -> None:
         ended = [self._ended.popleft() for _ in range(len(self._ended))]
@@ -144,34 +144,34 @@ class Claimer(Service):
         if not ended:
             return
         self._running.difference_update(ended)
-        self._quarantine.ended(ended)
-        for feed in self.feeds:
-            if jobs := [job for run in ended if run.feed is feed for job in run.jobs]:
+        self._isolation.ended(ended)
+        for consumer in self.consumers:
+            if jobs := [job for run in ended if run.consumer is consumer for job in run.jobs]:
                 self.jobs_ended += len(jobs)
-                feed.ended(jobs)
+                consumer.ended(jobs)
 
-    def _dispatch(self, feed: Consumer, jobs: list[ClaimedJob]) -> None:
+    def _dispatch(self, consumer: Consumer, jobs: list[ClaimedJob]) -> None:
         self._idle_since, self._has_just_dispatched = None, True
-        runners = self.runners[feed]
+        runners = self.runners[consumer]
         size = runners[jobs[0].task].handler.batch_size
         if size:
             runner = runners[jobs[0].task]
             if not runner.handler.mixes_tenants:  # so that each tenant's batches are full
-                jobs = list(chain(*by_tenant(jobs, feed.definition.trace_headers)))
-            runs = [Run(feed, runner, part) for part in _batches(jobs, size)]
+                jobs = list(chain(*by_tenant(jobs, consumer.definition.trace_headers)))
+            runs = [Run(consumer, runner, part) for part in _batches(jobs, size)]
         else:
-            runs = [Run(feed, runners[job.task], (job,)) for job in jobs]
+            runs = [Run(consumer, runners[job.task], (job,)) for job in jobs]
         self._running.update(runs)
         if self._is_winding_down:
             for job in jobs:
-                job.setback = HANDED_BACK
+                job.requeue = HANDED_BACK
             self._ended += runs
             return
         if any(map(_has_lapsed, jobs)):
             suspects = [run for run in runs if any(map(_has_lapsed, run.jobs))]
             runs = [run for run in runs if not any(map(_has_lapsed, run.jobs))]
             for run in suspects:
-                self._quarantine.add(run)
+                self._isolation.add(run)
         if any(runners[task].loads_ahead for task in set(map(_task, jobs))):
             load_ahead(runs, self._start)
         else:
@@ -192,18 +192,18 @@ class Claimer(Service):
             logger.warning("Handing back %d jobs that are still running", self.running)
             for run in self._running:
                 self.cancel(run.jobs)
-                run.feed.abandon(run.jobs)
+                run.consumer.abandon(run.jobs)
             self._running.clear()
-        return overdue > _LAST_WRITES or not any(feed.held for feed in self.feeds)
+        return overdue > _LAST_WRITES or not any(consumer.held for consumer in self.consumers)
 
     def _end_burst_if_drained(self, pause: float) -> float:
-        if not all(feed.is_drained for feed in self.feeds):
+        if not all(consumer.is_drained for consumer in self.consumers):
             return pause
         now = time.monotonic()
         self._idle_since = self._idle_since or now
-        if not any(feed.expects_more(now - self._idle_since) for feed in self.feeds):
+        if not any(consumer.expects_more(now - self._idle_since) for consumer in self.consumers):
             self.ask_to_stop()
-        return min(_ORPHAN_POLL, *(feed.pause(self._free_slots) for feed in self.feeds))
+        return min(_ORPHAN_POLL, *(consumer.pause(self._free_slots) for consumer in self.consumers))
 
 
 def _batches(jobs: list[ClaimedJob], size: int) -> list[list[ClaimedJob]]:

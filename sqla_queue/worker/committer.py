@@ -24,12 +24,12 @@ R = TypeVar("R", Load, Commit)
 class Committer(Service):
     name = "committer"
     # A job that has to wait for a lock does so in its own transaction, where it delays no other.
-    link_settings = MappingProxyType({"lock_timeout": "10ms"})
+    connection_settings = MappingProxyType({"lock_timeout": "10ms"})
 
     def __init__(self, c: QueueColumns, engine: Engine) -> None:
         super().__init__([engine])
         self._columns = c
-        self._link = self.links[engine]
+        self._database = self.databases[engine]
         self._look_at = 0.0
         self.serving = 0
         """The number of jobs in its present step."""
@@ -68,7 +68,7 @@ class Committer(Service):
         answer(requests)
 
     def _load(self, loads: list[Load]) -> None:
-        with self._link.statement() as connection:
+        with self._database.statement() as connection:
             wanted = [rows for each in loads for rows in each.wanted]
             found = iter(shared_loads.fetch(connection, wanted))
         for each in loads:
@@ -77,7 +77,7 @@ class Committer(Service):
     def _commit(self, commits: list[Commit]) -> None:
         written: list[Commit] = []
         try:
-            with self._link.transaction() as connection:
+            with self._database.transaction() as connection:
                 failed = shared_writes.check(connection, [each.changes for each in commits])
                 if not (passed := [each for each in commits if each.changes not in failed]):
                     return

@@ -32,7 +32,7 @@ class Completer(Service):
     def step(self) -> float:
         while self._errands:
             engine, errand = self._errands[0]
-            errand(self.links[engine])
+            errand(self.databases[engine])
             self._errands.popleft()
             self._on_written()
         return 1.0

@@ -33,21 +33,21 @@ class Consumer:
         self,
         definition: QueueDefinition,
         settings: WorkerSettings,
-        link: ServiceConnection,
+        database: ServiceConnection,
         completer: Completer,
     ) -> None:
         self.definition = definition
         self.columns = c = definition.columns
         self.held: set[ClaimedJob] = set()
         """Every job from its claim until its outcome is written."""
-        self._link = link
+        self._database = database
         self._offer = partial(completer.offer, definition.binds.engine)
         self._settings = settings
         caps = {name: handler.max_attempts for name, handler in definition.handlers.items()}
         self._statements = WorkStatements(c, caps, settings.queues, definition.labelling)
         self._limits = Limits(c, self._statements)
-        self._surveyor = Surveyor(definition, self._statements, self._limits, link)
-        self._writer = OutcomeWriter(c, link, self.held.difference_update)
+        self._surveyor = Surveyor(definition, self._statements, self._limits, database)
+        self._writer = OutcomeWriter(c, database, self.held.difference_update)
         self._token_in_doubt: int | None = None
         self._is_clear = False
         self.hint = self._surveyor.pacing.hint
@@ -69,7 +69,7 @@ class Consumer:
 
     def abandon(self, jobs: Sequence[ClaimedJob]) -> None:
         """Hand back jobs that still run. Copies are written, as their handlers may yet return."""
-        copies = [replace(job, setback=retry.HANDED_BACK, is_stored=False) for job in jobs]
+        copies = [replace(job, requeue=retry.HANDED_BACK, is_stored=False) for job in jobs]
         self.held.difference_update(jobs)
         self.held.update(copies)
         self._writer.add(copies)
@@ -78,7 +78,7 @@ class Consumer:
         """Write the outcomes that wait, and claim for up to `slots` slots."""
         surveyor, writer = self._surveyor, self._writer
         self._hand_back_doubtful()
-        writer.write_setbacks()
+        writer.write_requeues()
         if slots and time.monotonic() >= surveyor.due_at:
             if not surveyor.lanes:
                 writer.write_done()
@@ -103,13 +103,13 @@ class Consumer:
         return min(longest, self._surveyor.due_at - time.monotonic()) if slots else longest
 
     def isolate(self, job: ClaimedJob) -> None:
-        with self._link.statement() as connection:
+        with self._database.statement() as connection:
             parameters = fencing.claim_parameters(self.columns, [job])
             connection.execute(leases.isolate(self.columns), parameters)
 
     def expects_more(self, since: float) -> bool:
         """Will jobs come free, whose worker has given no sign of life for `since` seconds?"""
-        with self._link.transaction() as connection:
+        with self._database.transaction() as connection:
             has_reclaimed = leases.reclaim(connection, self.columns)
             has_orphans = connection.scalar(self._statements.orphans, {"silent_for": since})
         # One more survey after the last look, as somebody else may have just reclaimed them.
@@ -122,7 +122,7 @@ class Consumer:
         token = self._token_in_doubt = new_token()
         if any(lane.handler.limit for lane in lanes):
             self._writer.write_done()  # so that they no longer count as running
-            with self._link.transaction() as connection:
+            with self._database.transaction() as connection:
                 self._limits.restrict(connection, lanes)
                 is_open = any(lane.take for lane in lanes)
                 rows = self._execute(connection, lanes, limit, token) if is_open else []
@@ -130,7 +130,7 @@ class Consumer:
                 self._limits.record(connection, lanes, taken)
         else:
             self._writer.delegate_done(self._offer)
-            with self._link.statement() as connection:
+            with self._database.statement() as connection:
                 rows = self._execute(connection, lanes, limit, token)
             self._writer.done_written()  # only now, as behind a pooler the block commits
             jobs, taken = self._read(rows, lanes, token)
@@ -175,7 +175,7 @@ class Consumer:
         """A claim whose answer never came may have committed all the same."""
         if (token := self._token_in_doubt) is None:
             return
-        with self._link.transaction() as connection:
+        with self._database.transaction() as connection:
             keys = connection.execute(fencing.claimed_with(self.columns), {"token": token})
             claims = [fencing.HeldClaim(tuple(key), token) for key in keys]
             retry.requeue_all(connection, self.columns, claims, [retry.HANDED_BACK] * len(claims))

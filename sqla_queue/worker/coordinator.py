@@ -26,13 +26,13 @@ from sqla_queue.worker.settings import WorkerSettings
 _LISTENERS = ("sqla_queue listener", "sqla_queue events")
 _DEAF_AFTER = 60.0
 _WARN_EVERY = 60.0
-_BURST_PATIENCE = 10.0
+_BURST_CONNECT_TIMEOUT = 10.0
 
 
 @dataclass
 class _Scheduled:
-    chore: PeriodicCall
-    link: ServiceConnection
+    call: PeriodicCall
+    database: ServiceConnection
     due_at: float = 0.0
 
 
@@ -47,25 +47,27 @@ class Coordinator(Service):
         problems: Callable[[], list[str]],
         on_unreachable: Callable[[], None],
     ) -> None:
-        super().__init__(claimer.links)
+        super().__init__(claimer.databases)
         self._problems = problems
         self._warn_at = 0.0
         self._on_unreachable = on_unreachable
-        self.stall_watches = {engine: StallWatch() for engine in self.links}
+        self.stall_watches = {engine: StallWatch() for engine in self.databases}
         self._claimer = claimer
         self._settings = settings
-        self._chores = [
-            _Scheduled(chore, self._link(feed))
-            for feed in claimer.feeds
-            for chore in self._chores_of(feed)
+        self._periodic = [
+            _Scheduled(call, self._database(consumer))
+            for consumer in claimer.consumers
+            for call in self._periodic_calls_of(consumer)
         ]
         for engine, watch in self.stall_watches.items():
-            self._chores.append(_Scheduled(watch, self.links[engine]))
-            self._chores.append(_Scheduled(SelfBlockWatch(activity), self.links[engine]))
+            self._periodic.append(_Scheduled(watch, self.databases[engine]))
+            self._periodic.append(_Scheduled(SelfBlockWatch(activity), self.databases[engine]))
 
     def prepare(self) -> None:
         """Wait for the server, unless it refuses the login or the schema is wrong."""
-        give_up_at = time.monotonic() + (_BURST_PATIENCE if self._settings.burst else math.inf)
+        give_up_at = time.monotonic() + (
+            _BURST_CONNECT_TIMEOUT if self._settings.burst else math.inf
+        )
 
         def is_worth_waiting(error: BaseException) -> bool:
             if not is_transient(error):
@@ -81,45 +83,47 @@ class Coordinator(Service):
         self.trouble = None
 
     def _begin(self) -> None:
-        for feed in self._claimer.feeds:
-            with self._link(feed).statement() as connection:
-                verify_schema(connection, feed.columns)
+        for consumer in self._claimer.consumers:
+            with self._database(consumer).statement() as connection:
+                verify_schema(connection, consumer.columns)
         self.step()
 
     def step(self) -> float:
         # The longest overdue goes first, so one that keeps failing doesn't starve the others.
-        for each in sorted(self._chores, key=lambda each: each.due_at):
+        for each in sorted(self._periodic, key=lambda each: each.due_at):
             if each.due_at <= (now := time.monotonic()):
                 each.due_at = now
-                each.due_at = each.chore(each.link) + time.monotonic()
-        return min(each.due_at for each in self._chores) - time.monotonic()
+                each.due_at = each.call(each.database) + time.monotonic()
+        return min(each.due_at for each in self._periodic) - time.monotonic()
 
     def finish(self) -> None:
         try:
-            for feed in self._claimer.feeds:
-                with self._link(feed).statement() as connection:
-                    presence.leave(connection, feed.columns, self._settings.name)
+            for consumer in self._claimer.consumers:
+                with self._database(consumer).statement() as connection:
+                    presence.leave(connection, consumer.columns, self._settings.name)
         except Exception as error:
             logger.warning("Could not sign off from the registry: %s", brief(error))
 
-    def _chores_of(self, feed: Consumer) -> list[PeriodicCall]:
+    def _periodic_calls_of(self, consumer: Consumer) -> list[PeriodicCall]:
         return [
-            partial(self._show_presence, feed),
-            Reclaimer(feed.columns, self._settings.lease, partial(self._claimer.hint, feed)),
-            partial(_end_abandoned_transactions, feed.columns),
-            partial(_tidy, feed.columns),
-            *feed.definition.chores,
-            *feed.definition.crons.values(),
+            partial(self._show_presence, consumer),
+            Reclaimer(
+                consumer.columns, self._settings.lease, partial(self._claimer.hint, consumer)
+            ),
+            partial(_end_abandoned_transactions, consumer.columns),
+            partial(_tidy, consumer.columns),
+            *consumer.definition.periodic,
+            *consumer.definition.crons.values(),
         ]
 
-    def _link(self, feed: Consumer) -> ServiceConnection:
-        return self.links[feed.definition.binds.engine]
+    def _database(self, consumer: Consumer) -> ServiceConnection:
+        return self.databases[consumer.definition.binds.engine]
 
-    def _show_presence(self, feed: Consumer, link: ServiceConnection) -> float:
+    def _show_presence(self, consumer: Consumer, database: ServiceConnection) -> float:
         settings, claimer = self._settings, self._claimer
         report = presence.Report(
             queues=list(settings.queues),
-            tasks=sorted(feed.definition.handlers),
+            tasks=sorted(consumer.definition.handlers),
             concurrency=settings.concurrency,
             lease=settings.lease,
             running=claimer.running,
@@ -132,20 +136,20 @@ class Coordinator(Service):
             logger.warning(
                 "Worker %s is not healthy: %s", settings.name, "; ".join(report.problems)
             )
-        with link.statement() as connection:
-            presence.report(connection, feed.columns, settings.name, report)
+        with database.statement() as connection:
+            presence.report(connection, consumer.columns, settings.name, report)
         return min(presence.REPORT_EVERY, settings.lease / 3)
 
 
-def _end_abandoned_transactions(c: QueueColumns, link: ServiceConnection) -> float:
-    with link.statement() as connection:
+def _end_abandoned_transactions(c: QueueColumns, database: ServiceConnection) -> float:
+    with database.statement() as connection:
         if ended := presence.end_abandoned_transactions(connection, c):
             logger.warning("Ended transactions that a silent worker had left open: %d", ended)
     return 2.0
 
 
-def _tidy(c: QueueColumns, link: ServiceConnection) -> float:
-    with link.statement() as connection:
+def _tidy(c: QueueColumns, database: ServiceConnection) -> float:
+    with database.statement() as connection:
         presence.forget_dead(connection, c)
         progress.forget_finished(connection, c)
         limits.forget_expired(connection, c)

@@ -29,7 +29,7 @@ class QueueDefinition:
     aging: float | None = None
     handlers: dict[str, Handler] = field(default_factory=dict)
     around: list[AroundHook] = field(default_factory=list)
-    chores: list[PeriodicCall] = field(default_factory=list)
+    periodic: list[PeriodicCall] = field(default_factory=list)
     crons: dict[str, Cron] = field(default_factory=dict)
     commits: bool = False
     scoped: bool = False

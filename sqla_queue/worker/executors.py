@@ -23,7 +23,7 @@ from sqla_queue.worker.consumer import Consumer
 class Run(msgspec.Struct, eq=False, gc=False):
     """What fills one slot: a job, or a batch of them."""
 
-    feed: Consumer
+    consumer: Consumer
     runner: Runner
     jobs: Sequence[ClaimedJob]
     declined: JobTransaction | None = None
@@ -103,10 +103,10 @@ class LoopExecutor:
         # Two turns of the loop, as a task that is cancelled before its first step never runs.
         self._loop.call_soon_threadsafe(self._loop.call_soon, self._interrupt)
 
-    async def close(self, patience: float) -> None:
+    async def close(self, timeout: float) -> None:
         """Give cancelled handlers a moment to clean up."""
         if self._tasks:
-            await asyncio.wait(self._tasks.values(), timeout=patience)
+            await asyncio.wait(self._tasks.values(), timeout=timeout)
 
     def _start(self, runs: list[Run]) -> None:
         create_task, tasks = self._loop.create_task, self._tasks

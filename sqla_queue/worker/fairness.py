@@ -24,7 +24,7 @@ class Lane:
     """With `due`, the position in the claim index from which the next claim reads."""
     handler: Handler
     """The first job's. A task with a limit or batches has its lanes to itself."""
-    divider: str | None
+    limit_key: str | None
     """The value that the handler's limit is counted by."""
     rank: float = 0
     turn: int = 0

@@ -35,7 +35,7 @@ class Isolation:
             if _must_run_alone(run):
                 if self._running:
                     return
-                run.feed.isolate(run.jobs[0])
+                run.consumer.isolate(run.jobs[0])
             self._waiting.popleft()
             self._running.add(run)
             start([run])
@@ -46,7 +46,7 @@ class Isolation:
         while self._waiting and (on_all or self._waiting[0][1] < time.monotonic()):
             given_up.append(run := self._waiting.popleft()[0])
             for job in run.jobs:
-                job.setback = Requeue(None if on_all else _LONGEST_WAIT, free=True)
+                job.requeue = Requeue(None if on_all else _LONGEST_WAIT, free=True)
         return given_up
 
 

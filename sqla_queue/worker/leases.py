@@ -17,7 +17,7 @@ class Leases(Service):
     name = "leases"
 
     def __init__(self, claimer: Claimer, lease: float) -> None:
-        super().__init__(claimer.links)
+        super().__init__(claimer.databases)
         self._claimer = claimer
         self._lease = lease
         self._renew_at = 0.0
@@ -33,26 +33,26 @@ class Leases(Service):
         if is_due := now >= self._renew_at:
             self._renew_at = now + self._lease / 3
         try:
-            for feed in self._claimer.feeds:
-                self._renew(feed, everything=is_due)
+            for consumer in self._claimer.consumers:
+                self._renew(consumer, everything=is_due)
         except BaseException:
             self._renew_at = 0.0
             raise
         longest = LOCKED_ROWS_EVERY if self._locked else _PROGRESS_EVERY
         return min(longest, self._lease / 12, self._renew_at - time.monotonic())
 
-    def _renew(self, feed: Consumer, *, everything: bool) -> None:
-        locked = self._locked.pop(feed, ())
-        jobs = [job for job in list(feed.held) if everything or job.progress or job in locked]
+    def _renew(self, consumer: Consumer, *, everything: bool) -> None:
+        locked = self._locked.pop(consumer, ())
+        jobs = [job for job in list(consumer.held) if everything or job.progress or job in locked]
         by_snapshot: dict[bool, list[ClaimedJob]] = {}
         for job in jobs:
             by_snapshot.setdefault(job.has_snapshot, []).append(job)
         for has_snapshot, alike in by_snapshot.items():
-            self._renew_alike(feed, alike, has_snapshot)
+            self._renew_alike(consumer, alike, has_snapshot)
 
-    def _renew_alike(self, feed: Consumer, jobs: list[ClaimedJob], has_snapshot: bool) -> None:
-        c, reported = feed.columns, [job.progress for job in jobs]
-        with self.links[feed.definition.binds.engine].statement() as connection:
+    def _renew_alike(self, consumer: Consumer, jobs: list[ClaimedJob], has_snapshot: bool) -> None:
+        c, reported = consumer.columns, [job.progress for job in jobs]
+        with self.databases[consumer.definition.binds.engine].statement() as connection:
             holding = leases.renew(
                 connection, c, jobs, self._lease, reported, spares_snapshots=has_snapshot
             )
@@ -69,7 +69,7 @@ class Leases(Service):
             if job.progress is stored:
                 job.progress = None
         if passed_over:
-            self._locked.setdefault(feed, set()).update(passed_over)
+            self._locked.setdefault(consumer, set()).update(passed_over)
         told_to_stop = (
             job
             for index, job in enumerate(jobs)

@@ -91,7 +91,7 @@ class Limits:
         if not any(lane.handler.limit and lane.handler.limit.running for lane in lanes):
             return Counter()
         counted = connection.execute(self._statements.running)
-        return Counter({(task, divider): jobs for task, divider, jobs in counted})
+        return Counter({(task, limit_key): jobs for task, limit_key, jobs in counted})
 
     def _read_windows(self, connection: Connection, lanes: list[Lane]) -> None:
         rates = {
@@ -107,9 +107,9 @@ class Limits:
 
 
 def _bucket(lane: Lane) -> _Bucket:
-    return (lane.handler.name, lane.divider)
+    return (lane.handler.name, lane.limit_key)
 
 
 def _name(bucket: _Bucket) -> str:
-    task, divider = bucket
-    return task if divider is None else f"{task}\x1f{divider[:500]}"
+    task, limit_key = bucket
+    return task if limit_key is None else f"{task}\x1f{limit_key[:500]}"

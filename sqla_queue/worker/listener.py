@@ -22,13 +22,13 @@ _POLL_EVERY = 1.0
 
 class Listener(Service):
     name = "listener"
-    link_settings = LISTENING_SETTINGS
+    connection_settings = LISTENING_SETTINGS
 
     def __init__(
         self, engine: Engine, consumers: Sequence[Consumer], claimer: Claimer, leases: Leases
     ) -> None:
         super().__init__([engine])
-        self._connection = ListeningConnection(self.links[engine], ping_every=_PING_EVERY)
+        self._connection = ListeningConnection(self.databases[engine], ping_every=_PING_EVERY)
         self._consumers = consumers
         self._claimer = claimer
         self._leases = leases

@@ -16,7 +16,7 @@ from sqla_queue.worker.service import Service, logger
 _ANALYZE_EVERY = 5.0
 _ROUND_EVERY = 60.0
 _BETWEEN_BATCHES = 0.1
-_STOP_PATIENCE = 0.5
+_STOP_TIMEOUT = 0.5
 
 
 def maintain(maintainer: Maintainer) -> Report:
@@ -39,7 +39,7 @@ class Maintenance(Service):
     def __init__(self, definitions: Sequence[QueueDefinition]) -> None:
         super().__init__([each.binds.engine for each in definitions])
         self._maintainers = [
-            Maintainer(each.binds.engine, self.links[each.binds.engine], each.columns)
+            Maintainer(each.binds.engine, self.databases[each.binds.engine], each.columns)
             for each in definitions
         ]
         self._due_at = dict.fromkeys(self._maintainers, 0.0)
@@ -69,7 +69,7 @@ class Maintenance(Service):
             Maintainer.cancel,
             Maintainer.interrupt,
         ):
-            if not wait([self.ended], _STOP_PATIENCE).done:
+            if not wait([self.ended], _STOP_TIMEOUT).done:
                 for maintainer in self._maintainers:
                     hurry(maintainer)
         super().stop()

@@ -27,20 +27,20 @@ class Reclaimer:
         self._look_again_by = math.inf
         self._has_seen_expired = False
 
-    def __call__(self, link: ServiceConnection) -> float:
+    def __call__(self, database: ServiceConnection) -> float:
         follows_outage = time.monotonic() > self._look_again_by
         self._look_again_by = -math.inf  # which stands if this look fails
         if follows_outage:  # live workers first get the time to reconnect and renew their leases
-            link.ping()
+            database.ping()
             pause = 1.5 * LONGEST_PAUSE
         else:
-            pause = self._look(link)
+            pause = self._look(database)
         self._look_again_by = time.monotonic() + _OUTAGE
         return pause
 
-    def _look(self, link: ServiceConnection) -> float:
+    def _look(self, database: ServiceConnection) -> float:
         c, reclaimed = self._columns, 0
-        with link.transaction() as connection:
+        with database.transaction() as connection:
             if self._has_seen_expired and (reclaimed := len(leases.reclaim(connection, c))):
                 announce_on(connection, c)
             has_more = bool(connection.scalar(has_expired(c)))

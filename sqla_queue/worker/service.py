@@ -29,14 +29,14 @@ class Service:
     """
 
     name = "service"
-    patience = STATEMENT_TIMEOUT
+    timeout = STATEMENT_TIMEOUT
     """Seconds that each of its statements gets."""
-    link_settings: Mapping[str, str] = MappingProxyType({})
+    connection_settings: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, engines: Collection[Engine]) -> None:
-        self.links = {
+        self.databases = {
             engine: ServiceConnection(
-                engine, self.name, patience=self.patience, settings=self.link_settings
+                engine, self.name, timeout=self.timeout, settings=self.connection_settings
             )
             for engine in set(engines)
         }
@@ -77,7 +77,7 @@ class Service:
         self.ended.exception()
 
     def _main(self, prepared: Future[None]) -> None:
-        is_async = any(engine.dialect.is_async for engine in self.links)
+        is_async = any(engine.dialect.is_async for engine in self.databases)
         try:
             run_blocking(lambda: self._serve(prepared.set_result), with_async_driver=is_async)
         except BaseException as error:
@@ -102,8 +102,8 @@ class Service:
                 self._sleep(pause)
             self.finish()
         finally:
-            for link in self.links.values():
-                link.close()
+            for database in self.databases.values():
+                database.close()
 
     def _recover(self, error: Exception) -> float:
         """The retry policy is set up only now, so that steps that succeed pay nothing for it."""

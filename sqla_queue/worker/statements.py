@@ -55,7 +55,7 @@ class Surveyed(NamedTuple):
     has_signals: bool
     due: float
     task: str
-    divider: str | None
+    limit_key: str | None
     is_stray: bool
     lane_id: int
     queue: str
@@ -101,7 +101,7 @@ class WorkStatements:
             .add_columns(
                 epoch(c.run_at).label("due"),
                 self._task().label("task"),
-                (labelling.divider() if labelling else null()).label("divider"),
+                (labelling.limit_key() if labelling else null()).label("limit_key"),
                 is_stray.label("is_stray"),
             )
             .limit(constant(1))
@@ -111,7 +111,7 @@ class WorkStatements:
         state = select(epoch(NOW).label("now"), signals.label("has_signals")).subquery("_state")
         return select(
             state,
-            *(first.c[name] for name in ("due", "task", "divider", "is_stray")),
+            *(first.c[name] for name in ("due", "task", "limit_key", "is_stray")),
             lanes.c.lane_id,
             queue_in(c, lanes).label("queue"),
             lanes.c[c.priority.name].label("priority"),
@@ -174,8 +174,8 @@ class WorkStatements:
     def running(self) -> AnySelect:
         """How many jobs run under each limit."""
         assert self._labelling
-        c, divider = self._labelling.columns, self._labelling.divider().label("divider")
-        jobs = select(c.task, divider).where(has_status(c, "processing"), is_limited(c))
+        c, limit_key = self._labelling.columns, self._labelling.limit_key().label("limit_key")
+        jobs = select(c.task, limit_key).where(has_status(c, "processing"), is_limited(c))
         limited = jobs.where(one_of(c.task, self._labelling.own_lanes)).subquery("_limited")
         return select(limited, func.count()).group_by(*limited.c)
 

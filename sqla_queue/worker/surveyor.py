@@ -29,12 +29,12 @@ class Surveyor:
         definition: QueueDefinition,
         statements: WorkStatements,
         limits: Limits,
-        link: ServiceConnection,
+        database: ServiceConnection,
     ) -> None:
         self._definition = definition
         self._statements = statements
         self._limits = limits
-        self._link = link
+        self._database = database
         self.lanes = Lanes(definition.aging)
         self.pacing = Pacing()
         self.has_waiting_lanes = False
@@ -81,7 +81,7 @@ class Surveyor:
             self.pacing.expect(time.monotonic())
 
     def _look(self) -> list[Surveyed]:
-        with self._link.statement() as connection:
+        with self._database.statement() as connection:
             started = time.monotonic()
             rows = fetch(connection, self._statements.survey, {})
         self.pacing.surveyed(started, time.monotonic())
@@ -93,7 +93,7 @@ class Surveyor:
         if time.monotonic() < self._admit_at:
             return False
         try:
-            with self._link.transaction() as connection:
+            with self._database.transaction() as connection:
                 if has_admitted := release_waiting(connection, c):
                     announce_on(connection, c)
         except DBAPIError as error:
@@ -145,7 +145,7 @@ class Surveyor:
 
     def _update(self, statement: Update, lanes: list[Lane]) -> bool:
         parameters = lane_parameters(self._definition.columns, lanes)
-        with self._link.statement() as connection:
+        with self._database.statement() as connection:
             return bool(connection.execute(statement, parameters).rowcount)
 
     def _wait_for(self, moment: float) -> None:
@@ -154,7 +154,7 @@ class Surveyor:
 
     def _lane(self, row: Surveyed) -> Lane:
         place = (row.lane_id, row.queue, row.priority, row.due, row.key)
-        return Lane(*place, self._definition.handlers[row.task], row.divider, take=RELABEL_BATCH)
+        return Lane(*place, self._definition.handlers[row.task], row.limit_key, take=RELABEL_BATCH)
 
 
 def lane_parameters(c: QueueColumns, lanes: list[Lane]) -> dict[str, Any]:

@@ -36,7 +36,7 @@ from sqla_queue.worker.service import Service, logger
 from sqla_queue.worker.settings import WorkerOptions, WorkerSettings
 from sqla_queue.worker.signals import stopping_on_signals
 
-_CLEAN_UP_PATIENCE = 1.0
+_CLEAN_UP_TIMEOUT = 1.0
 
 
 class Worker:
@@ -196,13 +196,13 @@ class Worker:
         self.stop(now=is_repeated)
 
     def _listeners(self) -> list[Listener]:
-        feeds_of: dict[Engine, list[Consumer]] = {}
+        consumers_of: dict[Engine, list[Consumer]] = {}
         direct = create_engine(url) if (url := self._settings.listen_url) else None
-        for feed in self._claimer.feeds:
-            feeds_of.setdefault(direct or feed.definition.binds.engine, []).append(feed)
-        return [Listener(*each, self._claimer, self._leases) for each in feeds_of.items()]
+        for consumer in self._claimer.consumers:
+            consumers_of.setdefault(direct or consumer.definition.binds.engine, []).append(consumer)
+        return [Listener(*each, self._claimer, self._leases) for each in consumers_of.items()]
 
-    def _hooks(self, feed: Consumer, handler: Handler) -> list[AroundHook]:
+    def _hooks(self, consumer: Consumer, handler: Handler) -> list[AroundHook]:
         """The worker's own hooks. Most handlers get none, which keeps them on the fast path."""
         return [self._vitals.timing] if handler.timeout else []
 
@@ -210,11 +210,11 @@ class Worker:
         self, stack: ExitStack, loop: asyncio.AbstractEventLoop | None
     ) -> list[Committer]:
         claimer, coordinator = self._claimer, self._coordinator
-        used_engines: dict[Engine, set[Engine]] = {engine: set() for engine in claimer.links}
+        used_engines: dict[Engine, set[Engine]] = {engine: set() for engine in claimer.databases}
         stack.callback(claimer.threads.close)
         all_sessions, committers = [], claimer.committers
-        for feed in claimer.feeds:
-            definition = feed.definition
+        for consumer in claimer.consumers:
+            definition = consumer.definition
             sessions = HandlerSessions(definition.binds)
             stack.callback(sessions.dispose)
             all_sessions.append(sessions)
@@ -229,12 +229,12 @@ class Worker:
                     definition.environment(open_session, is_async=is_async),
                     activity=self._activity,
                     sharing=committers[-1].sharing,
-                    on_enqueue=feed.hint,
+                    on_enqueue=consumer.hint,
                 )
-            claimer.runners[feed] = {
+            claimer.runners[consumer] = {
                 name: Runner(
                     handler,
-                    [*self._hooks(feed, handler), *definition.around],
+                    [*self._hooks(consumer, handler), *definition.around],
                     environments[handler.is_async],
                 )
                 for name, handler in definition.handlers.items()
@@ -246,7 +246,7 @@ class Worker:
                 each.dialect for each in (engine, *engines)
             }
             # What ended the claimer's connection has most likely ended the handlers' too.
-            claimer.links[engine].on_reconnect = partial(_expire_pools, engines)
+            claimer.databases[engine].on_reconnect = partial(_expire_pools, engines)
         stack.enter_context(_running(committers))
         if any(h.is_async for each in self._definitions for h in each.handlers.values()):
             self._vitals.loop = used_loop = loop or stack.enter_context(own_event_loop())
@@ -290,8 +290,10 @@ def _older_objects_frozen() -> Iterator[None]:
 
 def _make_siblings(services: Sequence[Service]) -> None:
     for service in services:
-        for engine, link in service.links.items():
-            link.siblings = [each.links[engine] for each in services if engine in each.links]
+        for engine, database in service.databases.items():
+            database.siblings = [
+                each.databases[engine] for each in services if engine in each.databases
+            ]
 
 
 def _expire_pools(engines: set[Engine]) -> None:
@@ -303,9 +305,9 @@ def _close_on(
     loop: asyncio.AbstractEventLoop, tasks: LoopExecutor, sessions: list[HandlerSessions]
 ) -> None:
     async def close() -> None:
-        await tasks.close(_CLEAN_UP_PATIENCE)
+        await tasks.close(_CLEAN_UP_TIMEOUT)
         for each in sessions:
             await each.dispose_async()
 
     if not loop.is_closed():  # and it may be blocked by a handler, so the wait is bounded
-        wait([asyncio.run_coroutine_threadsafe(close(), loop)], timeout=3 * _CLEAN_UP_PATIENCE)
+        wait([asyncio.run_coroutine_threadsafe(close(), loop)], timeout=3 * _CLEAN_UP_TIMEOUT)

@@ -29,51 +29,54 @@ class OutcomeWriter:
     """Keeps each outcome until it is written. Writing one twice is harmless: it is fenced."""
 
     def __init__(
-        self, c: QueueColumns, link: ServiceConnection, forget: Callable[[list[ClaimedJob]], None]
+        self,
+        c: QueueColumns,
+        database: ServiceConnection,
+        forget: Callable[[list[ClaimedJob]], None],
     ) -> None:
         self._columns = c
-        self._link = link
+        self._database = database
         self._forget = forget
         self.done: list[ClaimedJob] = []
         """These can ride along with the next claim."""
-        self._set_back: list[ClaimedJob] = []
+        self._to_requeue: list[ClaimedJob] = []
         self._troubled: list[ClaimedJob] = []
         self._returned: deque[ClaimedJob] = deque()
         self._retry_at = 0.0
 
     def __bool__(self) -> bool:
-        return bool(self.done or self._set_back or self._troubled)
+        return bool(self.done or self._to_requeue or self._troubled)
 
     def add(self, jobs: list[ClaimedJob]) -> None:
         stored = []
         for job in jobs:
             if job.is_stored:
                 stored.append(job)
-            elif job.setback is None:
+            elif job.requeue is None:
                 self.done.append(job)
             else:
-                self._set_back.append(job)
+                self._to_requeue.append(job)
         self._forget(stored)
 
-    def write_setbacks(self) -> None:
+    def write_requeues(self) -> None:
         """Write all that cannot ride along with a claim."""
         while self._returned:
             self._troubled.append(self._returned.popleft())
-        if self._set_back:
+        if self._to_requeue:
             try:
-                with self._link.transaction() as connection:
-                    self._write(connection, self._set_back)
+                with self._database.transaction() as connection:
+                    self._write(connection, self._to_requeue)
             except DBAPIError as error:
-                self._set_aside(self._set_back, error)
-            self._forget(self._set_back)
-            self._set_back = []
+                self._set_aside(self._to_requeue, error)
+            self._forget(self._to_requeue)
+            self._to_requeue = []
         if self._troubled and time.monotonic() >= self._retry_at:
             self._write_troubled()
 
     def write_done(self) -> None:
         if self.done:
             try:
-                with self._link.statement() as connection:
+                with self._database.statement() as connection:
                     self._write(connection, self.done)
             except DBAPIError as error:
                 self.done_failed(error)
@@ -84,10 +87,10 @@ class OutcomeWriter:
         if len(self.done) >= _WORTH_A_COMMIT and offer(partial(self._write_beside, self.done)):
             self.done = []
 
-    def _write_beside(self, jobs: list[ClaimedJob], link: ServiceConnection) -> None:
+    def _write_beside(self, jobs: list[ClaimedJob], database: ServiceConnection) -> None:
         """Runs in the completer's thread. All trouble goes back to the claimer's."""
         try:
-            with link.statement() as connection:
+            with database.statement() as connection:
                 self._write(connection, jobs)
         except Exception:
             self._returned.extend(jobs)
@@ -126,7 +129,7 @@ class OutcomeWriter:
         """Write the jobs whose rows nobody has locked, and return those still to be written."""
         c = self._columns
         try:
-            with self._link.transaction() as connection:
+            with self._database.transaction() as connection:
                 parameters = fencing.claim_parameters(c, jobs)
                 ours = set(connection.scalars(fencing.lock(c, skip_locked=True), parameters))
                 holding = set(connection.scalars(fencing.holding(c), parameters))
@@ -147,8 +150,8 @@ class OutcomeWriter:
     def _refused(self, job: ClaimedJob, error: DBAPIError) -> list[ClaimedJob]:
         """A constraint or a trigger of the application's rejects this outcome."""
         logger.error("The outcome of job %s (%s) was refused: %s", job.id, job.task, error.orig)
-        if job.setback:  # left to its lease
+        if job.requeue:  # left to its lease
             self._forget([job])
             return []
-        job.setback = Requeue(delay_after(DEFAULT_BACKOFF, job.attempt, error), Failure.of(error))
+        job.requeue = Requeue(delay_after(DEFAULT_BACKOFF, job.attempt, error), Failure.of(error))
         return [job]

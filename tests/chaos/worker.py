@@ -9,7 +9,7 @@ from sqla_queue import Status
 from sqla_queue.cli import main
 from sqla_queue.db import keys
 from sqla_queue.handling import lost_updates
-from sqla_queue.handling.fencing import Claims
+from sqla_queue.handling.claims import Claims
 from sqla_queue.jobs import fencing, finish
 from tests.chaos import app, workload
 

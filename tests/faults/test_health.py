@@ -75,11 +75,11 @@ def test_blocked_event_loop_is_unhealthy(app, monkeypatch):
 def test_background_loop_survives_an_unexpected_error(app, make_queue, caplog):
     jobs, calls = make_queue(app.url), []
 
-    def chore(link):
-        calls.append(link)
+    def call(database):
+        calls.append(database)
         return 0.01 / (len(calls) != 2)
 
-    definition_of(jobs).chores.append(chore)
+    definition_of(jobs).periodic.append(call)
     with jobs.worker() as worker:
         wait_until(lambda: len(calls) > 3)
         assert worker.health()

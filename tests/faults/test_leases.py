@@ -41,7 +41,9 @@ def test_run_that_lost_its_claim_cannot_finish_even_if_its_worker_reclaimed_the_
         entered[1].wait()  # the same worker, and the same attempt number
         assert app.get(job).attempts == 1
         leave[0].set()
-        wait_until(lambda: worker._claimer.jobs_ended and len(worker._claimer.feeds[0].held) == 1)
+        wait_until(
+            lambda: worker._claimer.jobs_ended and len(worker._claimer.consumers[0].held) == 1
+        )
         assert app.get(job).status == "processing"
         leave[1].set()
         wait_until(lambda: app.get(job).status == "done")

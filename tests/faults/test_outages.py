@@ -252,7 +252,7 @@ def test_worker_that_waits_for_its_server_can_be_stopped(make_queue, proxy):
 
 
 def test_burst_does_not_wait_for_its_server_for_ever(make_queue, proxy, monkeypatch):
-    monkeypatch.setattr(coordinator, "_BURST_PATIENCE", 0.1)
+    monkeypatch.setattr(coordinator, "_BURST_CONNECT_TIMEOUT", 0.1)
     proxy.refuse()
 
     with pytest.raises(OperationalError):

@@ -18,10 +18,10 @@ INVALID_INDEXES = "SELECT indexrelid::regclass::text FROM pg_index WHERE NOT ind
 @contextmanager
 def a_maintainer(queue, **options):
     engine = definition_of(queue).binds.engine
-    with closing(ServiceConnection(engine, "test", patience=60)) as link:
+    with closing(ServiceConnection(engine, "test", timeout=60)) as database:
         yield Maintainer(
             engine,
-            link,
+            database,
             columns_of(queue.model),
             **{"statement_timeout": 20, "on_request": True} | options,
         )

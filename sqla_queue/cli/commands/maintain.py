@@ -58,9 +58,9 @@ def maintain_command(
 def _maintain(queue: BaseQueue, statement_timeout: float, partman: bool) -> Report:
     engine, c = monitoring_engine(queue), columns_of(queue.model)
     with closing(
-        ServiceConnection(engine, PURPOSE, patience=STATEMENT_TIMEOUT + statement_timeout)
-    ) as link:
-        maintainer = Maintainer(engine, link, c, statement_timeout, on_request=True)
+        ServiceConnection(engine, PURPOSE, timeout=STATEMENT_TIMEOUT + statement_timeout)
+    ) as database:
+        maintainer = Maintainer(engine, database, c, statement_timeout, on_request=True)
         report = maintain(maintainer)
         if partman and isinstance(c, JobColumns):
             hand_over_to_partman(maintainer, c)

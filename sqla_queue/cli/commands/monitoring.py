@@ -58,7 +58,10 @@ def _workers(queue: BaseQueue) -> list[WorkerRecord]:
     engine, found = definition_of(queue).binds.engine, []
 
     def read() -> None:
-        with closing(ServiceConnection(engine, "health")) as link, link.statement() as connection:
+        with (
+            closing(ServiceConnection(engine, "health")) as database,
+            database.statement() as connection,
+        ):
             found.extend(presence.workers(connection, columns_of(queue.model)))
 
     run_blocking(read, with_async_driver=engine.dialect.is_async)

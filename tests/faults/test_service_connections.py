@@ -17,72 +17,75 @@ from sqla_queue.worker.definition import definition_of
 
 
 @pytest.fixture
-def with_link(make_queue, proxy, driver):
-    def with_link(use, **options):
+def with_database(make_queue, proxy, driver):
+    def with_database(use, **options):
         engine = definition_of(make_queue(proxy.url, driver)).binds.engine
 
         def main():
-            with closing(ServiceConnection(engine, "test", **options)) as link:
-                use(link)
+            with closing(ServiceConnection(engine, "test", **options)) as database:
+                use(database)
 
         run_blocking(main, with_async_driver=engine.dialect.is_async)
 
-    return with_link
+    return with_database
 
 
-def ask(link, query="SELECT pg_backend_pid()"):
-    with link.statement() as connection:
+def ask(database, query="SELECT pg_backend_pid()"):
+    with database.statement() as connection:
         return connection.scalar(text(query))
 
 
-def test_half_open_connection_is_given_up_and_replaced(with_link, proxy):
-    def use(link):
-        first = ask(link)
+def test_half_open_connection_is_given_up_and_replaced(with_database, proxy):
+    def use(database):
+        first = ask(database)
         proxy.stall()
         with pytest.raises(TimeoutError, match="no answer"):
-            ask(link)
-        assert ask(link) != first
+            ask(database)
+        assert ask(database) != first
 
-    with_link(use, patience=0.3)
+    with_database(use, timeout=0.3)
 
 
 @pytest.mark.slow
-def test_connecting_to_a_silent_host_has_a_deadline(with_link, proxy):
-    def use(link):
+def test_connecting_to_a_silent_host_has_a_deadline(with_database, proxy):
+    def use(database):
         proxy.stall(new_too=True)
         with pytest.raises((DBAPIError, TimeoutError)) as raised:
-            ask(link)
+            ask(database)
         assert is_transient(raised.value)
         proxy.restore()
-        assert ask(link)
+        assert ask(database)
 
-    with_link(use)
+    with_database(use)
 
 
-def test_statement_that_is_only_slow_gets_more_time(with_link):
-    def use(link):
+def test_statement_that_is_only_slow_gets_more_time(with_database):
+    def use(database):
         with pytest.raises(DBAPIError, match="statement timeout"):
-            ask(link, "SELECT 1 FROM pg_sleep(0.31)")
-        assert ask(link, "SHOW statement_timeout") == "600ms"
+            ask(database, "SELECT 1 FROM pg_sleep(0.31)")
+        assert ask(database, "SHOW statement_timeout") == "600ms"
 
-    with_link(use, patience=0.3)
+    with_database(use, timeout=0.3)
 
 
 @pytest.mark.slow
-def test_deadline_is_for_each_statement_and_not_for_idle_time(with_link):
-    def use(link):
-        first = ask(link)
-        with link.transaction() as connection:
+def test_deadline_is_for_each_statement_and_not_for_idle_time(with_database):
+    def use(database):
+        first = ask(database)
+        with database.transaction() as connection:
             for _ in range(12):
                 connection.execute(text("SELECT pg_sleep(0.2)"))
         time.sleep(2)
-        assert ask(link) == first
+        assert ask(database) == first
 
-    with_link(use, patience=1)
+    with_database(use, timeout=1)
 
 
 def test_applications_own_connections_get_no_deadline(app):
-    with closing(ServiceConnection(app.engine, "test")) as link, link.statement() as connection:
+    with (
+        closing(ServiceConnection(app.engine, "test")) as database,
+        database.statement() as connection,
+    ):
         assert f"connect_timeout={tracking.CONNECT_TIMEOUT}" in _dsn(connection)
     app.engine.dispose()
     with app.engine.connect() as connection:
@@ -104,19 +107,19 @@ def test_password_in_a_connection_string_stays_out_of_the_log():
     assert brief(OSError("bad dsn: host=db password=hunter2")) == "bad dsn: host=db password=***"
 
 
-def test_kept_statements_outlast_a_rollback_and_fail_like_any_other(with_link):
+def test_kept_statements_outlast_a_rollback_and_fail_like_any_other(with_database):
     quotient = select(constant(6) // bindparam("divisor", type_=Integer))
 
-    def divide(link, divisor):
-        with link.transaction() as connection:
+    def divide(database, divisor):
+        with database.transaction() as connection:
             return fetch(connection, quotient, {"divisor": divisor})[0][0]
 
-    def use(link):
+    def use(database):
         for _ in range(8):  # by then psycopg has prepared BEGIN, and deallocates on a rollback
-            assert divide(link, 2) == 3
+            assert divide(database, 2) == 3
         with pytest.raises(DBAPIError) as raised:
-            divide(link, 0)
+            divide(database, 0)
         assert is_about_data(raised.value)
-        assert divide(link, 3) == 2
+        assert divide(database, 3) == 2
 
-    with_link(use)
+    with_database(use)
