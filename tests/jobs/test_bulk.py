@@ -2,10 +2,11 @@
 
 import tracemalloc
 from typing import Any
+from uuid import uuid4
 
 import msgspec
 import pytest
-from sqlalchemy import String, Uuid, func
+from sqlalchemy import CHAR, String, TypeDecorator, Uuid, func
 from sqlalchemy.exc import DataError
 from sqlalchemy.orm import DeclarativeBase, mapped_column
 
@@ -116,6 +117,42 @@ def test_text_that_is_too_long_for_its_column_is_not_cut(app):
     task = JobQueue(Short, app.engine).task(name="any")(lambda: None)
     with pytest.raises(DataError, match="too long"):
         app.enqueue_many(task.using(columns={"region": "europe"}), [{}])
+
+
+class Shouted(TypeDecorator):
+    impl = String(3)
+    cache_ok = True
+
+    def process_bind_param(self, value, dialect):
+        return value.upper()
+
+    def bind_expression(self, value):
+        return func.reverse(value)
+
+
+class Guid(TypeDecorator):
+    impl = CHAR(32)
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect):
+        return dialect.type_descriptor(Uuid() if dialect.name == "postgresql" else CHAR(32))
+
+
+def test_decorated_columns_are_converted_and_never_cut(app):
+    class Base(DeclarativeBase):
+        pass
+
+    class Decorated(JobMixin, Base):
+        __tablename__ = "decorated"
+        region = mapped_column(Shouted)
+        trace = mapped_column(Guid)
+
+    Base.metadata.create_all(app.engine)
+    task, trace = JobQueue(Decorated, app.engine).task(name="any")(lambda: None), uuid4()
+    app.enqueue_many(task.using(columns={"region": "eu", "trace": trace}), [{}])
+    assert app.sql("SELECT region || ' ' || trace FROM decorated") == [f"UE {trace}"]
+    with pytest.raises(DataError, match="too long"):
+        app.enqueue_many(task.using(columns={"region": "europe", "trace": trace}), [{}])
 
 
 def test_ids_that_other_producers_interrupt_are_all_returned(app):
