@@ -1,5 +1,6 @@
 """A job queue and event bus in the PostgreSQL that your SQLAlchemy application already runs."""
 
+from sqla_queue import listeners
 from sqla_queue import migration as migration  # waits for Alembic, and doesn't import it
 from sqla_queue.claims.claim import claim_statement
 from sqla_queue.codec.references import Locked
@@ -53,6 +54,8 @@ from sqla_queue.status import Status
 from sqla_queue.task import Task
 from sqla_queue.worker.health import Health
 from sqla_queue.worker.worker import Worker
+
+listeners.register()
 
 __all__ = [
     "Abort",

@@ -78,7 +78,7 @@ def flow_key(value: object, option: str) -> str:
     key = repr([str(part) for part in parts]) if isinstance(value, tuple) else str(value)
     if not jsonb.is_storable_text(key):
         raise ArgumentError(f"{option} holds a NUL or a lone surrogate, which PostgreSQL rejects")
-    # An index entry has a size limit.
+    # A long key is hashed, because an index entry has a size limit.
     return key if len(key) <= MAX_NAME_LENGTH else hashlib.sha256(key.encode()).hexdigest()
 
 

@@ -53,7 +53,9 @@ class _LiveEvent:
     channel: str
     payload: str
     mapper: Mapper[Any] | None
-    ready_for = None  # one transaction would merge equal events of different sessions
+    # An event is only written by its own session. In a transaction that is shared between sessions,
+    # PostgreSQL would merge their equal notifications into one.
+    ready_for = None
 
     @property
     def writer(self) -> Any:

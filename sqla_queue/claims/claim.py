@@ -4,17 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, TypedDict, TypeVar, Unpack
 
-from sqlalchemy import (
-    Boolean,
-    Connection,
-    Double,
-    Integer,
-    Text,
-    Update,
-    bindparam,
-    or_,
-    select,
-)
+from sqlalchemy import Boolean, Connection, Integer, Update, bindparam, or_, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Mapper, Session, aliased
 from sqlalchemy.orm.attributes import instance_state
@@ -27,16 +17,17 @@ from sqla_queue.db.arrays import unnest
 from sqla_queue.db.conditions import Filter, as_condition, split
 from sqla_queue.db.expressions import AnyRow, AnySelect, Condition, constant
 from sqla_queue.db.keys import key_parameters, key_types, same_row
-from sqla_queue.db.plans import CLAIM_PLANS, FRESH_PLANS, RESTORED, steered
 from sqla_queue.db.sessions import connection_for, routed_as_write
+from sqla_queue.db.settings import CLAIM_PLANS, FRESH_PLANS, RESTORED, steered
 from sqla_queue.db.sqlstate import is_conflict
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
+from sqla_queue.internals_expressions import print_as_postgresql
 from sqla_queue.jobs import leases
-from sqla_queue.jobs.claim import lease, lease_values, pick_in_order, process_name
+from sqla_queue.jobs.claim import lease, lease_parameters, pick_in_order, process_name
 from sqla_queue.jobs.leases import is_expired
 from sqla_queue.jobs.signals import has_signals, release_waiting
-from sqla_queue.schema import JobColumns, JobMixin, QueueColumns, QueueMixin, columns_of
+from sqla_queue.schema import JobMixin, QueueColumns, QueueMixin, columns_of
 from sqla_queue.schema.columns import per_model
 
 M = TypeVar("M", bound=JobMixin | QueueMixin)
@@ -76,9 +67,9 @@ def claim_statement(model: type[M], /, **options: Unpack[ClaimOptions]) -> Updat
         .returning(owner)
         .options(*_loaders(options))
         .execution_options(synchronize_session=False, populate_existing=True)
-        .execution_options(**{held.LEASE: parameters["lease_seconds"]})
+        .execution_options(**{held.LEASE: _seconds(options)})
     )
-    statement.stringify_dialect = "postgresql"  # or else print() would leave out SKIP LOCKED
+    print_as_postgresql(statement)
     return statement
 
 
@@ -94,7 +85,8 @@ def claim_rows(session: Session, model: type[M], options: ClaimOptions) -> list[
             session.rollback()
             raise
 
-    # Above READ COMMITTED, claimers conflict. A transaction that holds nothing else can restart.
+    # Above READ COMMITTED, concurrent claims fail with serialization errors. This transaction holds
+    # nothing but the claim, so it can safely start again.
     try:
         return attempt_alone()
     except DBAPIError as error:
@@ -105,10 +97,11 @@ def claim_rows(session: Session, model: type[M], options: ClaimOptions) -> list[
 
 def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any]:
     parameters, loaders = _parameters(options), _loaders(options)
-    session.flush()  # first, as the filter may name an instance that has no key yet
+    # The flush comes first, because `where` may name an instance that has no key yet.
+    session.flush()
     where, limit = split(options.get("where")), _limit(options)
-    connection, holders = connection_for(session, c), held.claimed_instances(session, c)
-    loads = not (loaders or holders) and _loads_from_returning(c)
+    connection, earlier = connection_for(session, c), held.claimed_instances(session, c)
+    loads = not (loaders or earlier) and _loads_from_returning(c)
     statement = _statement(c, limit, where, loads)
 
     def execute(**more: bool) -> Sequence[AnyRow]:
@@ -118,28 +111,31 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
 
     with steered(connection, FRESH_PLANS if where.conditions else CLAIM_PLANS) as steering:
         claimed = execute(caught_up=False)
-        if not claimed:  # perhaps for arrears, even if somebody else has cleared them since
+        # Either nothing is due or the statement found overdue work. Somebody else may have done
+        # that work since, so the claim is repeated in any case.
+        if not claimed:
             _catch_up(connection, c)
             claimed = execute(caught_up=True)
         steering.is_restored = bool(claimed)
 
-    fate, seconds = held.transaction_end(session), parameters["lease_seconds"]
+    claimed_in, seconds = held.transaction_end(session), _seconds(options)
     if loads or not claimed:
         rows = [row[-1] for row in claimed]
     else:
-        keys = [tuple(row[3:]) for row in claimed]
-        # The earlier claim keeps its own instance, or else it could finish under this one's token.
-        for stale in filter(None, map(holders.get, keys)):
+        keys = [tuple(key) for _, _, _, *key in claimed]
+        # The session may still have an instance from an earlier claim of the same row. Reusing it
+        # would let that claim finish the row under the new token, so it is expunged.
+        for stale in filter(None, map(earlier.get, keys)):
             held.keep_readable(stale)
             session.expunge(stale.object)
         rows = _load(session, c, keys, loaders)
     for instance, row in zip(rows, claimed, strict=True):
-        held.remember(instance_state(instance), row[1], row[2], seconds, fate)
+        held.remember(instance_state(instance), row[1], row[2], seconds, claimed_in)
     return rows
 
 
 def _load(session: Session, c: QueueColumns, keys: Sequence[Any], loaders: Loaders) -> list[Any]:
-    """Apart from the claim, so that joins, inheritance and every loader option work."""
+    """Load claimed rows with a second query, in which joins and all loader options work."""
     statement = _by_keys(c).options(*loaders) if loaders else _by_keys(c)
     with routed_as_write(session, c):
         rows = list(session.scalars(statement, key_parameters("rows", c, keys)).unique(id))
@@ -153,12 +149,15 @@ def _load(session: Session, c: QueueColumns, keys: Sequence[Any], loaders: Loade
 
 def _parameters(options: ClaimOptions) -> dict[str, Any]:
     check.known(options, ClaimOptions, "claim")
-    max_attempts = options.get("max_attempts")
-    return {
-        "lease_seconds": check.seconds(options.get("lease", DEFAULT_LEASE), "lease", positive=True),
-        "worker_name": check.name(options.get("claimed_by") or process_name(), "claimed_by"),
-        "attempt_cap": None if max_attempts is None else check.count(max_attempts, "max_attempts"),
-    }
+    seconds = _seconds(options)
+    name = check.name(options.get("claimed_by") or process_name(), "claimed_by")
+    given = options.get("max_attempts")
+    cap = None if given is None else check.count(given, "max_attempts")
+    return lease_parameters(seconds, name) | {"attempt_cap": cap}
+
+
+def _seconds(options: ClaimOptions) -> float:
+    return check.seconds(options.get("lease", DEFAULT_LEASE), "lease", positive=True)
 
 
 def _limit(options: ClaimOptions) -> int:
@@ -180,6 +179,7 @@ def _owner(c: QueueColumns) -> Mapper[Any]:
 
 
 def _loads_from_returning(c: QueueColumns) -> bool:
+    """Whether instances can be built from the claim's own RETURNING, without a second query."""
     mapper = c.mapper
     is_alone = mapper.inherits is None and mapper.polymorphic_on is None
     # A subquery load would run the claim a second time, and a join could drop or repeat rows.
@@ -194,23 +194,21 @@ def _lease(
     parameters: dict[str, Any],
     model: Any = None,
 ) -> Update:
-    values = lease_values(
-        c,
-        seconds=bindparam("lease_seconds", parameters.get("lease_seconds"), Double),
-        claimed_by=bindparam("worker_name", parameters.get("worker_name"), Text),
-        max_attempts=bindparam("attempt_cap", parameters.get("attempt_cap"), Integer),
-        isolated=True,
-    )
-    return lease(c, pick_in_order(c, where, limit), values, model)
+    cap = bindparam("attempt_cap", parameters.get("attempt_cap"), Integer)
+    picked = pick_in_order(c, where, limit)
+    # No worker will run these rows apart after a crash, so a lapsed lease always counts for them.
+    return lease(c, picked, cap, isolated=True, parameters=parameters, model=model)
 
 
 @lru_cache(maxsize=256)
 def _statement(c: QueueColumns, limit: int, where: Filter, loads: bool) -> AnySelect:
-    """Rows of `RESTORED`, the token, the attempt, and the instance if it `loads` or else its key.
+    """The claim. It selects `RESTORED`, the token, the attempt, and the instance or else its key.
 
-    It claims nothing while there is catching up to do, which spares the usual claim a look.
+    Expired leases and signals must be dealt with first, but asking would cost every claim a round
+    trip. So the statement checks for them itself, and claims nothing if there are any, unless
+    `caught_up`.
     """
-    is_ready = or_(bindparam("caught_up", type_=Boolean), ~or_(*_arrears(c)))
+    is_ready = or_(bindparam("caught_up", type_=Boolean), ~or_(*_overdue_work(c)))
     lease = _lease(c, limit, where.conditions, {}).where(select(is_ready).scalar_subquery())
     order = (c.priority, c.run_at, *c.keys)
     returned = c.table.columns if loads else (c.claim_token, c.attempts, *order)
@@ -232,20 +230,20 @@ def _by_keys(c: QueueColumns) -> AnySelect:
     return wanted.execution_options(**_REFRESHING)
 
 
-def _arrears(c: QueueColumns) -> tuple[Condition, Condition]:
-    """Has a lease run out, and does a signal wait?"""
+def _overdue_work(c: QueueColumns) -> tuple[Condition, Condition]:
+    """Two conditions: that a lease has run out, and that a signal waits."""
     return select(constant(1)).where(is_expired(c)).correlate(None).exists(), has_signals(c)
 
 
 @per_model
 def _is_behind(c: QueueColumns) -> AnySelect:
-    return select(*_arrears(c))
+    return select(*_overdue_work(c))
 
 
 def _catch_up(connection: Connection, c: QueueColumns) -> None:
-    """Do what a worker would have done by now."""
+    """Reclaim expired leases and release waiting jobs, since there may be no worker to do it."""
     has_expired, is_signalled = connection.execute(_is_behind(c)).one()
     if has_expired:
         leases.reclaim(connection, c)
-    if isinstance(c, JobColumns) and (is_signalled or has_expired):
-        release_waiting(connection, c)
+    if c.as_jobs and (is_signalled or has_expired):
+        release_waiting(connection, c.as_jobs)

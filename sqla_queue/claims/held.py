@@ -1,28 +1,30 @@
 """What a claimed instance remembers of its claim.
 
-The token is kept beside the instance. Read back from the row, it might be somebody else's.
+The token is kept in the instance's state, apart from its attributes. A refresh reloads those from
+the row, which by then may carry the token of somebody else's claim.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Update, event
+from sqlalchemy import Update
 from sqlalchemy.orm import InstanceState, QueryContext, Session, SessionTransaction
 from sqlalchemy.orm.attributes import instance_state, set_committed_value
 
 from sqla_queue.errors import ArgumentError
+from sqla_queue.internals_expressions import executed_statement, loaded_values
 from sqla_queue.schema import JobMixin, QueueColumns, QueueMixin, columns_of
 from sqla_queue.schema.columns import Key
 
 LEASE = "sqla_queue.lease"
 """Key in an instance's `InstanceState.info`, and in a claim statement's execution options."""
 
-_TRANSACTION_END = "sqla_queue.fate"
+_TRANSACTION_END = "sqla_queue.transaction_end"
 
 
 @dataclass(slots=True)
 class TransactionEnd:
-    """What became of a transaction."""
+    """How a transaction ended. Its leases share this object, which is filled in at the end."""
 
     has_committed: bool = False
     is_undone: bool = False
@@ -49,17 +51,16 @@ class Lease:
 
 
 def transaction_end(session: Session) -> TransactionEnd:
-    fate: TransactionEnd = session.info.get(_TRANSACTION_END) or session.info.setdefault(
+    end: TransactionEnd = session.info.get(_TRANSACTION_END) or session.info.setdefault(
         _TRANSACTION_END, TransactionEnd()
     )
-    return fate
+    return end
 
 
 def remember(
     state: InstanceState[Any], token: int, attempt: int, seconds: float, claimed_in: TransactionEnd
 ) -> None:
-    values = state.dict.copy()
-    del values[state.manager.STATE_ATTR]  # a cycle, which only the garbage collector could free
+    values = loaded_values(state)
     state.info[LEASE] = Lease(state.identity or (), token, attempt, seconds, values, claimed_in)
 
 
@@ -92,9 +93,9 @@ def keep_readable(state: InstanceState[Any]) -> None:
             values.setdefault(name, claimed[name])
 
 
-def _remember_loaded(state: InstanceState[Any], context: QueryContext | None, *_: object) -> None:
+def remember_loaded(state: InstanceState[Any], context: QueryContext | None, *_: object) -> None:
     """Notes the claims of a `claim_statement()` that the application executes itself."""
-    statement = getattr(context, "user_passed_query", None)
+    statement = executed_statement(context)
     if not (context and isinstance(statement, Update)):
         return
     if seconds := statement.get_execution_options().get(LEASE):
@@ -104,8 +105,11 @@ def _remember_loaded(state: InstanceState[Any], context: QueryContext | None, *_
             remember(state, token, attempt, seconds, transaction_end(context.session))
 
 
-def _ignore_merged_claim(_: object, __: object, state: InstanceState[Any]) -> None:
-    """`merge()` of an old copy would write its claim back over whichever holds the row now."""
+def ignore_merged_claim(_: object, __: object, state: InstanceState[Any]) -> None:
+    """Keep a flush from writing the claim columns of an outdated copy.
+
+    After `merge()` of such a copy, its old claim would overwrite the one that the row has now.
+    """
     c = columns_of(state.class_)
     if state.attrs[c.claim_token.name].history.deleted:
         for column in (*c.changing, c.started_at, c.claimed_by, c.cancel_requested):
@@ -113,22 +117,11 @@ def _ignore_merged_claim(_: object, __: object, state: InstanceState[Any]) -> No
                 set_committed_value(state.object, column.name, current)
 
 
-for _mixin in (JobMixin, QueueMixin):
-    # With both options SQLAlchemy doesn't wrap it, so it can be told from the application's.
-    event.listen(
-        _mixin, "before_update", _ignore_merged_claim, propagate=True, raw=True, retval=True
-    )
-    for _event in ("load", "refresh"):
-        event.listen(_mixin, _event, _remember_loaded, propagate=True, raw=True)
-
-
-@event.listens_for(Session, "after_commit")
-def _committed(session: Session) -> None:
+def note_commit(session: Session) -> None:
     if _TRANSACTION_END in session.info and not session.in_nested_transaction():
         session.info[_TRANSACTION_END].has_committed = True
 
 
-@event.listens_for(Session, "after_transaction_end")
-def _ended(session: Session, transaction: SessionTransaction) -> None:
-    if transaction.parent is None and (fate := session.info.pop(_TRANSACTION_END, None)):
-        fate.is_undone = not fate.has_committed
+def note_transaction_end(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None and (end := session.info.pop(_TRANSACTION_END, None)):
+        end.is_undone = not end.has_committed

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, select
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_dict, instance_state, set_committed_value
 
+from sqla_queue import internals
 from sqla_queue import options as check
 from sqla_queue.claims.held import Lease, keep_readable, lease_of, transaction_end
 from sqla_queue.codec import jsonb
@@ -15,8 +16,8 @@ from sqla_queue.codec.failures import Failure
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect
 from sqla_queue.db.keys import key_parameters, key_types, same_row
-from sqla_queue.db.plans import steered
 from sqla_queue.db.sessions import connection_for
+from sqla_queue.db.settings import steered
 from sqla_queue.durations import Duration
 from sqla_queue.errors import Abort, ArgumentError, LeaseLost
 from sqla_queue.jobs import finish, retry
@@ -24,7 +25,7 @@ from sqla_queue.jobs.backoff import Backoff, delay_after, wait_strategy
 from sqla_queue.jobs.leases import renew
 from sqla_queue.jobs.notify import announce
 from sqla_queue.jobs.retry import Requeue
-from sqla_queue.schema import JobColumns, JobMixin, QueueColumns, QueueMixin, columns_of
+from sqla_queue.schema import JobMixin, QueueColumns, QueueMixin, columns_of
 from sqla_queue.schema.columns import Key, per_model
 from sqla_queue.schema.install import QUEUE
 from sqla_queue.status import Status
@@ -77,7 +78,8 @@ def complete(session: Session, rows: Rows, *, result: object = None) -> None:
             for key, (status, at) in finished.items()
         }
         if again := [key for key, each in finished.items() if each.status == Status.PENDING]:
-            with steered(connection):  # they were enqueued while they ran
+            # These rows were enqueued while they ran, which has reset more of their columns.
+            with steered(connection):
                 changes |= _read(connection, c, again)
         return changes
 
@@ -126,15 +128,15 @@ def _settle(session: Session, rows: Rows, write: _Write) -> None:
     lost = []
     for c, batch in batches:
         changes = write(connection_for(session, c), c, list(batch))
-        fate = transaction_end(session)
+        ended_in = transaction_end(session)
         for held, row in batch.items():
             if held.key in changes:
-                held.ended_in = fate
+                held.ended_in = ended_in
                 instance_dict(row).update(changes[held.key])
             else:
                 lost.append(row)
         statuses = {key: values[c.status.name] for key, values in changes.items()}
-        if isinstance(c, JobColumns):
+        if c.finished_table is not c.table:
             gone = ("done", "cancelled")
             _retire(session, [r for held, r in batch.items() if statuses.get(held.key) in gone])
         if Status.PENDING in statuses.values():
@@ -147,11 +149,13 @@ def _save_changes(session: Session, rows: Sequence[Claimed]) -> None:
     present: Any = session.identity_map
     for row in rows:
         state = instance_state(row)
-        # Unless the session has claimed that row anew, and so this claim is gone.
+        # A detached instance is added so that its changes are flushed. If the session has another
+        # instance of that row, it has claimed the row anew and this claim is gone.
         if state.modified and state.detached and state.key not in present:
             session.add(row)
     deleted = session.deleted
-    if not (deleted and any(row in deleted for row in rows)):  # or no row would be left to check
+    # Flushing the deletion of a claimed row would leave no row to check the token against.
+    if not (deleted and any(row in deleted for row in rows)):
         session.flush()
 
 
@@ -161,13 +165,13 @@ def _retire(session: Session, jobs: Sequence[Claimed]) -> None:
     for state in states:
         keep_readable(state)
     for state in states:
-        if state.session_id not in (None, session.hash_key) and state.session:
+        if state.session is not None and state.session is not session:
             state.session.expunge(state.object)
-    session._remove_newly_deleted([s for s in states if s.session_id == session.hash_key])
+    internals.mark_flushed(session, set(), [s for s in states if s.session is session])
 
 
 def _batches(rows: Rows) -> list[tuple[QueueColumns, _Batch]]:
-    """By table. Should two claims on one row be given, they go in different batches."""
+    """Group rows by table. Two claims on one row go in different batches."""
     is_many = isinstance(rows, Iterable) and not isinstance(rows, JobMixin | QueueMixin)
     many: Iterable[Any] = rows if is_many else [rows]  # type: ignore[assignment]
     batches: dict[tuple[type, int], _Batch] = defaultdict(dict)

@@ -84,7 +84,8 @@ class ArgumentCodec:
             raise DefinitionError(
                 f"The annotations of task {task!r} cannot be rebuilt from JSON: {error}"
             ) from None
-        # Telling bytes from text takes one look at a flat argument, and a comparison for others.
+        # Bytes must not pass for text, or text for bytes. For a simple argument its type shows
+        # that, while a nested one is compared with what JSON gives back.
         self._look_alikes = {name: types for name, types in look_alikes.items() if types}
         self._nested = [name for name, types in look_alikes.items() if types is None]
 
@@ -146,7 +147,8 @@ class ArgumentCodec:
             arguments = msgspec.structs.asdict(self._decode(payload))
         except (msgspec.DecodeError, RecursionError) as error:
             message = f"The payload does not fit the arguments of task {self._task!r}: {error}"
-            # An extra argument may come from newer code, whose workers are on their way.
+            # An unknown argument may have been enqueued by newer code during a deployment, so a
+            # newer worker may yet be able to run the job.
             is_newer = str(error).startswith("Object contains unknown field")
             raise (ArgumentError if is_newer else Abort)(message) from None
         if self._takes_any_keyword:

@@ -1,4 +1,7 @@
-"""JSON has bytes as base64 text, so either would pass for the other and arrive garbled."""
+"""Catching bytes that were passed for text, or text for bytes.
+
+JSON holds bytes as base64 text, so either would be accepted for the other and arrive garbled.
+"""
 
 from functools import partial
 from typing import Any
@@ -21,12 +24,16 @@ _NESTING_KINDS = (
     inspect.StructType,
 )
 
-# What msgspec doesn't know is either text, such as a Path, or checked already, as pydantic is.
+# A type that msgspec doesn't know counts as text. It is either stored as text, like a Path, or has
+# validated itself, like a pydantic model.
 _as_builtins = partial(msgspec.to_builtins, builtin_types=BINARY, enc_hook=lambda _: "")
 
 
 def look_alikes(annotation: Any) -> tuple[type, ...] | None:
-    """The types that would wrongly pass for a flat annotation. `None` if it is not flat."""
+    """The types that JSON would wrongly accept for this annotation.
+
+    Returns `None` if the annotation has nested values, which `mistaken()` has to compare instead.
+    """
     kinds = _members(inspect.type_info(Any if annotation is object else annotation))
     if any(isinstance(kind, _NESTING_KINDS) for kind in kinds):
         return None

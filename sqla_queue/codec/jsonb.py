@@ -41,7 +41,11 @@ def encode(value: object, max_size: int = DEFAULT_MAX_SIZE) -> bytes:
 
 
 def needs_checking(encoded: bytes, max_size: int, *, values: int = 1) -> bool:
-    """A quick screen of one value or of several objects. NaN and infinities are encoded as null."""
+    """Whether encoded JSON may hold something that JSONB refuses or changes.
+
+    This cheap test clears most values. NaN and infinities are encoded as null, so any null needs a
+    closer look. `values` is the number of objects in `encoded`.
+    """
     if len(encoded) > max_size or b"null" in encoded or b"\\u0000" in encoded:
         return True
     nested = encoded.count(b"[") + encoded.count(b"{") - values

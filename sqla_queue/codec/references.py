@@ -100,7 +100,7 @@ def load_one(session: Session, mapper: Mapper[Any], key: Key) -> object:
 
 @lru_cache(maxsize=1024)
 def _by_key(mapper: Mapper[Any]) -> Executable:
-    """Kept, as `session.get()` would build it again for every job."""
+    """The SELECT of one instance. It is cached, where `session.get()` builds one each time."""
     named = (part == bindparam(f"key{index}") for index, part in enumerate(mapper.primary_key))
     return select(mapper).where(*named).execution_options(populate_existing=True)
 
@@ -110,7 +110,8 @@ def _bare(annotation: Any) -> Any:
 
 
 def _python_type(column: ColumnElement[Any]) -> Any:
-    if isinstance(column.type, TypeDecorator):  # it reports the type that it wraps
+    # A decorator reports the Python type of what it wraps, which need not be its own.
+    if isinstance(column.type, TypeDecorator):
         return Any
     try:
         python_type = column.type.python_type

@@ -15,8 +15,7 @@ from sqla_queue.connections.deadline import Deadline
 from sqla_queue.connections.engines import with_own_pool
 from sqla_queue.connections.retrying import is_transient
 from sqla_queue.db import precompiled
-from sqla_queue.db.plans import KEPT_PLANS
-from sqla_queue.db.settings import configure
+from sqla_queue.db.settings import KEPT_PLANS, configure
 from sqla_queue.db.sqlstate import (
     NO_SUCH_STATEMENT,
     PLAN_IS_OUTDATED,

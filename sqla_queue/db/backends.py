@@ -30,7 +30,10 @@ def terminate(connection: Connection, pid: int) -> None:
 
 
 def end_deaf_listeners(connection: Connection, name: str, silent_for: float) -> None:
-    """One whose client has stopped reading would keep the server's notification queue growing."""
+    """End LISTEN connections whose client has stopped reading.
+
+    The server keeps every notification until all listeners have it, so its queue would fill up.
+    """
     _end_silent(connection, name, silent_for)
 
 

@@ -56,7 +56,7 @@ def run(connection: Connection, statement: str) -> int:
 def limit_waits(connection: Connection, seconds: float) -> None:
     """For this transaction, give each statement `seconds`, and little of that to get a lock.
 
-    Whoever wants a table after us has to queue for as long as we do.
+    While we wait for a table's lock, every later query on that table waits behind us.
     """
     limits = {"lock_timeout": LOCK_TIMEOUT, "statement_timeout": seconds}
     settings = {name: str(min(max(round(s * 1000), 1), 2**31 - 1)) for name, s in limits.items()}

@@ -7,17 +7,18 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from sqlalchemy import BindParameter, Grouping, TextClause, and_, bindparam
+from sqlalchemy import BindParameter, Grouping, TextClause, and_
 from sqlalchemy.exc import ArgumentError as NotAnExpression
 from sqlalchemy.sql.visitors import replacement_traverse
 
 from sqla_queue.db.expressions import Condition
 from sqla_queue.errors import ArgumentError
+from sqla_queue.internals_expressions import renamed, shape_of
 
 
 @dataclass(frozen=True)
 class Filter:
-    """Equal to any other whose statement it can run, given its own `parameters`."""
+    """A condition and its values. Filters of one shape are equal, and so share a statement."""
 
     shape: object = None
     conditions: tuple[Condition, ...] = field(default=(), compare=False)
@@ -47,19 +48,11 @@ def split(where: Any) -> Filter:
             return element
         if not (isinstance(element, BindParameter) and element.unique):
             return None
-        parameter = bindparam(
-            f"where_{next(numbers)}",
-            element.effective_value,
-            element.type,
-            expanding=element.expanding,
-            literal_execute=element.literal_execute,
-        )
-        parameter.expand_op = element.expand_op
-        return parameter
+        return renamed(element, f"where_{next(numbers)}")
 
     original = as_condition(where)
     condition = replacement_traverse(original, {}, named)
-    key = condition._generate_cache_key()
-    if key is None or any(each.unique or each.required for each in key.bindparams):
-        return Filter(object(), (original,))
-    return Filter(key.key, (condition,), {p.key: p.effective_value for p in key.bindparams})
+    shape, parameters = shape_of(condition) or (None, ())
+    if shape is None or any(each.unique or each.required for each in parameters):
+        return Filter(object(), (original,))  # equal to no other, so it gets its own statement
+    return Filter(shape, (condition,), {each.key: each.effective_value for each in parameters})

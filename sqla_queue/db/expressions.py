@@ -15,7 +15,6 @@ from sqlalchemy import (
     Interval,
     Row,
     Select,
-    Table,
     Text,
     Update,
     bindparam,
@@ -29,10 +28,9 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql import visitors
 from sqlalchemy.sql.compiler import SQLCompiler
-from sqlalchemy.sql.selectable import FromClause
-from sqlalchemy.sql.visitors import InternalTraversal
 
-from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
+from sqla_queue.internals_expressions import TableExpression
+from sqla_queue.schema.columns import QueueColumns
 
 if TYPE_CHECKING:
     AnySelect = Select[*tuple[Any, ...]]
@@ -43,11 +41,12 @@ else:
 Values = dict[Column[Any], Any]
 Condition = ColumnElement[bool]
 
-# A claim shares its statement, and so its parameters, with the UPDATE that finishes other rows.
+# A worker claims and finishes rows in one statement, so every UPDATE may meet the parameters of
+# `jobs/claim.py`. See `update_queue()`.
 _CLAIM_PARAMETERS = {"claim_limit", "lease_seconds", "new_token", "worker_name"}
 _NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9_ .,:*/-]")
 
-# Not now(), which stands still for as long as a transaction lasts.
+# The current time. `now()` would not do, because it stands still during a transaction.
 NOW = func.statement_timestamp(type_=DateTime(timezone=True))
 
 
@@ -78,15 +77,11 @@ def has_status(c: QueueColumns, status: str) -> Condition:
 
 
 def still_has_status(c: QueueColumns, status: str) -> Condition:
-    """Checks the status of a row found by key, in words that no partial index matches.
+    """Checks the status of a row that is found by key, in a form that no partial index matches.
 
     With stale statistics, the planner would take such an index for empty and scan all of it.
     """
     return c.status.is_not_distinct_from(constant(status))
-
-
-def queue_in(c: QueueColumns, source: FromClause) -> ColumnElement[str]:
-    return source.c.queue if isinstance(c, JobColumns) else cast(constant(DEFAULT_QUEUE), Text)
 
 
 def json_text(name: str) -> ColumnElement[Any]:
@@ -96,7 +91,8 @@ def json_text(name: str) -> ColumnElement[Any]:
 
 def update_queue(c: QueueColumns, values: Values, model: Any = None) -> Update:
     """An UPDATE of queue columns alone, which the model's `onupdate` columns take no note of."""
-    # A column that shares its name with a parameter would be set from it, unless set here.
+    # SQLAlchemy sets any column that has the name of a parameter from that parameter. Setting a
+    # column to itself prevents that, and keeps its `onupdate` from running.
     parts = (part for value in values.values() for part in visitors.iterate(value))
     names = {part.key for part in parts if isinstance(part, BindParameter)} | _CLAIM_PARAMETERS
     untouched = {
@@ -107,15 +103,11 @@ def update_queue(c: QueueColumns, values: Values, model: Any = None) -> Update:
     return update(model or c.table).values({**untouched, **values})
 
 
-class TableOid(ColumnElement[int]):
+class TableOid(TableExpression):
     """`'table'::regclass`, following `schema_translate_map` as the table's name does."""
 
     inherit_cache = True
-    _traverse_internals = [("table", InternalTraversal.dp_clauseelement)]  # noqa: RUF012
     type = BigInteger()
-
-    def __init__(self, table: Table) -> None:
-        self.table = table
 
 
 @compiles(TableOid)

@@ -1,4 +1,4 @@
-"""Finding rows by their keys, whatever those are, and fencing them by their claims' tokens."""
+"""Finding rows by any primary key. In statements, its columns are `key0`, `key1` and so on."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,4 +38,5 @@ def same_row(c: QueueColumns, source: FromClause) -> Condition:
 
 
 def key_parameters(name: str, c: QueueColumns, keys: Sequence[Key]) -> dict[str, Any]:
+    """The parameters that put these keys in `unnest(name, key_types(c))`."""
     return {f"{name}_key{index}": [key[index] for key in keys] for index in range(len(c.keys))}

@@ -1,4 +1,7 @@
-"""Advisory locks on a queue. They end with the transaction, so a pooler cannot strand them."""
+"""Advisory locks on a queue, one for each purpose.
+
+They end with the transaction. Behind a pooler, a session's lock could outlive its owner.
+"""
 
 from sqlalchemy import Connection, Integer, Text, bindparam, cast, func, select
 

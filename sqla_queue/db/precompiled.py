@@ -12,6 +12,8 @@ from sqlalchemy import ClauseElement, Connection, Executable
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql.compiler import SQLCompiler
 
+from sqla_queue.internals_expressions import has_expanding_parameters
+
 Rows = Sequence[Sequence[Any]]
 
 _STATEMENTS = "sqla_queue.precompiled"
@@ -28,7 +30,10 @@ def allow(connection: Connection) -> None:
 
 
 def fetch(connection: Connection, statement: Executable, parameters: Mapping[str, Any]) -> Rows:
-    """`connection.execute(statement, parameters).all()`, for a statement that is kept."""
+    """Like `connection.execute(statement, parameters).all()`.
+
+    The compiled form is remembered for each statement object, so pass one that is built once.
+    """
     statements: dict[Executable, _Precompiled] | None = connection.info.get(_STATEMENTS)
     if statements is not None:
         if statement not in statements:
@@ -39,7 +44,10 @@ def fetch(connection: Connection, statement: Executable, parameters: Mapping[str
 
 
 def command(connection: Connection, sql: str) -> None:
-    """Such as COMMIT. After a ROLLBACK that it sees, psycopg drops every prepared statement."""
+    """Run SQL that returns no rows, such as COMMIT.
+
+    It bypasses psycopg where it can, because psycopg drops all prepared statements on ROLLBACK.
+    """
     if _STATEMENTS in connection.info:
         driver: Any = connection.connection.driver_connection
         _run(connection, driver, driver.pgconn.exec_, sql.encode())
@@ -53,7 +61,7 @@ class _Precompiled:
 
         compiled, dialect = _compile(connection, statement), connection.dialect
         self._types = [column.type.dialect_impl(dialect) for column in statement.exported_columns]
-        self.is_possible = not compiled.post_compile_params and all(
+        self.is_possible = not has_expanding_parameters(compiled) and all(
             column.type.column_expression(column) is None for column in statement.exported_columns
         )
         driver: Any = connection.connection.driver_connection
@@ -97,7 +105,7 @@ class _Precompiled:
 
 
 def _run(connection: Connection, driver: Any, call: Callable[..., Any], *args: object) -> Any:
-    """Fail as `Connection.execute()` would."""
+    """Call libpq, and raise its errors as `Connection.execute()` would."""
     dbapi = connection.dialect.loaded_dbapi
     try:
         result = call(*args)

@@ -1,4 +1,7 @@
-"""Entries in a queue's registry table."""
+"""Entries in a queue's registry table, which holds small facts that all workers share.
+
+An entry has a kind, a name and JSON data.
+"""
 
 from enum import StrEnum
 

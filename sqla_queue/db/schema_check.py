@@ -1,14 +1,6 @@
 """Refusing to work on tables that are not what the models describe."""
 
-from sqlalchemy import (
-    Connection,
-    Text,
-    cast,
-    column,
-    func,
-    select,
-    table,
-)
+from sqlalchemy import Connection, Text, cast, column, func, select, table
 from sqlalchemy.dialects.postgresql import REGCLASS
 
 from sqla_queue.db.expressions import AnySelect, TableOid, constant
@@ -21,6 +13,12 @@ _MIGRATE = (
     "Run `alembic revision --autogenerate` and `alembic upgrade head`, "
     "or `Base.metadata.create_all(engine)` in a new database"
 )
+
+
+_TRIGGER = table(
+    "pg_trigger", column("tgrelid"), column("tgconstrrelid"), column("tgtype"), schema="pg_catalog"
+)
+_FIRES_ON_DELETE = 8
 
 
 def verify_schema(connection: Connection, c: QueueColumns) -> None:
@@ -46,7 +44,7 @@ def _require_utf8(connection: Connection) -> None:
     """Any job's error or result may hold any character, and its outcome has to be stored."""
     settings = (func.current_setting(name) for name in ("server_encoding", "client_encoding"))
     server, client = connection.execute(select(*settings)).one()
-    if server not in ("UTF8", "SQL_ASCII"):  # which stores whatever it is given
+    if server not in ("UTF8", "SQL_ASCII"):  # SQL_ASCII stores any bytes
         raise SchemaError(
             f"The database's encoding is {server}, which cannot hold every job's text. "
             "Keep the queue in a database that was created with ENCODING 'UTF8'"
@@ -59,20 +57,14 @@ def _require_utf8(connection: Connection) -> None:
 
 
 def refuse_foreign_keys(connection: Connection, c: QueueColumns) -> None:
-    if not isinstance(c, JobColumns):
+    if not (jobs := c.as_jobs):  # queued rows are never deleted, so keys may point to them
         return
-    oids = referencing_tables(c).subquery()
+    oids = referencing_tables(jobs).subquery()
     names = connection.scalars(select(cast(cast(oids.c.tgconstrrelid, REGCLASS), Text))).all()
     if names:
         raise SchemaError(
             f"{', '.join(sorted(set(names)))} has a foreign key to {c.table.fullname}, {JOBS_LEAVE}"
         )
-
-
-_TRIGGER = table(
-    "pg_trigger", column("tgrelid"), column("tgconstrrelid"), column("tgtype"), schema="pg_catalog"
-)
-_FIRES_ON_DELETE = 8
 
 
 def referencing_tables(c: JobColumns) -> AnySelect:

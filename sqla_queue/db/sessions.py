@@ -65,9 +65,13 @@ def engine_for(session: Session, c: QueueColumns) -> Engine:
 
 @contextmanager
 def routed_as_write(session: Session, c: QueueColumns) -> Iterator[None]:
-    """Keep ORM queries off replicas. A session's own `get_bind()` need not heed a `bind`."""
+    """Keep ORM queries on the primary for a block.
+
+    A session that routes reads to replicas may ignore a `bind` argument, so its `get_bind()` is
+    wrapped to take every query for a write.
+    """
     get_bind = session.get_bind
-    if getattr(get_bind, "__func__", None) is Session.get_bind:  # which knows no replicas
+    if getattr(get_bind, "__func__", None) is Session.get_bind:  # the default uses no replicas
         yield
         return
     to_primary = {"get_bind": lambda **given: get_bind(**given | {"clause": _a_write(c.mapper)})}

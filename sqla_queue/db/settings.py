@@ -1,11 +1,98 @@
-"""Changing the server's settings for one connection or one transaction."""
+"""Changing the server's settings, above all the planner's.
 
-from collections.abc import Mapping
-from functools import cache
+A queue's table swings between empty and huge, so its statistics are usually wrong, and a prepared
+statement keeps whatever plan suited the empty table. Each of our statements is written for an
+index, so the planner settings here rule out the other plans.
 
-from sqlalchemy import Connection, Text, bindparam, false, func, select, true
+A worker's own connections keep the settings, through `configure()`. In the application's
+transaction, `steered()` makes them for a statement or two. A statement is planned before it runs,
+so it can put them back itself by selecting `RESTORED`, which saves a round trip.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from sqlalchemy import Connection, Text, bindparam, false, func, literal_column, select, true
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from sqla_queue.db.expressions import AnySelect, constant
+from sqla_queue.db.transactions import in_transaction
+
+
+@dataclass(frozen=True)
+class Plans:
+    """A set of planner settings."""
+
+    settings: dict[str, str]
+
+    @cached_property
+    def statement(self) -> str:
+        """SQL that saves the present settings and makes these.
+
+        It selects no column, which spares the driver from building a result.
+        """
+        present = ", ".join(f"current_setting('{name}')" for name in _NAMES)
+        wanted = {name: f"'{value}'" for name, value in self.settings.items()}
+        changes = _setting({_SAVED: f"concat_ws(',', {present})"} | wanted)
+        return f"SELECT WHERE {changes} IS NULL"
+
+
+FRESH_PLANS = Plans({"enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"})
+"""For a statement whose best plan depends on its parameters."""
+KEPT_PLANS = Plans(FRESH_PLANS.settings | {"plan_cache_mode": "force_generic_plan"})
+"""For a statement that takes longer to plan than to run, so that one plan is reused."""
+CLAIM_PLANS = Plans(KEPT_PLANS.settings | {"enable_sort": "off", "enable_incremental_sort": "off"})
+"""For claims. If it may sort, the planner can prefer an application's index to the claim index."""
+BLOCK_SCANS = FRESH_PLANS.settings | {"enable_indexscan": "off", "enable_tidscan": "on"}
+"""For reading chosen blocks of a table by their addresses."""
+TABLE_SCANS = {"enable_seqscan": "on", "jit": "off"}
+"""For reading a whole table."""
+
+_NAMES = tuple(CLAIM_PLANS.settings)
+_SAVED = "sqla_queue.planner"
+"""A setting of our own, in which `steered()` saves the application's values."""
+
+
+def _setting(values: dict[str, str]) -> str:
+    changes = (f"set_config('{name}', {value}, true)" for name, value in values.items())
+    return f"concat({', '.join(changes)})"
+
+
+_RESTORE = "SELECT " + _setting(
+    {name: f"split_part(current_setting('{_SAVED}'), ',', {n})" for n, name in enumerate(_NAMES, 1)}
+)
+RESTORED = literal_column(f"({_RESTORE})", Text).label("restored")
+
+
+@dataclass(slots=True)
+class Steering:
+    is_restored: bool = False
+    """Set this once a statement that selects `RESTORED` has returned a row."""
+
+
+@contextmanager
+def steered(connection: Connection, plans: Plans = KEPT_PLANS) -> Iterator[Steering]:
+    """Make planner settings for a block, and then put the application's back.
+
+    These blocks cannot be nested, because there is only one place to save the earlier values.
+    """
+    with in_transaction(connection):
+        # A bare cursor takes half the time of SQLAlchemy's execute. Its errors can be ignored,
+        # because the block's first statement then fails too, and raises properly.
+        with suppress(connection.dialect.loaded_dbapi.Error):
+            connection.connection.cursor().execute(plans.statement)
+        try:
+            yield (steering := Steering())
+        except Exception as error:
+            # After an error in Python the transaction may go on, so it needs its settings.
+            if not isinstance(error, DBAPIError):
+                with suppress(SQLAlchemyError):
+                    connection.exec_driver_sql(_RESTORE).close()
+            raise
+        if not steering.is_restored:
+            connection.exec_driver_sql(_RESTORE).close()
 
 
 def configure(
@@ -14,6 +101,14 @@ def configure(
     """Change settings, for the transaction if `local`, and return what they were."""
     row = connection.execute(_swap(tuple(settings), local), dict(settings)).one()
     return dict(zip(settings, row, strict=False))
+
+
+@contextmanager
+def configured(connection: Connection, settings: Mapping[str, str]) -> Iterator[None]:
+    """Change settings for a block. Slower than `steered()`, but it can be nested within that."""
+    before = configure(connection, settings, local=True)
+    yield
+    configure(connection, before, local=True)
 
 
 @cache

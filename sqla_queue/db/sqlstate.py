@@ -9,7 +9,7 @@ READ_ONLY_TRANSACTION = "25006"
 QUERY_CANCELED = "57014"
 NO_SUCH_STATEMENT = "26000"
 PLAN_IS_OUTDATED = "0A000"
-"""Among other things: a migration has changed a column that a prepared statement returns."""
+""""Feature not supported", also sent when a prepared statement's result has changed its type."""
 
 
 def sqlstate(error: BaseException) -> str | None:

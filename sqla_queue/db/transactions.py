@@ -18,7 +18,10 @@ def has_snapshot(isolation_level: str | None) -> bool:
 
 
 def in_transaction(connection: Connection) -> AbstractContextManager[None]:
-    """Under autocommit, settings and locks would not outlast the statement that took them."""
+    """Open a transaction if the connection is in autocommit mode, and otherwise do nothing.
+
+    Under autocommit, local settings and locks would end with the statement that took them.
+    """
     return explicit_transaction(connection) if is_autocommit(connection) else nullcontext()
 
 

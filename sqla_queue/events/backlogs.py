@@ -11,7 +11,7 @@ from functools import partial
 from sqlalchemy import Connection, FromClause, Subquery, func, select, true, union_all
 
 from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, has_status
-from sqla_queue.db.plans import FRESH_PLANS, steered
+from sqla_queue.db.settings import FRESH_PLANS, steered
 from sqla_queue.jobs import lanes
 from sqla_queue.queries.depths import EXACT_UP_TO, MOST_LANES
 from sqla_queue.queries.sampling import sample_of

@@ -16,7 +16,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from sqla_queue.connections import tracking
 from sqla_queue.db.expressions import constant
-from sqla_queue.db.plans import KEPT_PLANS
+from sqla_queue.db.settings import KEPT_PLANS
 
 _RESET = "sqla_queue.reset"
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
+from sqlalchemy import ColumnElement, Text, cast
 
-from sqla_queue.jobs.claim import DESCRIBED_BEFORE_KEY
+from sqla_queue.db.expressions import epoch
+from sqla_queue.db.keys import labelled_keys
 from sqla_queue.jobs.retry import Requeue
-from sqla_queue.schema.columns import Key
+from sqla_queue.schema.columns import Key, QueueColumns
 
-_KEY_AT = 1 + DESCRIBED_BEFORE_KEY
+_KEY_AT = 8  # after one column of the caller's and seven of `claimed_columns()`
 
 
 class ClaimedJob(msgspec.Struct, eq=False, gc=False):
@@ -50,9 +52,23 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
 
     @classmethod
     def from_row(cls, row: Sequence[Any], token: int, queue: str) -> Self:
-        """From one column of the caller's own, followed by those of `sql.claim.described()`."""
+        """From one column of the caller's own, followed by those of `claimed_columns()`."""
         return cls(tuple(row[_KEY_AT:]), token, queue, *row[1:_KEY_AT])
 
     @property
     def id(self) -> object:
         return self.key[0] if len(self.key) == 1 else self.key
+
+
+def claimed_columns(c: QueueColumns, task: ColumnElement[str]) -> list[ColumnElement[Any]]:
+    """What a claim returns: the fields of a `ClaimedJob` from `task` on, then the key."""
+    return [
+        task.label("task"),
+        epoch(c.run_at).label("due"),
+        c.payload_text.label("payload"),
+        cast(c.headers, Text).label("headers"),
+        c.attempts.label("attempt"),
+        c.max_attempts.label("max_attempts"),
+        c.lease_lapsed.label("has_lapsed"),
+        *labelled_keys(c),
+    ]

@@ -83,8 +83,8 @@ def write(
     if enqueued := [entry for changes in all_changes for entry in changes.enqueued]:
         # The session never connects. It notes that this transaction has told the workers.
         buffer.write(Session(), lambda _: connection, enqueued)
-    parameters = finish.completion_parameters(c, jobs, [job.result for job in jobs])
-    if fetch(connection, finish.count_done(c), parameters)[0][0] < len(jobs):
+    results = [job.result for job in jobs]
+    if finish.complete_and_count(connection, c, jobs, results, only_done=True) < len(jobs):
         raise Refused
     # Last, since a row that is its own job has to be there for the completion to be fenced.
     for (kind, model, _), writes in reversed(in_order):

@@ -1,1 +1,8 @@
-"""What can happen to a job, one feature a file. These functions never commit."""
+"""What can happen to a job, one feature a file. These functions never commit.
+
+- Getting in: `enqueue`, `bulk` and `rows`, with `options`, `buffer`, `insert` and `notify`.
+- Running: `lanes`, `claim`, `fencing`, `leases` and `progress`.
+- Ending: `finish`, `retry` with `backoff`, `cancel` and `discard`.
+- Flow control: `unique`, `limits`, `pause`, and `labels` for fair shares and batches.
+- Waiting for other jobs: `serial` and `dependencies`, both through `signals`.
+"""

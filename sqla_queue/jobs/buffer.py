@@ -14,7 +14,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, Protocol
 
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection
 from sqlalchemy.orm import Mapper, Session, SessionTransaction
 
 from sqla_queue import internals
@@ -35,33 +35,7 @@ class Entry(Protocol):
 
     @property
     def ready_for(self) -> JobColumns | None:
-        """The job table that it goes to, if it can be written without flushing its session."""
-
-
-class _Buffer:
-    def __init__(self, session: Session) -> None:
-        self.entries: list[Entry] = []
-        self._session = session
-        self._is_writing = False
-        self._flush = session.flush
-        overrides = {"flush": self._flush_and_write, internals.IS_CLEAN: lambda: False}
-        self._restore = internals.override(session, overrides)
-
-    def write(self, connect: Connect | None = None) -> None:
-        if self._is_writing:  # connecting has run a listener, whose query autoflushes
-            return
-        self._is_writing = True
-        try:
-            # After a failure the rest stays, so that a later commit fails too rather than lose it.
-            session = self._session
-            write(session, connect or partial(connection_to_write, session), self.entries)
-        finally:
-            self._is_writing = False
-        discard(session)
-
-    def _flush_and_write(self, *args: Any, **kwargs: Any) -> None:
-        self._flush(*args, **kwargs)
-        _write(self._session)
+        """The job table that it goes to, or `None` if only its own session's flush can write it."""
 
 
 def add(session: Session, entry: Entry) -> None:
@@ -98,29 +72,50 @@ def discard(session: Session) -> None:
         buffer._restore()
 
 
+class _Buffer:
+    def __init__(self, session: Session) -> None:
+        self.entries: list[Entry] = []
+        self._session = session
+        self._is_writing = False
+        self._flush = session.flush
+        overrides = {"flush": self._flush_and_write, internals.IS_CLEAN: lambda: False}
+        self._restore = internals.override(session, overrides)
+
+    def write(self, connect: Connect | None = None) -> None:
+        # Getting a connection may run a listener whose query autoflushes, and so comes back here.
+        if self._is_writing:
+            return
+        self._is_writing = True
+        try:
+            # If a write fails, the unwritten entries stay in the buffer. A later commit then fails
+            # too, instead of silently losing them.
+            session = self._session
+            write(session, connect or partial(connection_to_write, session), self.entries)
+        finally:
+            self._is_writing = False
+        discard(session)
+
+    def _flush_and_write(self, *args: Any, **kwargs: Any) -> None:
+        self._flush(*args, **kwargs)
+        _write(self._session)
+
+
 def _write(session: Session, connect: Connect | None = None) -> None:
     if buffer := session.info.get(_BUFFER):
         buffer.write(connect)
 
 
-@event.listens_for(Session, "after_flush_postexec")
-def _after_flush(session: Session, _: object) -> None:
+def write_after_flush(session: Session, _: object) -> None:
     _write(session)
 
 
-@event.listens_for(Session, "after_transaction_create")
-def _before_savepoint(session: Session, transaction: SessionTransaction) -> None:
-    # Entries are left only if begin_nested() could not flush. The SAVEPOINT is not sent yet.
+def write_before_savepoint(session: Session, transaction: SessionTransaction) -> None:
+    # `begin_nested()` normally flushes first. If it could not, the entries belong to the outer
+    # transaction, and are written now, before the SAVEPOINT is sent.
     if transaction.nested and transaction.parent is not None:
         _write(session, transaction.parent.connection)
 
 
-@event.listens_for(Session, "after_rollback")
-def _after_rollback(session: Session) -> None:
-    discard(session)
-
-
-@event.listens_for(Session, "after_transaction_end")
-def _after_transaction(session: Session, transaction: SessionTransaction) -> None:
+def discard_at_transaction_end(session: Session, transaction: SessionTransaction) -> None:
     if transaction.parent is None or transaction.nested:
         discard(session)

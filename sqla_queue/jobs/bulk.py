@@ -1,4 +1,8 @@
-"""Enqueueing any number of jobs, in linear time and bounded memory."""
+"""`enqueue_many()`: any number of jobs, in linear time and bounded memory.
+
+The calls are encoded and inserted a chunk at a time. A chunk's payloads travel as one text
+parameter, a line each, and the values that all its jobs share are sent once.
+"""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -7,6 +11,7 @@ from typing import Any
 
 import msgspec
 from sqlalchemy import (
+    BigInteger,
     Connection,
     Double,
     Text,
@@ -24,14 +29,20 @@ from sqlalchemy.orm import Session
 from sqla_queue.codec.arguments import ArgumentCodec, Snapshot
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect, constant, from_now
-from sqla_queue.db.keys import key_types, labelled_keys, same_row
+from sqla_queue.db.keys import labelled_keys, looks_up
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import ArgumentError
 from sqla_queue.jobs import dependencies, enqueue, signals
 from sqla_queue.jobs.finish import after_leaving, flow_columns
 from sqla_queue.jobs.handles import JobBatch, JobHandle
-from sqla_queue.jobs.insert import notifying
-from sqla_queue.jobs.multirow import MOST_BYTES, chunks, shared_parameters, shared_value
+from sqla_queue.jobs.insert import DELAY, notifying
+from sqla_queue.jobs.multirow import (
+    MOST_BYTES,
+    chunks,
+    shared_parameter,
+    shared_parameters,
+    shared_value,
+)
 from sqla_queue.jobs.notify import Announcement, announcement_of
 from sqla_queue.jobs.options import JobTemplate
 from sqla_queue.schema.columns import JobColumns, per_model
@@ -74,7 +85,7 @@ def enqueue_many(
         # Earlier chunks are inserted already, so they are deleted again. Rolling back to a
         # SAVEPOINT would also undo whatever the `calls` generator did with the session.
         if inserted and session.is_active and not isinstance(error, DBAPIError):
-            connection.execute(_take_back(c), {"rows_key0": inserted})
+            connection.execute(_take_back(c), {"inserted_id": inserted})
         raise
     return batch
 
@@ -156,15 +167,15 @@ def _insert_together(
 
 @per_model
 def _insert_lines(c: JobColumns, shared: tuple[str, ...], *, notifies: bool) -> AnySelect:
-    """One job per line of `payload_lines`, all with the same `shared_*` values.
+    """One job per line of `payload_lines`, all with the same values in the `shared` columns.
 
     Returns the first and the last new id, and all of them as JSON if they are not consecutive.
     """
     lines = func.string_to_array(bindparam("payload_lines", type_=Text), constant("\n"))
     values: dict[str, Any] = {"payload": cast(func.unnest(lines), JSONB)}
     for key in shared:
-        if key == "delay_seconds":
-            values["run_at"] = from_now(bindparam(f"shared_{key}", type_=Double))
+        if key == DELAY:
+            values["run_at"] = from_now(shared_parameter(key, Double()))
         else:
             values[key] = shared_value(c.table.c[key])
     inserted = insert(c.table).from_select(list(values), select(*values.values())).returning(c.id)
@@ -179,6 +190,6 @@ def _insert_lines(c: JobColumns, shared: tuple[str, ...], *, notifies: bool) -> 
 @per_model
 def _take_back(c: JobColumns) -> AnySelect:
     """Delete jobs that this transaction has inserted."""
-    jobs = delete(c.table).where(same_row(c, unnest("rows", key_types(c))))
+    jobs = delete(c.table).where(looks_up(c.id, unnest("inserted", {"id": BigInteger()}).c.id))
     deleted = jobs.returning(*labelled_keys(c), *flow_columns(c)).cte("_taken_back")
     return select(func.count()).select_from(deleted).add_cte(*after_leaving(c, deleted))

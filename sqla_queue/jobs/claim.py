@@ -1,21 +1,25 @@
-"""The claim: lock due rows with SKIP LOCKED, and lease them."""
+"""The claim: lock due rows with SKIP LOCKED, and lease them.
+
+Every claim is `lease()` applied to picked rows. A worker chooses lanes itself and passes them to
+`pick()`. The claim API and `drain()` use `pick_in_order()`, which finds the lanes in SQL.
+"""
 
 import os
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import (
     CTE,
     BigInteger,
     ColumnElement,
+    Double,
     Text,
     Update,
     and_,
     bindparam,
-    cast,
-    column,
+    case,
     false,
     func,
     null,
@@ -25,29 +29,66 @@ from sqlalchemy import (
 )
 from sqlalchemy.sql.selectable import FromClause
 
-from sqla_queue.db.expressions import (
-    NOW,
-    Condition,
-    Values,
-    constant,
-    epoch,
-    from_now,
-    update_queue,
-)
-from sqla_queue.db.keys import keys_in, labelled_keys
+from sqla_queue.db.expressions import NOW, Condition, Values, constant, from_now, update_queue
+from sqla_queue.db.keys import keys_in
+from sqla_queue.internals_expressions import system_column
 from sqla_queue.jobs.lanes import due_in_lane, is_open, lane_heads
-from sqla_queue.schema.columns import JobColumns, QueueColumns, RowColumns
+from sqla_queue.schema.columns import QueueColumns
+
+# A row's physical address. Each partition numbers its own ctids, so the table is part of it.
+_ADDRESS = ("ctid", "tableoid")
+
+
+def lease(
+    c: QueueColumns,
+    picked: CTE,
+    max_attempts: ColumnElement[int],
+    *,
+    isolated: bool = False,
+    parameters: Mapping[str, Any] | None = None,
+    model: Any = None,
+) -> Update:
+    """The claim of the `picked` rows. Give it `lease_parameters()`, here or on execution.
+
+    `max_attempts` applies to rows that have no cap of their own. With `model`, it is an ORM UPDATE.
+    """
+    given = parameters or {}
+    seconds = bindparam("lease_seconds", given.get("lease_seconds"), Double)
+    values: Values = {
+        c.status: constant("processing"),
+        c.attempts: c.attempts + constant(1),
+        c.max_attempts: func.coalesce(c.max_attempts, max_attempts),
+        c.claim_token: bindparam("new_token", callable_=new_token, type_=BigInteger),
+        c.claimed_by: bindparam("worker_name", given.get("worker_name"), Text),
+        c.started_at: NOW,
+        # As a subquery, the time is computed once rather than for each row.
+        c.lease_expires_at: select(from_now(seconds)).scalar_subquery(),
+        c.progress: null(),
+        c.isolated: true() if isolated else false(),
+        **c.no_rerun,
+    }
+    return update_queue(c, values, model).where(is_picked(c, picked))
+
+
+def lease_parameters(seconds: float, claimed_by: str, token: int | None = None) -> dict[str, Any]:
+    """Without a `token`, each execution of the claim draws its own."""
+    parameters: dict[str, Any] = {"lease_seconds": seconds, "worker_name": claimed_by}
+    if token is not None:
+        parameters["new_token"] = token
+    return parameters
+
+
+def new_token() -> int:
+    return secrets.randbits(63)
 
 
 def process_name() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
-_ADDRESS = ("ctid", "tableoid")  # each partition counts its own ctids
-
-
-def new_token() -> int:
-    return secrets.randbits(63)
+def by_task(task: ColumnElement[str], numbers: Mapping[str, int]) -> ColumnElement[int]:
+    """The number that belongs to a row's task, such as its `max_attempts`."""
+    return case(*((task == constant(name), constant(n)) for name, n in numbers.items()))
 
 
 def pick(
@@ -60,13 +101,15 @@ def pick(
 ) -> CTE:
     """Lock up to `limit` rows, going through `lanes` in order and taking `take` rows from each.
 
-    Rows are locked only as they are read, so no more than `limit` ever are. Without
-    MATERIALIZED, the planner could run this again for every row that it updates. The lock
-    that a duplicate keeps on a unique job holds off a claim, but need not hold off other updates.
+    Rows are locked only as they are read, so no more than `limit` ever are. Without MATERIALIZED,
+    the planner could run this again for every row that it updates.
+
+    Enqueueing a duplicate locks the existing unique job so that claims skip it. With
+    `despite_duplicates` such jobs are picked too, for updates that don't run them.
     """
     locked = (
         due_in_lane(c, lanes, where)
-        .add_columns(*(_system(c, name).label(f"at_{name}") for name in _ADDRESS))
+        .add_columns(*(system_column(c.table, name).label(f"at_{name}") for name in _ADDRESS))
         .limit(limit)
         .with_for_update(of=c.table, skip_locked=True, key_share=despite_duplicates)
         .lateral("_locked")
@@ -84,69 +127,25 @@ def pick(
     )
 
 
-def lease_values(
-    c: QueueColumns, *, seconds: Any, claimed_by: Any, max_attempts: Any, isolated: bool
-) -> Values:
-    values: Values = {
-        c.status: constant("processing"),
-        c.attempts: c.attempts + constant(1),
-        c.max_attempts: func.coalesce(c.max_attempts, max_attempts),
-        c.claim_token: bindparam("new_token", callable_=new_token, type_=BigInteger),
-        c.claimed_by: claimed_by,
-        c.started_at: NOW,
-        c.lease_expires_at: select(from_now(seconds)).scalar_subquery(),  # once, not for each row
-        c.progress: null(),
-        c.isolated: true() if isolated else false(),
-    }
-    if isinstance(c, RowColumns):
-        values[c.again] = false()
-    return values
-
-
-def lease(c: QueueColumns, picked: CTE, values: Values, model: Any = None) -> Update:
-    return update_queue(c, values, model).where(is_picked(c, picked))
-
-
-DESCRIBED_BEFORE_KEY = 7
-
-
-def described(c: QueueColumns, task: ColumnElement[str]) -> list[ColumnElement[Any]]:
-    """What a handler needs: the fields of a `ClaimedJob` from `task` on, then the key."""
-    payload = cast(c.payload, Text) if isinstance(c, JobColumns) else null()
-    return [
-        task.label("task"),
-        epoch(c.run_at).label("due"),
-        payload.label("payload"),
-        cast(c.headers, Text).label("headers"),
-        c.attempts.label("attempt"),
-        c.max_attempts.label("max_attempts"),
-        c.lease_lapsed.label("has_lapsed"),
-        *labelled_keys(c),
-    ]
-
-
 def is_picked(c: QueueColumns, picked: CTE) -> Condition:
-    """Goes straight to the rows, whose address cannot change while they are locked.
+    """Matches the picked rows by physical address, which cannot change while they are locked.
 
     A row that somebody changed since the statement began is passed over, and claimed next time.
     """
-    return and_(*(_system(c, name) == picked.c[f"at_{name}"] for name in _ADDRESS))
-
-
-def _system(c: QueueColumns, name: str) -> ColumnElement[Any]:
-    return column(name, _selectable=c.table)
+    return and_(*(system_column(c.table, name) == picked.c[f"at_{name}"] for name in _ADDRESS))
 
 
 def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CTE:
     """Lock the first `limit` due rows by priority, due time and key."""
     heads, count = lane_heads(c), constant(limit)
     whole = select(heads, count.label("take"))
-    if not isinstance(c, JobColumns):  # one lane per priority: nothing to interleave
+    if c.as_jobs is None:  # rows have one lane for each priority, so lanes need no merging
         by_priority = whole.order_by(heads.c[c.priority.name].desc())
         return pick(c, by_priority.subquery("_lanes"), where, count)
 
     shares = _shares(c, heads, where, count)
-    # At each priority, a second round makes up for the rows that other claimers hold.
+    # Each lane first gives its share. Rows that others have locked leave that short, so a second
+    # round over the lanes of the same priority makes up the difference.
     rounds = union_all(
         select(shares, constant(0).label("skip"), constant(1).label("round")),
         whole.add_columns(shares.c.take, constant(2)).outerjoin_from(
@@ -155,8 +154,8 @@ def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CT
     ).subquery("_rounds")
     lanes = select(rounds).order_by(rounds.c.priority.desc(), rounds.c.round, rounds.c.run_at)
     locked = pick(c, lanes.subquery("_lanes"), where, count)
-    # The second round skips what the first took by counting, so no row may change before both
-    # are over. A sort has to see all its input first.
+    # The second round skips the rows of the first by counting them, so no row may be updated until
+    # both are over. Sorting ensures that, because a sort reads all its input first.
     return (
         select(locked).order_by(*keys_in(c, locked)).cte("_all_picked").prefix_with("MATERIALIZED")
     )

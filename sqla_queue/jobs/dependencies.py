@@ -1,4 +1,9 @@
-"""Jobs that wait for their parents: a parent's end releases them, or makes them dead."""
+"""Dependencies: a job enqueued with `after=` waits until its parents are done.
+
+The dependencies table has a row for each child and parent, and the child counts `parents_left`. A
+parent with children is marked `watched`, so that its end leaves a signal (see `signals.py`). Acting
+on that signal counts the children down, or makes them dead if the parent ended in any other way.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,12 +36,37 @@ from sqla_queue.schema.columns import JobColumns, per_model
 
 
 def waiting_for(parents: Sequence[int]) -> dict[str, Any]:
+    """The column values of a new job that has these parents."""
     return {"status": "waiting", "parents_left": len(parents)} if parents else {}
 
 
+def add(
+    connection: Connection, c: JobColumns, children: Sequence[int], parents: Sequence[int]
+) -> None:
+    """Record that each of `children` waits for each of `parents`."""
+    connection.execute(_insert_dependencies(c), {"children_id": children, "parents_id": parents})
+
+
 @per_model
-def watch(c: JobColumns) -> Update:
-    """Have the signalled jobs leave another signal when they end. Locked ones are passed over."""
+def _insert_dependencies(c: JobColumns) -> Insert:
+    children, parents = (unnest(name, {"id": BigInteger()}) for name in ("children", "parents"))
+    edges = select(children.c.id, parents.c.id).join_from(children, parents, true())
+    return insert(c.dependencies).from_select(["child_id", "parent_id"], edges)
+
+
+def update_children(connection: Connection, c: JobColumns, parents: set[int]) -> set[int]:
+    """Release or fail the children of those `parents` that have ended, and watch the rest.
+
+    Returns the jobs for which it left new signals, among them parents that were locked.
+    """
+    parameters = {"signalled_id": sorted(parents)}
+    connection.execute(_watch(c), parameters)
+    return set(connection.scalars(_update_children(c), parameters))
+
+
+@per_model
+def _watch(c: JobColumns) -> Update:
+    """Mark the signalled jobs as `watched`, except for those that somebody has locked."""
     unwatched = (
         select(c.id)
         .where(looks_up(c.id, _signalled().c.id), ~c.watched)
@@ -47,18 +77,19 @@ def watch(c: JobColumns) -> Update:
 
 
 @per_model
-def update_children(c: JobColumns) -> Executable:
-    """Pass the fate of the signalled jobs on to their children. Returns the new signals' jobs."""
-    fates = _parent_outcomes(c)
-    children = _updated_children(c, fates)
-    # A death passes down in turn, and a job with a serial key now waits for that alone.
+def _update_children(c: JobColumns) -> Executable:
+    """Apply the outcomes of the signalled jobs to their children, and return new signals."""
+    outcomes = _parent_outcomes(c)
+    children = _children(c, outcomes)
+    # Two kinds of child need a signal of their own: a dead one, whose children must die too, and
+    # one that now waits only for its serial key.
     follow_up = select(children.c.id, children.c.serial_key).where(
         or_(
             children.c.status == constant("dead"),
             and_(children.c.serial_key.is_not(None), children.c.parents_left == constant(0)),
         )
     )
-    unwatched = select(fates.c.id, null()).where(~fates.c.watched)
+    unwatched = select(outcomes.c.id, null()).where(~outcomes.c.watched)
     return (
         insert(c.signals)
         .from_select(["job_id", "serial_key"], union_all(follow_up, unwatched))
@@ -95,13 +126,13 @@ def _parent_outcomes(c: JobColumns) -> CTE:
     )
 
 
-def _updated_children(c: JobColumns, fates: CTE) -> CTE:
+def _children(c: JobColumns, outcomes: CTE) -> CTE:
     edge = c.dependencies.c
     edges = (
         update(c.dependencies)
-        .values(state=fates.c.status, result=fates.c.result)
-        .where(looks_up(edge.parent_id, fates.c.id), edge.state != constant("done"))
-        .where(or_(~fates.c.is_live, fates.c.status == constant("dead")))
+        .values(state=outcomes.c.status, result=outcomes.c.result)
+        .where(looks_up(edge.parent_id, outcomes.c.id), edge.state != constant("done"))
+        .where(or_(~outcomes.c.is_live, outcomes.c.status == constant("dead")))
         .returning(edge.child_id, edge.parent_id, edge.state)
         .cte("_settled")
     )
@@ -134,13 +165,6 @@ def _updated_children(c: JobColumns, fates: CTE) -> CTE:
         .returning(c.id, c.serial_key, c.status, c.parents_left)
         .cte("_children")
     )
-
-
-@per_model
-def insert_dependencies(c: JobColumns) -> Insert:
-    children, parents = (unnest(name, {"id": BigInteger()}) for name in ("children", "parents"))
-    edges = select(children.c.id, parents.c.id).join_from(children, parents, true())
-    return insert(c.dependencies).from_select(["child_id", "parent_id"], edges)
 
 
 def parent_results(connection: Connection, c: JobColumns, job_id: int) -> dict[int, Any]:

@@ -1,4 +1,8 @@
-"""Writing enqueued jobs."""
+"""Enqueueing: writing the jobs that a session has buffered.
+
+`enqueue()` does no I/O. It puts a `NewJob` in the session's buffer (see `buffer.py`), and the next
+flush inserts it here, records what it waits for, and wakes the workers.
+"""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -13,7 +17,7 @@ from sqla_queue.codec.arguments import Snapshot
 from sqla_queue.jobs.buffer import Connect
 from sqla_queue.jobs.dependencies import waiting_for
 from sqla_queue.jobs.handles import JobHandle
-from sqla_queue.jobs.insert import insert_plain
+from sqla_queue.jobs.insert import PAYLOAD, insert_plain
 from sqla_queue.jobs.notify import Announcement, announcement_of
 from sqla_queue.jobs.options import JobTemplate
 from sqla_queue.jobs.signals import hold_back
@@ -38,7 +42,7 @@ class NewJob:
 
     def parameters(self) -> dict[str, Any]:
         payload = self.arguments.payload()
-        parameters = {**self.template.values, "payload_json": payload.decode()}
+        parameters = {**self.template.values, PAYLOAD: payload.decode()}
         if self.template.unique_by_arguments:
             parameters["unique_key"] = self.arguments.codec.digest(payload)
         if self.headers:
@@ -56,11 +60,13 @@ def insert(
     connection: Connection, c: JobColumns, jobs: Iterable[NewJob], announcement: Announcement
 ) -> None:
     """Insert jobs in order, and give their handles their ids."""
-    # Jobs with parents go by template, so that parents in this call get their ids first.
+    # A parent may be earlier in this same call. Jobs with parents are therefore inserted in groups
+    # of their own, once the jobs before them have their ids.
     for dependant, neighbours in groupby(jobs, lambda job: job.template.after and job.template):
         parents = dependant.parent_ids() if dependant else []
         rows = [(job.handle, job.parameters() | waiting_for(parents)) for job in neighbours]
-        if dependant and dependant.is_unique:  # a job that waits for others is no duplicate
+        # Jobs with different parents are not duplicates, so the parents become part of the key.
+        if dependant and dependant.is_unique:
             lineage = hashlib.sha256(repr(parents).encode()).hexdigest()
             for _, row in rows:
                 row["unique_key"] += f" after {lineage}"

@@ -1,4 +1,13 @@
-"""Finishing: a job moves to history in one statement, and an application's row is marked."""
+"""Finishing: a job moves to history, and an application's row is marked where it is.
+
+`Finish` builds the one statement that does so. Three functions run it:
+
+- `complete()` finishes claimed rows in the application's transaction, and says how each ended.
+- `complete_and_count()` does the same on a worker's own connection, and only counts.
+- `finish_cancelled()` finishes rows that were cancelled while nobody ran them.
+
+A busy worker saves a round trip by making `completing()` a part of its next claim.
+"""
 
 from collections.abc import Sequence, Sized
 from datetime import datetime
@@ -21,23 +30,19 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import JSONB
 
+from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, AnySelect, Condition, Values, constant, update_queue
-from sqla_queue.db.keys import keys_in, labelled_keys, looks_up
-from sqla_queue.db.plans import RESTORED, steered
+from sqla_queue.db.keys import key_parameters, key_types, keys_in, labelled_keys, looks_up, same_row
+from sqla_queue.db.precompiled import fetch
 from sqla_queue.db.schema_check import referencing_tables, refuse_foreign_keys
+from sqla_queue.db.settings import RESTORED, steered
 from sqla_queue.jobs.fencing import Claim, claim_parameters, fenced, held_claims
-from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, RowColumns, per_model
+from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, per_model
 
 
 class Completion(NamedTuple):
     status: str
     at: datetime
-
-
-def completion_parameters(
-    c: QueueColumns, claims: Sequence[Claim], results: Sequence[str | None]
-) -> dict[str, Any]:
-    return claim_parameters(c, claims) | {"claims_result": results if any(results) else ()}
 
 
 def complete(
@@ -54,22 +59,16 @@ def complete(
     planner settings.
     """
     parameters = completion_parameters(c, claims, results)
-    # One row of the application's is updated as the application itself would update it.
-    if is_steered or (isinstance(c, RowColumns) and len(claims) == 1):
+    # A single row of the application's is found by its key, as in any UPDATE of the application's
+    # own, so it needs no planner settings.
+    if is_steered or (c.as_jobs is None and len(claims) == 1):
         rows = connection.execute(_complete_returning_keys(c, restores=False), parameters).all()
     else:
         with steered(connection) as steering:
             rows = connection.execute(_complete_returning_keys(c, restores=True), parameters).all()
             steering.is_restored = bool(rows)
     count_lost(connection, c, claims, len(rows))
-    return {row[3:]: Completion(row[1], row[2]) for row in rows}
-
-
-def count_lost(connection: Connection, c: QueueColumns, tried: Sized, finished: int) -> int:
-    """How many rows a finish passed over. Raises if a foreign key to the table is the reason."""
-    if lost := len(tried) - finished:
-        refuse_foreign_keys(connection, c)
-    return lost
+    return {tuple(key): Completion(status, at) for _, status, at, *key in rows}
 
 
 @per_model
@@ -78,6 +77,54 @@ def _complete_returning_keys(c: QueueColumns, *, restores: bool) -> AnySelect:
     return done.select(
         RESTORED if restores else null(), done.rows.c.outcome, NOW, *keys_in(c, done.rows)
     )
+
+
+def complete_and_count(
+    connection: Connection,
+    c: QueueColumns,
+    claims: Sequence[Claim],
+    results: Sequence[str | None],
+    *,
+    only_done: bool = False,
+) -> int:
+    """Finish rows on a connection that has the planner settings already, and return how many.
+
+    With `only_done`, those that ended as cancelled are left out of the count.
+    """
+    statement = _complete_returning_count(c, only_done)
+    count: int = fetch(connection, statement, completion_parameters(c, claims, results))[0][0]
+    return count
+
+
+@per_model
+def _complete_returning_count(c: QueueColumns, only_done: bool) -> AnySelect:
+    done = completing(c)
+    count = done.select(func.count())
+    return count.where(done.rows.c.outcome == constant("done")) if only_done else count
+
+
+def finish_cancelled(connection: Connection, c: QueueColumns, keys: Sequence[Key]) -> None:
+    """Finish rows that this transaction has locked, and that nobody runs, as cancelled."""
+    if keys:
+        finished = connection.execute(_finish_cancelled(c), key_parameters("rows", c, keys)).all()
+        count_lost(connection, c, keys, len(finished))
+
+
+@per_model
+def _finish_cancelled(c: QueueColumns) -> AnySelect:
+    given = same_row(c, unnest("rows", key_types(c)))
+    cancelled = Finish(c, [given], constant("cancelled"), c.result)
+    return cancelled.select(cancelled.rows.c.outcome)
+
+
+def count_lost(connection: Connection, c: QueueColumns, tried: Sized, finished: int) -> int:
+    """How many of the `tried` rows were not finished, normally because their claim is gone.
+
+    No job is deleted while a foreign key points to its table. If that is the reason, this raises.
+    """
+    if lost := len(tried) - finished:
+        refuse_foreign_keys(connection, c)
+    return lost
 
 
 class Finish:
@@ -91,9 +138,9 @@ class Finish:
         result: ColumnElement[Any],
     ) -> None:
         self.writes: list[CTE] = []
-        if isinstance(c, JobColumns):
-            self.rows = self._archive(c, where, status, result)
-        elif isinstance(c, RowColumns):
+        if jobs := c.as_jobs:
+            self.rows = self._archive(jobs, where, status, result)
+        else:
             self.rows = self._mark(c, where, status, result)
 
     def select(self, *columns: Any) -> AnySelect:
@@ -125,7 +172,7 @@ class Finish:
 
     def _mark(
         self,
-        c: RowColumns,
+        c: QueueColumns,
         where: Sequence[Condition],
         status: ColumnElement[str],
         result: ColumnElement[Any],
@@ -144,24 +191,21 @@ def completing(c: QueueColumns) -> Finish:
     return Finish(c, [fenced(c, held)], status, cast(held.c.result, JSONB))
 
 
-@per_model
-def count_completed(c: QueueColumns) -> AnySelect:
-    return completing(c).select(func.count())
-
-
-@per_model
-def count_done(c: QueueColumns) -> AnySelect:
-    """Like `count_completed`, but leaving out the jobs that were asked to cancel."""
-    done = completing(c)
-    return done.select(func.count()).where(done.rows.c.outcome == constant("done"))
+def completion_parameters(
+    c: QueueColumns, claims: Sequence[Claim], results: Sequence[str | None]
+) -> dict[str, Any]:
+    """The parameters of `completing()`. Most jobs have no result, and then none is sent."""
+    return claim_parameters(c, claims, result=results if any(results) else ())
 
 
 def unclaimed(c: QueueColumns) -> Values:
     return {c.claim_token: null(), c.lease_expires_at: null()}
 
 
-def starting_over_if_asked(c: RowColumns, values: Values) -> Values:
+def starting_over_if_asked(c: QueueColumns, values: Values) -> Values:
     """`values`, except that a row that was enqueued while it ran becomes pending afresh."""
+    if c.again is None:
+        return values
     afresh: Values = {
         c.status: constant("pending"),
         c.attempts: constant(0),
@@ -173,16 +217,16 @@ def starting_over_if_asked(c: RowColumns, values: Values) -> Values:
         column: case((c.again, value), else_=values.get(column, column))
         for column, value in afresh.items()
     }
-    return values | chosen | {c.again: false()}
+    return values | chosen | c.no_rerun
 
 
 def flow_columns(c: JobColumns) -> list[ColumnElement[Any]]:
-    """What the two functions below need `rows` to return, beside the key."""
+    """The columns, beside the key, that `after_leaving()` and `signal_ended()` need in `rows`."""
     return [c.watched, c.serial_key, c.parents_left]
 
 
 def after_leaving(c: JobColumns, rows: CTE) -> list[CTE]:
-    """Tell those who wait for jobs that have left the table, and drop what those waited for."""
+    """Signal the jobs that wait for the deleted `rows`, and delete the dependencies of `rows`."""
     forgotten = delete(c.dependencies).where(
         rows.c.parents_left.is_not(None), looks_up(c.dependencies.c.child_id, rows.c.key0)
     )
@@ -190,6 +234,7 @@ def after_leaving(c: JobColumns, rows: CTE) -> list[CTE]:
 
 
 def signal_ended(c: JobColumns, rows: CTE, *where: Condition) -> CTE:
+    """Insert a signal for each of `rows` that other jobs may be waiting for."""
     is_awaited = rows.c.watched | rows.c.serial_key.is_not(None)
     ended = select(rows.c.key0, rows.c.serial_key).where(is_awaited, *where)
     return insert(c.signals).from_select(["job_id", "serial_key"], ended).cte("_signalled")

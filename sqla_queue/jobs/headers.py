@@ -16,7 +16,7 @@ EnqueueHook = Callable[[str, str, dict[str, str]], None]
 
 
 def row_enqueue_hooks(c: QueueColumns) -> list[EnqueueHook]:
-    """Kept on the table, because `session.enqueue(row)` names no `RowQueue`."""
+    """A row queue's hooks, kept on its table because `session.enqueue(row)` names no queue."""
     hooks: list[EnqueueHook] = c.table.info.setdefault("sqla_queue.enqueue_hooks", [])
     return hooks
 

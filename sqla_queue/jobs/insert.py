@@ -1,15 +1,8 @@
-"""The INSERT of single jobs."""
+"""The INSERT of jobs that each have their own values. `bulk.py` has one for many alike."""
 
 from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Double,
-    Insert,
-    bindparam,
-    text,
-)
+from sqlalchemy import ColumnElement, Connection, Double, Insert, bindparam, text
 from sqlalchemy.dialects.postgresql import insert
 
 from sqla_queue.db.expressions import from_now, json_text
@@ -18,6 +11,12 @@ from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.schema.columns import JobColumns, per_model
 from sqla_queue.schema.indexes import HOLDS_UNIQUE_KEY
 
+DELAY = "delay_seconds"
+"""Among a job's values, the seconds from now at which it is due."""
+PAYLOAD = "payload_json"
+"""Among a job's values, its arguments as JSON text."""
+DUE = from_now(bindparam(DELAY, type_=Double))
+
 JobValues = tuple[JobHandle, dict[str, Any]]
 
 
@@ -25,19 +24,16 @@ def insert_plain(
     connection: Connection, c: JobColumns, rows: list[JobValues], *, notifies: bool = False
 ) -> None:
     handles, values = zip(*rows, strict=True)
-    is_delayed = "delay_seconds" in values[0]
+    is_delayed = DELAY in values[0]
     statement = insert_jobs(c, delayed=is_delayed, unique=False, notifies=notifies)
     for handle, inserted in zip(handles, connection.execute(statement, values).all(), strict=True):
         handle.id = inserted[0]
 
 
-DUE = from_now(bindparam("delay_seconds", type_=Double))
-
-
 @per_model
 def insert_jobs(c: JobColumns, *, delayed: bool, unique: bool, notifies: bool = False) -> Insert:
-    """Execute with `payload_json` and the values of any other columns, for one job or many."""
-    statement = insert(c.table).values(payload=json_text("payload_json"))
+    """Execute with `PAYLOAD` and the values of any other columns, for one job or many."""
+    statement = insert(c.table).values(payload=json_text(PAYLOAD))
     if delayed:
         statement = statement.values(run_at=DUE)
     if not unique:
@@ -48,4 +44,5 @@ def insert_jobs(c: JobColumns, *, delayed: bool, unique: bool, notifies: bool = 
 
 
 def notifying(c: JobColumns, notifies: bool) -> list[ColumnElement[Any]]:
+    """A column that makes an INSERT wake the workers too, which saves a round trip."""
     return [notify.sending(c, notify.NEW_WORK)] if notifies else []

@@ -1,40 +1,57 @@
-"""Which lane a job belongs in, under fair shares, limits and batches."""
+"""Lane labels, which fair shares, limits and batch handlers all rest on.
+
+A job's `lane_label` decides which lane it stands in. For fair shares, each value of the `fair_by`
+column gets a lane, and `worker/fairness.py` lets the lanes take turns. A task with a limit or a
+batch handler gets lanes of its own, so that a worker can skip its jobs or take many together.
+
+A job that was delayed, or inserted by plain SQL, has no label yet. Workers `relabel()` it when due.
+"""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Boolean, Column, ColumnElement, Text, case, cast, func, null
+from sqlalchemy import (
+    Boolean,
+    Column,
+    ColumnElement,
+    FromClause,
+    Text,
+    Update,
+    case,
+    cast,
+    func,
+    null,
+)
 
-from sqla_queue.db.expressions import Condition, constant, one_of
+from sqla_queue.db.expressions import Condition, constant, one_of, update_queue
+from sqla_queue.jobs.claim import is_picked, pick
 from sqla_queue.schema.columns import JobColumns
 from sqla_queue.schema.indexes import LIMITED_LANE
+
+RELABEL_BATCH = 5_000
 
 _LENGTH = 16
 _ONE_TASK = "t"
 _SEPARATOR = "\x1f"
 
 
-def holds_one_task(c: JobColumns) -> Condition:
-    return func.starts_with(c.lane_label, constant(_ONE_TASK), type_=Boolean)
-
-
-def is_limited(c: JobColumns) -> Condition:
-    return func.starts_with(c.lane_label, constant(LIMITED_LANE), type_=Boolean)
-
-
 @dataclass
 class Labelling:
-    """The rule, in SQL for workers, which put stray jobs right, and in Python to spare them it."""
+    """The rule that gives a job its label, in Python and in SQL. The two must agree.
+
+    Producers use `label()`, so that most jobs start in the right lane. Workers use `expression()`
+    to find and move the others.
+    """
 
     columns: JobColumns
     fair_by: Column[Any] | None = None
     own_lanes: dict[str, Column[Any] | None] = field(default_factory=dict)
     """Tasks that share no lane with others, each with the column that divides it further."""
     limited: set[str] = field(default_factory=set)
-    """Those of them that have a limit."""
+    """The tasks in `own_lanes` that have a limit."""
 
     def __bool__(self) -> bool:
         return self.fair_by is not None or bool(self.own_lanes)
@@ -77,6 +94,9 @@ class Labelling:
             else_=shared,
         )
 
+    def is_mislabelled(self) -> Condition:
+        return self.expression() != self.columns.lane_label
+
     def limit_key(self) -> ColumnElement[Any]:
         """The value that the job's limit is counted by, as text."""
         choices = [
@@ -85,3 +105,19 @@ class Labelling:
             if column is not None
         ]
         return case(*choices) if choices else cast(null(), Text)
+
+
+def relabel(labelling: Labelling, lanes: FromClause, where: Sequence[Condition]) -> Update:
+    """Move a batch of due jobs from the given lanes to the lanes that they belong in."""
+    c = labelling.columns
+    wrong = [*where, labelling.is_mislabelled()]
+    picked = pick(c, lanes, wrong, constant(RELABEL_BATCH), despite_duplicates=True)
+    return update_queue(c, {c.lane_label: labelling.expression()}).where(is_picked(c, picked))
+
+
+def holds_one_task(c: JobColumns) -> Condition:
+    return func.starts_with(c.lane_label, constant(_ONE_TASK), type_=Boolean)
+
+
+def is_limited(c: JobColumns) -> Condition:
+    return func.starts_with(c.lane_label, constant(LIMITED_LANE), type_=Boolean)

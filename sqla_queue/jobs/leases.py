@@ -1,4 +1,8 @@
-"""Leases: renewing those of running jobs, and taking back the jobs whose lease ran out."""
+"""Leases: renewing those of running jobs, and taking back the jobs whose lease ran out.
+
+A claim lasts until `lease_expires_at`, which a live worker keeps moving forward. Once that time has
+passed, anybody may reclaim the job, which requeues it as a failed attempt.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,16 +38,14 @@ from sqla_queue.jobs.retry import is_last_attempt, requeueing, statuses_after_re
 from sqla_queue.schema.columns import Key, QueueColumns, per_model
 from sqla_queue.status import Status
 
+RECLAIM_BATCH = 5_000
+LEASE_EXPIRED = "Lease expired: the worker died, stalled or lost its connection"
+
 
 class Renewal(NamedTuple):
     cancel_requested: bool
     is_renewed: bool
     """False if somebody has the row locked."""
-
-
-def reclaim(connection: Connection, c: QueueColumns) -> dict[Key, Status]:
-    """Take back rows whose lease ran out."""
-    return statuses_after_requeue(connection, c, connection.execute(_reclaim(c)).all())
 
 
 def renew(
@@ -55,23 +57,49 @@ def renew(
     *,
     spares_snapshots: bool = False,
 ) -> dict[int, Renewal]:
-    """Renew leases. The answer has the index of each claim that holds."""
-    parameters = claim_parameters(c, claims) | {"claims_progress": progress, "lease_seconds": lease}
+    """Renew leases. The answer is keyed by index in `claims`, and omits those that are gone."""
+    parameters = claim_parameters(c, claims, progress=progress) | {"lease_seconds": lease}
     statement = _renew(c, spares_snapshots=spares_snapshots)
     holding = connection.execute(statement, parameters)
     return {position - 1: Renewal(*state) for position, *state in holding}
 
 
-RECLAIM_BATCH = 5_000
-LEASE_EXPIRED = "Lease expired: the worker died, stalled or lost its connection"
+@per_model
+def _renew(c: QueueColumns, *, spares_snapshots: bool = False) -> AnySelect:
+    """Renew leases and store progress. Selects `holding()`, and whether each lease was renewed.
+
+    It never waits: a locked row is skipped, which is safe because it cannot be reclaimed either.
+    With `spares_snapshots`, rows under the weak lock of `fencing.pin()` are skipped too.
+    """
+    held = held_claims(c, progress=Text())
+    free = (
+        select(*labelled_keys(c), held.c.progress, held.c.position)
+        .where(fenced(c, held))
+        .with_for_update(of=c.table, key_share=not spares_snapshots, skip_locked=True)
+        .cte("_unlocked")
+    )
+    renewed = update_queue(
+        c,
+        {
+            c.lease_expires_at: from_now(bindparam("lease_seconds", type_=Double)),
+            c.progress: func.coalesce(cast(free.c.progress, JSONB), c.progress),
+        },
+    ).where(same_row(c, free))
+    is_renewed = held.c.position.in_(select(free.c.position))
+    return claims_that_hold(c, held).add_columns(is_renewed).add_cte(renewed.cte("_renewed"))
+
+
+def reclaim(connection: Connection, c: QueueColumns) -> dict[Key, Status]:
+    """Take back rows whose lease ran out."""
+    return statuses_after_requeue(connection, c, connection.execute(_reclaim(c)).all())
 
 
 @per_model
 def _reclaim(c: QueueColumns) -> AnySelect:
-    """Take back rows whose lease ran out.
+    """Requeue a batch of rows whose lease ran out.
 
-    A lapse on the last attempt is fatal only to a row that ran isolated. Any other may have died
-    with a neighbour, or never have started, and gets that attempt again.
+    A crash ends all of a worker's jobs, whichever of them caused it. So a job dies of a lapse on
+    its last attempt only if it ran isolated. Any other job gets that attempt again.
     """
     expired = (
         select(
@@ -105,30 +133,6 @@ def is_expired(c: QueueColumns) -> Condition:
 
 
 @per_model
-def _renew(c: QueueColumns, *, spares_snapshots: bool = False) -> AnySelect:
-    """Renew leases and store progress. Returns `holding`, and whether each was renewed.
-
-    It never waits. A row that somebody has locked is passed over, and cannot be reclaimed either.
-    With `spares_snapshots`, that includes the weak lock of `pin`.
-    """
-    held = held_claims(c, progress=Text())
-    free = (
-        select(*labelled_keys(c), held.c.progress, held.c.position)
-        .where(fenced(c, held))
-        .with_for_update(of=c.table, key_share=not spares_snapshots, skip_locked=True)
-        .cte("_unlocked")
-    )
-    renewed = update_queue(
-        c,
-        {
-            c.lease_expires_at: from_now(bindparam("lease_seconds", type_=Double)),
-            c.progress: func.coalesce(cast(free.c.progress, JSONB), c.progress),
-        },
-    ).where(same_row(c, free))
-    is_renewed = held.c.position.in_(select(free.c.position))
-    return claims_that_hold(c, held).add_columns(is_renewed).add_cte(renewed.cte("_renewed"))
-
-
-@per_model
 def isolate(c: QueueColumns) -> Update:
+    """Record that claimed jobs run apart from all others whose lease has run out before."""
     return update_queue(c, {c.isolated: true()}).where(fenced(c, held_claims(c)))

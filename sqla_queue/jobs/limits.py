@@ -1,18 +1,26 @@
-"""A task's limits, which hold across all workers, and the record of recent starts under one."""
+"""Limits on how many of a task's jobs run at once or start in a period, across all workers.
+
+Running jobs are counted in the table itself, so a crash cannot leave a counter wrong. Recent starts
+are kept in the registry, as a `RateWindow`. `worker/limits.py` reads both under an advisory lock,
+and claims only what they allow in the same transaction.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Double, Text, cast, select
+from sqlalchemy import Connection, Double, Text, cast, func, select
 
 from sqla_queue import options as check
 from sqla_queue.db import registry
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch
+from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, has_status, one_of
 from sqla_queue.db.keys import looks_up
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
+from sqla_queue.jobs.labels import Labelling, is_limited
 from sqla_queue.schema.columns import QueueColumns, per_model
+
+_RESOLUTION = 50
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,12 +46,20 @@ def per_seconds(limit: Limit) -> float:
     return check.seconds(limit.per, "per", positive=True)
 
 
-_RESOLUTION = 50
+def count_running(labelling: Labelling) -> AnySelect:
+    """Select each limited task and value of its `by` column, with the number of jobs running."""
+    c, limit_key = labelling.columns, labelling.limit_key().label("limit_key")
+    jobs = select(c.task, limit_key).where(has_status(c, "processing"), is_limited(c))
+    limited = jobs.where(one_of(c.task, labelling.own_lanes)).subquery("_limited")
+    return select(limited, func.count()).group_by(*limited.c)
 
 
 @dataclass
 class RateWindow:
-    """A sliding log. Starts that fall close together share the later time, to bound its size."""
+    """The starts within the last `per` seconds.
+
+    To bound the list's size, starts that fall close together are recorded at the later time.
+    """
 
     rate: int
     per: float
@@ -77,19 +93,6 @@ def read_starts(
     return rows[0].now, {row.name: row.data["starts"] if row.data else [] for row in rows}
 
 
-def write_windows(connection: Connection, c: QueueColumns, windows: dict[str, RateWindow]) -> None:
-    entries = [
-        {"name": name, "data": {"starts": each.starts, "expires": each.starts[-1][0] + each.per}}
-        for name, each in windows.items()
-    ]
-    connection.execute(_put(c), entries)
-
-
-def forget_expired(connection: Connection, c: QueueColumns) -> None:
-    expires = cast(c.registry.c.data["expires"].astext, Double)
-    connection.execute(registry.remove(c, registry.Kind.RATE, expires < epoch(NOW)))
-
-
 @per_model
 def _read(c: QueueColumns) -> AnySelect:
     wanted, entry = unnest("windows", {"name": Text()}), c.registry.c
@@ -99,6 +102,19 @@ def _read(c: QueueColumns) -> AnySelect:
     )
 
 
+def write_windows(connection: Connection, c: QueueColumns, windows: dict[str, RateWindow]) -> None:
+    entries = [
+        {"name": name, "data": {"starts": each.starts, "expires": each.starts[-1][0] + each.per}}
+        for name, each in windows.items()
+    ]
+    connection.execute(_put(c), entries)
+
+
 @per_model
 def _put(c: QueueColumns) -> Any:
     return registry.put(c, registry.Kind.RATE)
+
+
+def forget_expired(connection: Connection, c: QueueColumns) -> None:
+    expires = cast(c.registry.c.data["expires"].astext, Double)
+    connection.execute(registry.remove(c, registry.Kind.RATE, expires < epoch(NOW)))

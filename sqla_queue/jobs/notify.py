@@ -9,87 +9,25 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import ColumnElement, Connection, Dialect, TwoPhaseTransaction, event, func, select
+from sqlalchemy import ColumnElement, Connection, Dialect, TwoPhaseTransaction, func, select
 from sqlalchemy.orm import Mapper, Session, SessionTransaction
 
 from sqla_queue.db.expressions import AnySelect, constant
 from sqla_queue.db.sessions import connection_for
-from sqla_queue.schema import JobMixin, columns_of
+from sqla_queue.schema import columns_of
 from sqla_queue.schema.columns import QueueColumns, per_model
-from sqla_queue.schema.naming import suffixed
+from sqla_queue.schema.companions import suffixed
 
+# The payloads of the notifications.
 NEW_WORK = ""
 CANCELLED = "cancel"
-
-
-def channel(c: QueueColumns) -> str:
-    return suffixed(c.table.name, "sqla_queue")
-
-
-def sending(c: QueueColumns, hint: str) -> ColumnElement[Any]:
-    """As a column, so that another statement can carry it and save the round trip."""
-    return func.pg_notify(constant(channel(c)), constant(hint))
-
-
-@per_model
-def send(c: QueueColumns, hint: str) -> AnySelect:
-    return select(sending(c, hint))
-
 
 _PER_SECOND = 100
 _BURST = 5
 _ANNOUNCEMENTS = "sqla_queue.announcements"
 
-
-@dataclass
-class _Allowance:
-    """A token bucket. Threads may race on it, and at worst send one hint too many."""
-
-    tokens: float = _BURST
-    counted_at: float = field(default_factory=time.monotonic)
-
-    def take(self) -> bool:
-        now = time.monotonic()
-        self.tokens = min(_BURST, self.tokens + (now - self.counted_at) * _PER_SECOND)
-        self.counted_at = now
-        allowed = self.tokens >= 1
-        self.tokens -= allowed
-        return allowed
-
-
-# Each engine has a dialect of its own.
-_allowances: WeakKeyDictionary[Dialect, dict[str, _Allowance]] = WeakKeyDictionary()
-
-
-class Announcement:
-    """One transaction's hint of new work in one table. It is sent once at most."""
-
-    def __init__(self, connection: Connection, c: QueueColumns) -> None:
-        self.connection, self.columns = connection, c
-        self.is_sent = False
-        allowances = _allowances.setdefault(connection.dialect, {})
-        if c.table.key not in allowances:
-            allowances[c.table.key] = _Allowance()
-        self._allowance = allowances[c.table.key]
-
-    def take(self) -> bool:
-        """Is it to be sent now? Then the caller's next statement must do that."""
-        if self.is_sent or not self._allowance.take():
-            return False
-        self.is_sent = _can_notify(self.connection)
-        return self.is_sent
-
-    def send(self) -> None:
-        if self.take():
-            self.connection.execute(send(self.columns, NEW_WORK))
-
-
-def announcement_of(session: Session, connection: Connection, c: QueueColumns) -> Announcement:
-    """The session's own, which gets another chance when the session commits."""
-    announcements: dict[QueueColumns, Announcement] = session.info.setdefault(_ANNOUNCEMENTS, {})
-    if c not in announcements:
-        announcements[c] = Announcement(connection, c)
-    return announcements[c]
+# The rate is limited for each engine and table. A dialect stands for its engine here.
+_allowances: WeakKeyDictionary[Dialect, dict[str, "_Allowance"]] = WeakKeyDictionary()
 
 
 def announce(session: Session, c: QueueColumns) -> None:
@@ -103,11 +41,72 @@ def announce_on(connection: Connection, c: QueueColumns) -> None:
 
 def announce_cancellation(connection: Connection, c: QueueColumns) -> None:
     if _can_notify(connection):
-        connection.execute(send(c, CANCELLED))
+        connection.execute(_notification(c, CANCELLED))
+
+
+class Announcement:
+    """One transaction's NOTIFY of new work in one table. It is sent once at most."""
+
+    def __init__(self, connection: Connection, c: QueueColumns) -> None:
+        self.connection, self.columns = connection, c
+        self.is_sent = False
+        allowances = _allowances.setdefault(connection.dialect, {})
+        if c.table.key not in allowances:
+            allowances[c.table.key] = _Allowance()
+        self._allowance = allowances[c.table.key]
+
+    def take(self) -> bool:
+        """Whether to notify now. If so, the caller must add `sending()` to its next statement."""
+        if self.is_sent or not self._allowance.take():
+            return False
+        self.is_sent = _can_notify(self.connection)
+        return self.is_sent
+
+    def send(self) -> None:
+        if self.take():
+            self.connection.execute(_notification(self.columns, NEW_WORK))
+
+
+def announcement_of(session: Session, connection: Connection, c: QueueColumns) -> Announcement:
+    """The announcement of the session's transaction. If unsent, it is tried again at commit."""
+    announcements: dict[QueueColumns, Announcement] = session.info.setdefault(_ANNOUNCEMENTS, {})
+    if c not in announcements:
+        announcements[c] = Announcement(connection, c)
+    return announcements[c]
 
 
 def has_announced(session: Session) -> bool:
     return _ANNOUNCEMENTS in session.info
+
+
+@dataclass
+class _Allowance:
+    """A token bucket that limits NOTIFYs. Threads may race on it, at worst sending one more."""
+
+    tokens: float = _BURST
+    counted_at: float = field(default_factory=time.monotonic)
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        self.tokens = min(_BURST, self.tokens + (now - self.counted_at) * _PER_SECOND)
+        self.counted_at = now
+        allowed = self.tokens >= 1
+        self.tokens -= allowed
+        return allowed
+
+
+def channel(c: QueueColumns) -> str:
+    return suffixed(c.table.name, "sqla_queue")
+
+
+def sending(c: QueueColumns, hint: str) -> ColumnElement[Any]:
+    """The NOTIFY as a column, so that another statement can carry it and save a round trip."""
+    return func.pg_notify(constant(channel(c)), constant(hint))
+
+
+@per_model
+def _notification(c: QueueColumns, hint: str) -> AnySelect:
+    return select(sending(c, hint))
 
 
 def _can_notify(connection: Connection) -> bool:
@@ -115,23 +114,25 @@ def _can_notify(connection: Connection) -> bool:
     return not isinstance(connection.get_transaction(), TwoPhaseTransaction)
 
 
-@event.listens_for(JobMixin, "after_insert", propagate=True)
-def _announce_added_job(mapper: Mapper[Any], connection: Connection, _: object) -> None:
+def announce_added_job(mapper: Mapper[Any], connection: Connection, _: object) -> None:
+    """Wake workers for a job that the application inserted with `session.add()`."""
     announce_on(connection, columns_of(mapper.class_))
 
 
-@event.listens_for(Session, "before_commit")
-def _try_again_at_commit(session: Session) -> None:
-    """A hint that was held back early in a long transaction may be the only one by now."""
+def announce_at_commit(session: Session) -> None:
+    """Try once more to send the announcements that the rate limit held back.
+
+    After a long transaction, workers may have stopped polling quickly and need waking again.
+    """
     if _ANNOUNCEMENTS in session.info:
         for announcement in session.info[_ANNOUNCEMENTS].values():
             announcement.send()
 
 
-@event.listens_for(Session, "after_transaction_end")
-def _forget(session: Session, transaction: SessionTransaction) -> None:
+def reset_at_transaction_end(session: Session, transaction: SessionTransaction) -> None:
     if transaction.parent is None:
         session.info.pop(_ANNOUNCEMENTS, None)
     elif transaction.nested and _ANNOUNCEMENTS in session.info:
         for announcement in session.info[_ANNOUNCEMENTS].values():
-            announcement.is_sent = False  # the savepoint's rollback would have unsent it
+            # If the savepoint was rolled back, so was any NOTIFY that was sent within it.
+            announcement.is_sent = False

@@ -13,6 +13,7 @@ from sqla_queue.codec import jsonb
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
 from sqla_queue.jobs.handles import JobBatch, JobHandle
+from sqla_queue.jobs.insert import DELAY
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.schema import JobColumns, JobMixin
 from sqla_queue.schema.columns import DEFAULT_QUEUE
@@ -44,7 +45,7 @@ class JobTemplate:
 
     columns: JobColumns
     values: Mapping[str, Any]
-    """Parameters of the INSERT: column values, and perhaps `delay_seconds`."""
+    """Parameters of the INSERT: column values, and perhaps `DELAY`."""
     unique_by_arguments: bool = False
     after: tuple[Parent, ...] = ()
 
@@ -103,10 +104,11 @@ def build_template(labelling: Labelling, task: str, options: JobOptions) -> JobT
         values["max_attempts"] = check.count(options["max_attempts"], "max_attempts")
 
     if delay := check.delay(options.get("delay"), options.get("run_at")):
-        values["delay_seconds"] = delay
+        values[DELAY] = delay
     elif options.get("run_at"):
         values["run_at"] = options["run_at"]
-    elif lane := labelling.label(task, values):  # future jobs get their lane when they come due
+    # Only a job that is due now is labelled. Later ones get their lane when they come due.
+    elif lane := labelling.label(task, values):
         values["lane_label"] = lane
 
     unique = options.get("unique", False)

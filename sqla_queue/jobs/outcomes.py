@@ -5,10 +5,9 @@ from typing import Protocol
 
 from sqlalchemy import Connection
 
-from sqla_queue.db.precompiled import fetch
 from sqla_queue.jobs import finish
 from sqla_queue.jobs.fencing import Claim
-from sqla_queue.jobs.finish import completion_parameters, count_lost
+from sqla_queue.jobs.finish import count_lost
 from sqla_queue.jobs.retry import Requeue, requeue_all
 from sqla_queue.schema.columns import QueueColumns
 
@@ -19,11 +18,10 @@ class Outcome(Claim, Protocol):
 
 
 def record(connection: Connection, c: QueueColumns, outcomes: Sequence[Outcome]) -> int:
-    """Complete or requeue each, and return how many were not accepted."""
+    """Complete or requeue each job, and return how many had lost their claim."""
     lost = 0
     if done := [each for each in outcomes if each.requeue is None]:
-        parameters = completion_parameters(c, done, [each.result for each in done])
-        [(finished,)] = fetch(connection, finish.count_completed(c), parameters)
+        finished = finish.complete_and_count(connection, c, done, [each.result for each in done])
         lost = count_lost(connection, c, done, finished)
     if failed := [each for each in outcomes if each.requeue]:
         requeues = [each.requeue for each in failed if each.requeue]

@@ -1,4 +1,8 @@
-"""Pausing a named queue, or all of them. Every claim looks for the pause in the registry."""
+"""Pausing a named queue, or all of them.
+
+A pause is an entry in the registry table. Every claim checks for it in SQL, so it holds for all
+workers as soon as it commits. Running jobs carry on, and new ones can still be enqueued.
+"""
 
 from sqlalchemy import ColumnElement, exists, or_
 from sqlalchemy.orm import Session
@@ -10,17 +14,9 @@ from sqla_queue.db.registry import Kind
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import ArgumentError
 from sqla_queue.jobs import notify
-from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
+from sqla_queue.schema.columns import DEFAULT_QUEUE, QueueColumns
 
 ALL_QUEUES = "*"
-
-
-def is_paused(c: QueueColumns, queue: ColumnElement[str]) -> Condition:
-    entry = c.registry.c
-    return exists().where(
-        entry.kind == constant(Kind.PAUSE),
-        or_(entry.name == queue, entry.name == constant(ALL_QUEUES)),
-    )
 
 
 def pause(session: Session, c: QueueColumns, queue: str | None) -> None:
@@ -41,7 +37,15 @@ def paused(session: Session, c: QueueColumns) -> list[str]:
     return [entry.name for entry in entries]
 
 
+def is_paused(c: QueueColumns, queue: ColumnElement[str]) -> Condition:
+    entry = c.registry.c
+    return exists().where(
+        entry.kind == constant(Kind.PAUSE),
+        or_(entry.name == queue, entry.name == constant(ALL_QUEUES)),
+    )
+
+
 def _name(c: QueueColumns, queue: str) -> str:
-    if queue != DEFAULT_QUEUE and not isinstance(c, JobColumns):
+    if queue != DEFAULT_QUEUE and c.as_jobs is None:
         raise ArgumentError(f"{c.table.name} has no named queues: leave the name out")
     return check.name(queue, "queue")

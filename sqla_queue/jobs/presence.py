@@ -1,4 +1,8 @@
-"""The registry of live workers."""
+"""Which workers are alive.
+
+Each worker writes a `Report` to the registry table every few seconds, and removes it when it stops.
+An entry that has gone silent therefore marks a worker that crashed or lost its connection.
+"""
 
 import os
 import socket
@@ -50,7 +54,7 @@ def report(connection: Connection, c: QueueColumns, name: str, report: Report) -
 
 
 def vouch_for(connection: Connection, c: QueueColumns, name: str) -> None:
-    """Show a worker as alive that is too busy to say so itself."""
+    """Renew a worker's entry on its behalf, when it is too busy to report."""
     entry = c.registry.c
     is_its_entry = (entry.kind == constant(registry.Kind.WORKER)) & (entry.name == name)
     connection.execute(update(c.registry).where(is_its_entry).values(updated_at=NOW))
@@ -66,9 +70,10 @@ def forget_dead(connection: Connection, c: QueueColumns) -> None:
 
 
 def end_abandoned_transactions(connection: Connection, c: QueueColumns) -> int:
-    """End those of handlers whose worker has been silent for a lease, and return how many.
+    """End the open transactions of workers that have been silent for a lease, and count them.
 
-    They can no longer commit, but their locks would hold up the next attempt.
+    Those handlers have lost their claims and cannot commit, but their locks would hold up the next
+    attempt.
     """
     entry = c.registry.c
     silence = func.greatest(entry.data["lease"].astext.cast(Double), _LEAST_SILENCE)

@@ -1,4 +1,9 @@
-"""Retrying: what becomes of a job whose attempt did not finish it, and `retry()` for dead jobs."""
+"""Retrying: what becomes of a job whose attempt did not finish it, and `retry()` for dead jobs.
+
+An attempt that fails, snoozes or is handed back ends in a `Requeue`. One statement stores the error
+and makes the job pending again, after the delay that `backoff.py` gave, or dead if it has no
+attempts left. A dead job stays in the live table until somebody retries or discards it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,11 +46,19 @@ from sqla_queue.db.keys import keys_in, labelled_keys, looks_up
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.jobs import notify
 from sqla_queue.jobs.backoff import DEFAULT_MAX_ATTEMPTS
-from sqla_queue.jobs.cancel import finish_cancelled
 from sqla_queue.jobs.fencing import Claim, claim_parameters, fenced, held_claims
-from sqla_queue.jobs.finish import flow_columns, signal_ended, starting_over_if_asked, unclaimed
-from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, RowColumns, per_model
+from sqla_queue.jobs.finish import (
+    finish_cancelled,
+    flow_columns,
+    signal_ended,
+    starting_over_if_asked,
+    unclaimed,
+)
+from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, per_model
 from sqla_queue.status import Status
+
+ERRORS_KEPT = 20
+_EMPTY_ARRAY = literal_column("'[]'::jsonb", JSONB)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +71,7 @@ class Requeue:
     free: bool = False
     """The attempt doesn't count."""
     fatal: bool = False
+    """The job is dead, however many attempts it has left."""
 
 
 HANDED_BACK = Requeue(free=True)
@@ -68,37 +82,18 @@ def requeue_all(
 ) -> dict[Key, Status]:
     """Make rows pending again or dead. Rows whose claim is gone are not in the answer."""
     failures = [requeue.failure for requeue in requeues]
-    parameters = claim_parameters(c, claims) | {
-        "claims_delay": [requeue.delay for requeue in requeues],
-        "claims_free": [requeue.free for requeue in requeues],
-        "claims_fatal": [requeue.fatal for requeue in requeues],
-        "claims_error": [failure and failure.message for failure in failures],
-        "claims_traceback": [failure and failure.traceback for failure in failures],
-    }
+    parameters = claim_parameters(
+        c,
+        claims,
+        delay=[requeue.delay for requeue in requeues],
+        free=[requeue.free for requeue in requeues],
+        fatal=[requeue.fatal for requeue in requeues],
+        error=[failure and failure.message for failure in failures],
+        traceback=[failure and failure.traceback for failure in failures],
+    )
     return statuses_after_requeue(
         connection, c, connection.execute(_requeue_claimed(c), parameters).all()
     )
-
-
-def statuses_after_requeue(
-    connection: Connection, c: QueueColumns, rows: Sequence[AnyRow]
-) -> dict[Key, Status]:
-    """Of rows that were just requeued, after finishing those that were asked to cancel."""
-    cancelled = [tuple(row[:-2]) for row in rows if row.cancel_requested]
-    finish_cancelled(connection, c, cancelled)
-    statuses = {tuple(row[:-2]): Status(row.outcome) for row in rows}
-    return statuses | dict.fromkeys(cancelled, Status.CANCELLED)
-
-
-def retry(session: Session, c: QueueColumns, where: Sequence[Condition]) -> int:
-    count: int = connection_for(session, c).execute(_retry(c, *where)).scalar_one()
-    if count:
-        notify.announce(session, c)
-    return count
-
-
-ERRORS_KEPT = 20
-_EMPTY_ARRAY = literal_column("'[]'::jsonb", JSONB)
 
 
 @per_model
@@ -110,13 +105,60 @@ def _requeue_claimed(c: QueueColumns) -> AnySelect:
     return requeueing(c, held, {})
 
 
+def requeueing(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:
+    """The statement that ends the claims in `held`, and also sets the values in `more`.
+
+    `held` has a key and a token, and the columns `delay`, `free`, `fatal`, `error` and `traceback`.
+    """
+    dies = or_(held.c.fatal, and_(~held.c.free, is_last_attempt(c)))
+    values = unclaimed(c) | failure_values(c, held.c.error, held.c.traceback) | more
+    values |= {
+        c.status: case((dies, constant("dead")), else_=constant("pending")),
+        c.attempts: case((held.c.free, c.attempts - constant(1)), else_=c.attempts),
+        c.run_at: case((dies, c.run_at), else_=func.coalesce(from_now(held.c.delay), c.run_at)),
+        c.finished_at: case((dies, NOW)),
+    }
+    values, jobs = starting_over_if_asked(c, values), c.as_jobs
+    if jobs:
+        # Every lane costs a worker an index lookup, so jobs that are not due yet share one lane.
+        is_delayed = held.c.delay > constant(0)
+        values[jobs.lane_label] = case((is_delayed, constant("")), else_=jobs.lane_label)
+        values[jobs.unique_key] = case((dies, null()), else_=jobs.unique_key)
+    rows = (
+        update_queue(c, values)
+        .where(fenced(c, held))
+        .returning(
+            *labelled_keys(c), c.status.label("outcome"), *flow_columns(jobs) if jobs else ()
+        )
+        .returning(c.cancel_requested.label("cancel_requested"))
+        .cte("_requeued")
+    )
+    statement = select(*keys_in(c, rows), rows.c.outcome, rows.c.cancel_requested)
+    if jobs:
+        died = rows.c.outcome == constant("dead")
+        statement = statement.add_cte(signal_ended(jobs, rows, died))
+    return statement
+
+
+def statuses_after_requeue(
+    connection: Connection, c: QueueColumns, rows: Sequence[AnyRow]
+) -> dict[Key, Status]:
+    """Read the rows of `requeueing()`, and finish the jobs that were asked to cancel."""
+    cancelled = [tuple(key) for *key, _, is_cancelled in rows if is_cancelled]
+    finish_cancelled(connection, c, cancelled)
+    statuses = {tuple(key): Status(outcome) for *key, outcome, _ in rows}
+    return statuses | dict.fromkeys(cancelled, Status.CANCELLED)
+
+
 def failure_values(c: QueueColumns, error: ColumnElement[str], traceback: Any) -> Values:
+    """The values that record an error, unless it is NULL. Only the latest errors are kept."""
     entry = func.jsonb_build_object(
         *(constant("attempt"), c.attempts, constant("at"), NOW),
         *(constant("error"), error, constant("traceback"), traceback),
     )
     earlier = case(
-        # Plain SQL may have put anything there, and one such row must not fail the statement.
+        # Plain SQL may have stored something other than an array in `errors`. One such row must not
+        # fail the statement for all.
         (func.jsonb_typeof(c.errors).is_distinct_from(constant("array")), _EMPTY_ARRAY),
         (func.jsonb_array_length(c.errors) >= constant(ERRORS_KEPT), c.errors.op("-")(constant(0))),
         else_=c.errors,
@@ -131,35 +173,11 @@ def is_last_attempt(c: QueueColumns) -> Condition:
     return c.attempts >= func.coalesce(c.max_attempts, constant(DEFAULT_MAX_ATTEMPTS))
 
 
-def requeueing(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:
-    dies = or_(held.c.fatal, and_(~held.c.free, is_last_attempt(c)))
-    values = unclaimed(c) | failure_values(c, held.c.error, held.c.traceback) | more
-    values |= {
-        c.status: case((dies, constant("dead")), else_=constant("pending")),
-        c.attempts: case((held.c.free, c.attempts - constant(1)), else_=c.attempts),
-        c.run_at: case((dies, c.run_at), else_=func.coalesce(from_now(held.c.delay), c.run_at)),
-        c.finished_at: case((dies, NOW)),
-    }
-    signalling: list[ColumnElement[Any]] = []
-    if isinstance(c, JobColumns):
-        # Future jobs share one lane, so that they cost nothing however many tenants have some.
-        values[c.lane_label] = case((held.c.delay > constant(0), constant("")), else_=c.lane_label)
-        values[c.unique_key] = case((dies, null()), else_=c.unique_key)
-        signalling = flow_columns(c)
-    elif isinstance(c, RowColumns):
-        values = starting_over_if_asked(c, values)
-    rows = (
-        update_queue(c, values)
-        .where(fenced(c, held))
-        .returning(*labelled_keys(c), c.status.label("outcome"), *signalling)
-        .returning(c.cancel_requested.label("cancel_requested"))
-        .cte("_requeued")
-    )
-    statement = select(*keys_in(c, rows), rows.c.outcome, rows.c.cancel_requested)
-    if isinstance(c, JobColumns):
-        died = rows.c.outcome == constant("dead")
-        statement = statement.add_cte(signal_ended(c, rows, died))
-    return statement
+def retry(session: Session, c: QueueColumns, where: Sequence[Condition]) -> int:
+    count: int = connection_for(session, c).execute(_retry(c, *where)).scalar_one()
+    if count:
+        notify.announce(session, c)
+    return count
 
 
 def _retry(c: QueueColumns, *where: Condition) -> AnySelect:
@@ -173,15 +191,21 @@ def _retry(c: QueueColumns, *where: Condition) -> AnySelect:
         c.finished_at: null(),
         c.cancel_requested: false(),
     }
-    if not isinstance(c, JobColumns):
-        rows = update_queue(c, values).where(or_(is_dead, is_backing_off), *where)
-        return select(func.count()).select_from(rows.returning(*c.keys).cte("_retried"))
+    chosen = (or_(is_dead, is_backing_off), *where)
+    if jobs := c.as_jobs:
+        return _retry_jobs(jobs, values, chosen)
+    rows = update_queue(c, values).where(*chosen)
+    return select(func.count()).select_from(rows.returning(*c.keys).cte("_retried"))
 
+
+def _retry_jobs(c: JobColumns, values: Values, chosen: Sequence[Condition]) -> AnySelect:
+    """A dead job with a serial key or parents waits again, and a signal has it looked at."""
+    is_dead = has_status(c, "dead")
     must_wait = and_(is_dead, or_(c.serial_key.is_not(None), c.parents_left > constant(0)))
     values[c.status] = case((must_wait, constant("waiting")), else_=constant("pending"))
     jobs = (
         update_queue(c, values)
-        .where(or_(is_dead, is_backing_off), *where)
+        .where(*chosen)
         .returning(c.id, c.status, c.serial_key)
         .cte("_retried")
     )

@@ -1,4 +1,8 @@
-"""Putting an application's own row in its queue."""
+"""Putting an application's own row in its queue.
+
+The request waits in the session's buffer. Once a flush has saved the row, an UPDATE makes it
+pending and resets its queue columns, and the instance is given their new values.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,14 +10,7 @@ from datetime import datetime
 from itertools import groupby
 from typing import Any, TypedDict
 
-from sqlalchemy import (
-    Update,
-    bindparam,
-    case,
-    false,
-    func,
-    null,
-)
+from sqlalchemy import Update, bindparam, case, false, func, null
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_state, set_committed_value
 
@@ -24,9 +21,9 @@ from sqla_queue.db.keys import key_parameters, key_types, same_row
 from sqla_queue.durations import Duration
 from sqla_queue.jobs import buffer
 from sqla_queue.jobs.headers import headers_for, row_enqueue_hooks
-from sqla_queue.jobs.insert import DUE
+from sqla_queue.jobs.insert import DELAY, DUE
 from sqla_queue.jobs.notify import announcement_of
-from sqla_queue.schema.columns import DEFAULT_QUEUE, RowColumns, columns_of, per_model
+from sqla_queue.schema.columns import DEFAULT_QUEUE, QueueColumns, columns_of, per_model
 from sqla_queue.schema.mixins import QueueMixin
 
 
@@ -41,13 +38,12 @@ def add_row(session: Session, row: QueueMixin, options: RowOptions) -> None:
     """Add the row to the session, and put its enqueueing in the session's buffer."""
     check.known(options, RowOptions, "enqueue")
     c = columns_of(type(row))
-    assert isinstance(c, RowColumns)
     cap, run_at = options.get("max_attempts"), options.get("run_at")
     parameters = {
         "new_priority": check.priority(options.get("priority", 0)),
         "new_max_attempts": None if cap is None else check.count(cap, "max_attempts"),
         "new_run_at": run_at,
-        "delay_seconds": check.delay(options.get("delay"), run_at) or 0.0,
+        DELAY: check.delay(options.get("delay"), run_at) or 0.0,
         "new_headers": headers_for(row_enqueue_hooks(c), type(row).__name__, DEFAULT_QUEUE),
     }
     session.add(row)
@@ -56,7 +52,7 @@ def add_row(session: Session, row: QueueMixin, options: RowOptions) -> None:
 
 @dataclass(eq=False, slots=True)
 class NewRow:
-    columns: RowColumns
+    columns: QueueColumns
     row: object
     parameters: dict[str, Any]
     ready_for = None
@@ -69,7 +65,7 @@ class NewRow:
 def _write_buffered(session: Session, connect: buffer.Connect, entries: Sequence[NewRow]) -> None:
     for (c, parameters), alike in groupby(entries, lambda new: (new.columns, new.parameters)):
         states = (instance_state(new.row) for new in alike)
-        # A row that was expunged or deleted since is enqueued no more than it is saved.
+        # A row that was expunged or deleted since it was enqueued is not saved, so it is skipped.
         saved = [state for state in states if state.persistent]
         connection = connect(c.mapper)
         keys = key_parameters("rows", c, [state.identity or () for state in saved])
@@ -81,8 +77,9 @@ def _write_buffered(session: Session, connect: buffer.Connect, entries: Sequence
 
 
 @per_model
-def _enqueue_rows(c: RowColumns) -> Update:
+def _enqueue_rows(c: QueueColumns) -> Update:
     """Queue the given rows. One that is running keeps its claim, and runs again afterwards."""
+    assert c.again is not None
     rows, is_running = unnest("rows", key_types(c)), c.status == constant("processing")
     values: Values = {
         c.priority: bindparam("new_priority", type_=c.priority.type),

@@ -1,12 +1,12 @@
-"""Serial keys: the jobs of one key run one at a time, in order. The others are `waiting`."""
+"""Serial keys: the jobs of one key run one at a time, in order.
 
-from sqlalchemy import (
-    Text,
-    Update,
-    func,
-    select,
-    true,
-)
+Such a job is inserted as `waiting`, which claims ignore. Both its insertion and its end leave a
+signal (see `signals.py`), on which the key's oldest job is released. Dead jobs hold nobody up.
+"""
+
+from collections.abc import Iterable
+
+from sqlalchemy import Connection, Text, Update, func, select, true
 
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, constant, still_has_status, update_queue
@@ -14,9 +14,13 @@ from sqla_queue.db.keys import looks_up
 from sqla_queue.schema.columns import JobColumns, per_model
 
 
+def release_next(connection: Connection, c: JobColumns, keys: Iterable[str]) -> None:
+    """Make the first job of each key pending, unless the key has a pending or running job."""
+    connection.execute(_release_next(c), {"keys_key": list(keys)})
+
+
 @per_model
-def release_next(c: JobColumns) -> Update:
-    """Release the first job of each given key that has none active."""
+def _release_next(c: JobColumns) -> Update:
     keys, line = unnest("keys", {"key": Text()}), c.table.alias("line")
     first = (
         select(line.c.id, line.c.status)

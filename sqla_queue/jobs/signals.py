@@ -6,6 +6,7 @@ producers need no locks.
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from sqlalchemy import (
     BigInteger,
@@ -14,7 +15,6 @@ from sqlalchemy import (
     Insert,
     Text,
     any_,
-    column,
     delete,
     exists,
     false,
@@ -26,8 +26,13 @@ from sqlalchemy import (
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import Condition, constant
 from sqla_queue.db.locks import try_lock
+from sqla_queue.internals_expressions import system_column
 from sqla_queue.jobs import dependencies, serial
 from sqla_queue.schema.columns import JobColumns, QueueColumns, per_model
+
+BATCH = 2_000
+# Workers of different versions run side by side and must take the same lock, so its name is fixed.
+_LOCK = "admission"
 
 
 def hold_back(
@@ -40,40 +45,45 @@ def hold_back(
     """Record what new waiting jobs wait for, and signal workers to look at them."""
     keys = list(serial_keys)
     if ids and parents:
-        edges = {"children_id": ids, "parents_id": parents}
-        connection.execute(dependencies.insert_dependencies(c), edges)
+        dependencies.add(connection, c, ids, parents)
     if keys or (ids and parents):
-        connection.execute(insert_signals(c), {"signals_id": parents, "signals_key": keys})
+        send(connection, c, parents, keys)
+
+
+def send(
+    connection: Connection, c: JobColumns, parents: Sequence[Any], serial_keys: Sequence[Any]
+) -> None:
+    """Ask workers to check whether the jobs that wait for these parents and keys can run."""
+    connection.execute(_insert_signals(c), {"signals_id": parents, "signals_key": serial_keys})
+
+
+@per_model
+def _insert_signals(c: JobColumns) -> Insert:
+    wanted = unnest("signals", {"id": BigInteger(), "key": Text()})
+    return insert(c.signals).from_select(
+        ["job_id", "serial_key"], select(wanted.c.id, wanted.c.key)
+    )
 
 
 def release_waiting(connection: Connection, c: JobColumns) -> bool:
-    """Work off one batch of signals, in the caller's transaction. Did it get anywhere?"""
-    if not try_lock(connection, c, "admission"):
+    """Act on one batch of signals in the caller's transaction, and say if that made progress."""
+    if not try_lock(connection, c, _LOCK):
         return False
     signals = connection.execute(_take_signals(c)).all()
     ids = {signal.job_id for signal in signals} - {None}
     keys = {signal.serial_key for signal in signals} - {None}
     if ids and signals[0].any_dependencies:
-        parameters = {"signalled_id": sorted(ids)}
-        connection.execute(dependencies.watch(c), parameters)
-        # Parents that were locked come back as signals.
-        ids -= set(connection.scalars(dependencies.update_children(c), parameters))
+        # A job that got a new signal is still to be dealt with, so it is no progress.
+        ids -= dependencies.update_children(connection, c, ids)
     if keys:
-        connection.execute(serial.release_next(c), {"keys_key": list(keys)})
+        serial.release_next(connection, c, keys)
     return bool(ids or keys)
-
-
-BATCH = 2_000
-
-
-def has_signals(c: QueueColumns) -> Condition:
-    return exists(select(c.signals.c.id)) if isinstance(c, JobColumns) else false()
 
 
 @per_model
 def _take_signals(c: JobColumns) -> Executable:
     signal = c.signals.c
-    address = column("ctid", Text, _selectable=c.signals)
+    address = system_column(c.signals, "ctid")
     oldest = select(address).order_by(signal.id).limit(constant(BATCH))
     any_dependencies = exists(select(c.dependencies.c.child_id))
     return (
@@ -83,10 +93,5 @@ def _take_signals(c: JobColumns) -> Executable:
     )
 
 
-@per_model
-def insert_signals(c: JobColumns) -> Insert:
-    """Ask for a look at each of some parents and serial keys."""
-    wanted = unnest("signals", {"id": BigInteger(), "key": Text()})
-    return insert(c.signals).from_select(
-        ["job_id", "serial_key"], select(wanted.c.id, wanted.c.key)
-    )
+def has_signals(c: QueueColumns) -> Condition:
+    return exists(select(c.as_jobs.signals.c.id)) if c.as_jobs else false()

@@ -1,18 +1,19 @@
-"""Unique jobs: while a job waits under a key, another of that task and key is a duplicate."""
+"""Unique jobs: while a job waits under a key, another of that task and key is a duplicate.
 
-from sqlalchemy import (
-    Connection,
-    Text,
-    select,
-    true,
-)
+A partial unique index covers the jobs that have not started, or with `unique_until="finished"`
+those that have not ended. The INSERT skips duplicates with ON CONFLICT DO NOTHING, and their
+handles get the id of the existing job.
+"""
+
+from sqlalchemy import Connection, FromClause, Text, Update, select, true
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.expressions import AnySelect, constant
+from sqla_queue.db.expressions import NOW, AnySelect, constant, update_queue
 from sqla_queue.db.sqlstate import is_conflict
+from sqla_queue.jobs.claim import is_picked, pick
 from sqla_queue.jobs.handles import JobHandle
-from sqla_queue.jobs.insert import JobValues, insert_jobs, insert_plain
+from sqla_queue.jobs.insert import DELAY, JobValues, insert_jobs, insert_plain
 from sqla_queue.schema.columns import JobColumns, per_model
 
 
@@ -23,7 +24,9 @@ def insert_unless_duplicate(connection: Connection, c: JobColumns, rows: list[Jo
     except DBAPIError as error:
         if not is_conflict(error):
             raise
-        # A deadlock, or a twin that this snapshot cannot see. One job too many is the lesser evil.
+        # The INSERT deadlocked, or met a duplicate that this transaction's snapshot cannot see.
+        # Running a job twice is better than failing the application's transaction, so the jobs are
+        # inserted without their keys.
         once: dict[tuple[str, str], JobHandle] = {}
         firsts = [row for row in rows if once.setdefault(_unique(row), row[0]) is row[0]]
         insert_plain(connection, c, [(job, row | {"unique_key": None}) for job, row in firsts])
@@ -33,33 +36,32 @@ def insert_unless_duplicate(connection: Connection, c: JobColumns, rows: list[Jo
 
 
 def _insert_unique(connection: Connection, c: JobColumns, rows: list[JobValues]) -> None:
-    statement = insert_jobs(c, delayed="delay_seconds" in rows[0][1], unique=True)
+    statement = insert_jobs(c, delayed=DELAY in rows[0][1], unique=True)
     firsts: dict[tuple[str, str], JobValues] = {}
     for row in rows:
         firsts.setdefault(_unique(row), row)
-    # Transactions that take keys in one order cannot deadlock, but serial jobs must keep theirs.
+    # Inserting keys in sorted order keeps two transactions from deadlocking. Serial jobs are the
+    # exception, since they run in the order of their ids.
     open_keys = list(firsts) if "serial_key" in rows[0][1] else sorted(firsts)
     ids: dict[tuple[str, str], int] = {}
     inserted: set[JobHandle] = set()
-    while open_keys:  # a holder may start between the insert and the look for it
+    # The job that has a key may start, and so free it, between our INSERT and our search for that
+    # job. The INSERT is then tried again.
+    while open_keys:
         for task, key, job_id in connection.execute(statement, [firsts[k][1] for k in open_keys]):
             ids[task, key] = job_id
             inserted.add(firsts[task, key][0])
         for started in (False, True):
             if open_keys := [key for key in open_keys if key not in ids]:
                 tasks, keys = zip(*open_keys, strict=True)
-                holders = connection.execute(
+                existing = connection.execute(
                     _jobs_with_keys(c, started=started),
                     {"wanted_task": tasks, "wanted_key": keys},
                 )
-                ids.update(((task, key), job_id) for task, key, job_id in holders)
+                ids.update(((task, key), job_id) for task, key, job_id in existing)
         open_keys = [key for key in open_keys if key not in ids]
     for row in rows:
         row[0].id, row[0].duplicate = ids[_unique(row)], row[0] not in inserted
-
-
-def _unique(row: JobValues) -> tuple[str, str]:
-    return row[1]["task"], row[1]["unique_key"]
 
 
 @per_model
@@ -70,12 +72,27 @@ def _jobs_with_keys(c: JobColumns, *, started: bool) -> AnySelect:
     they see what it wrote. The lock is shared: other duplicates don't wait for it.
     """
     wanted = unnest("wanted", {"task": Text(), "key": Text()})
-    holder = select(c.task, c.unique_key, c.id).where(
+    job = select(c.task, c.unique_key, c.id).where(
         c.task == wanted.c.task, c.unique_key == wanted.c.key
     )
     if started:
-        holder = holder.where(c.unique_until_finished, c.started_at.is_not(None))
+        job = job.where(c.unique_until_finished, c.started_at.is_not(None))
     else:
-        holder = holder.where(c.started_at.is_(None)).with_for_update(read=True, key_share=True)
-    found = holder.limit(constant(1)).lateral("_holder")
+        job = job.where(c.started_at.is_(None)).with_for_update(read=True, key_share=True)
+    found = job.limit(constant(1)).lateral("_existing")
     return select(found).select_from(wanted.join(found, true()))
+
+
+def _unique(row: JobValues) -> tuple[str, str]:
+    return row[1]["task"], row[1]["unique_key"]
+
+
+def free_keys(c: JobColumns, lanes: FromClause) -> Update:
+    """Let the first jobs of the given lanes count as started, which frees their unique keys.
+
+    Each duplicate locks the job against claims until it commits. If such transactions keep
+    overlapping, the job would otherwise never run.
+    """
+    first = pick(c, lanes, [], constant(100), despite_duplicates=True)
+    holds_key = (c.unique_key.is_not(None), c.started_at.is_(None))
+    return update_queue(c, {c.started_at: NOW}).where(is_picked(c, first), *holds_key)

@@ -12,7 +12,7 @@ from sqla_queue.db.catalog import Relation, locate, quoted, run
 from sqla_queue.db.expressions import NOW, epoch
 from sqla_queue.maintenance.retention import Retention, Span, gaps, moment
 from sqla_queue.schema.columns import JobColumns
-from sqla_queue.schema.naming import suffixed
+from sqla_queue.schema.companions import suffixed
 
 OUR_NAME = re.compile(r"_\d{8}_\d{6}$")
 # A statement that began this long ago may still write a finish time.

@@ -11,7 +11,7 @@ from sqla_queue.errors import SchemaError
 from sqla_queue.maintenance import partitions
 from sqla_queue.maintenance.partitions import OUR_NAME, History, Partition
 from sqla_queue.maintenance.retention import moment
-from sqla_queue.schema.naming import suffixed
+from sqla_queue.schema.companions import suffixed
 
 _EXTENSION = text("""
 SELECT nspname, split_part(extversion, '.', 1)::int,

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, bindparam, exists, func, select, true
 
 from sqla_queue.db.expressions import AnySelect, constant
 from sqla_queue.db.keys import looks_up
-from sqla_queue.jobs.signals import insert_signals
+from sqla_queue.jobs import signals
 from sqla_queue.schema.columns import JobColumns, per_model
 
 BATCH = 5_000
@@ -36,8 +36,7 @@ class Sweep:
             if sum(entries for _, _, entries in rows) == BATCH:
                 going_on[search] = rows[-1][0]
         if any(stranded.values()):
-            signals = {"signals_key": stranded[_lines], "signals_id": stranded[_parents]}
-            connection.execute(insert_signals(c), signals)
+            signals.send(connection, c, stranded[_parents], stranded[_lines])
         self._positions = going_on
         return bool(going_on)
 

@@ -7,9 +7,8 @@ from alembic.operations.ops import CreateIndexOp, DropIndexOp, ModifyTableOps
 from sqlalchemy import Index, Table
 
 from sqla_queue.migration.catalog import Catalog
-from sqla_queue.schema.companions import ROLE
+from sqla_queue.schema.companions import ROLE, suffixed
 from sqla_queue.schema.indexes import OURS
-from sqla_queue.schema.naming import suffixed
 
 
 def compare(context: AutogenContext, changes: ModifyTableOps, found: Table, wanted: Table) -> None:

@@ -23,7 +23,7 @@ from sqla_queue.migration.catalog import Catalog
 from sqla_queue.migration.indexes import columns_used, is_declared_by_library, is_named_like_ours
 from sqla_queue.migration.steps import PREPARER, Autocommit, Step, execute
 from sqla_queue.migration.tables import QueueTable, is_library_column
-from sqla_queue.schema.naming import suffixed
+from sqla_queue.schema.companions import suffixed
 
 Operations = list[MigrateOperation]
 

@@ -15,8 +15,7 @@ from sqlalchemy import MetaData, Table
 from sqlalchemy.orm import MappedColumn
 
 from sqla_queue.schema import JobMixin, QueueMixin
-from sqla_queue.schema.companions import ROLE
-from sqla_queue.schema.naming import suffixed
+from sqla_queue.schema.companions import ROLE, suffixed
 
 _COMPANIONS = {
     "jobs": {role: role for role in ("registry", "history", "signals", "dependencies")},

@@ -21,7 +21,7 @@ from sqlalchemy import (
 )
 
 from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, one_of
-from sqla_queue.db.plans import FRESH_PLANS, steered
+from sqla_queue.db.settings import FRESH_PLANS, steered
 from sqla_queue.errors import ArgumentError
 from sqla_queue.queries import depths, filters, sampling
 from sqla_queue.queries.filters import JobFilter
@@ -69,7 +69,7 @@ def activity(
     now = connection.execute(select(NOW)).scalar_one().timestamp()
     chart = _Chart(connection, c, wanted, now - period, period / buckets, buckets)
     live = sampling.sample_of(connection, c.table, whole_up_to=READ_WHOLE_UP_TO)
-    if (finished := filters.finished_table(c)) is c.table:
+    if (finished := c.finished_table) is c.table:
         chart.add_finished(c.table, live)
     else:
         recent = _recent_blocks(connection, finished, chart.since)

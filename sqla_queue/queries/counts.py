@@ -51,7 +51,7 @@ def counts(
             if state in depth.estimated:
                 totals.estimated.add(status)
 
-    table = filters.finished_table(c)
+    table = c.finished_table
     finished, column = (Status.DONE, Status.CANCELLED), table.c[c.status.key]
     rows = select(column.label("status")).where(
         one_of(column, finished), *filters.conditions(c, table, {"queue": queue})

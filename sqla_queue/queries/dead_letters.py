@@ -8,7 +8,7 @@ from sqlalchemy import Connection, func, select
 
 from sqla_queue import options as check
 from sqla_queue.db.expressions import constant, has_status
-from sqla_queue.db.plans import FRESH_PLANS, steered
+from sqla_queue.db.settings import FRESH_PLANS, steered
 from sqla_queue.queries import depths, filters
 from sqla_queue.queries.filters import JobFilter, first_line_of, pattern_of
 from sqla_queue.queries.records import record_of
@@ -37,7 +37,7 @@ class DeadLetterGroup:
 
 def dead_letters(connection: Connection, c: QueueColumns, limit: int) -> list[DeadLetterGroup]:
     """The largest groups first."""
-    task, line = filters.task_in(c, c.table), first_line_of(c.last_error)
+    task, line = c.task_in(c.table), first_line_of(c.last_error)
     dead = select(task.label("task"), line.label("line"), c.finished_at.label("at"))
     dead = dead.where(has_status(c, "dead"), *filters.own_rows(c, c.table))
     latest = dead.order_by(c.finished_at.desc()).limit(constant(depths.EXACT_UP_TO + 1)).subquery()

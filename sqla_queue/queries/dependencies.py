@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Column, Connection, select, true, union_all
 
 from sqla_queue.db.expressions import constant
-from sqla_queue.db.plans import FRESH_PLANS, steered
+from sqla_queue.db.settings import FRESH_PLANS, steered
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
 from sqla_queue.status import Status
 
@@ -30,12 +30,12 @@ class Dependencies:
 
 
 def dependencies(connection: Connection, c: QueueColumns, key: Key, limit: int) -> Dependencies:
-    if not isinstance(c, JobColumns):
+    if not (jobs := c.as_jobs):
         return Dependencies()
-    edge = c.dependencies.c
+    edge = jobs.dependencies.c
     with steered(connection, FRESH_PLANS):
-        parents = _related(connection, c, edge.parent_id, edge.child_id, key[0], limit + 1)
-        children = _related(connection, c, edge.child_id, edge.parent_id, key[0], limit + 1)
+        parents = _related(connection, jobs, edge.parent_id, edge.child_id, key[0], limit + 1)
+        children = _related(connection, jobs, edge.child_id, edge.parent_id, key[0], limit + 1)
     return Dependencies(parents[:limit], children[:limit], max(len(parents), len(children)) > limit)
 
 

@@ -21,15 +21,14 @@ from sqla_queue.db.expressions import (
     Condition,
     constant,
     has_status,
-    queue_in,
     still_has_status,
 )
 from sqla_queue.db.keys import looks_up
-from sqla_queue.db.plans import FRESH_PLANS, steered
+from sqla_queue.db.settings import FRESH_PLANS, steered
 from sqla_queue.jobs import lanes, pause
 from sqla_queue.queries.filters import DUE, SCHEDULED, own_rows
 from sqla_queue.queries.sampling import sample_of
-from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.status import Status
 
 EXACT_UP_TO = 250_000
@@ -124,7 +123,7 @@ class _Census:
         """
         c = self._columns
         heads = select(lanes.lane_heads(c)).limit(constant(MOST_LANES + 1)).subquery("lanes")
-        queue = queue_in(c, heads)
+        queue = c.queue_in(heads)
         survey = select(queue, func.count(), func.min(heads.c.run_at), NOW).group_by(queue)
         surveyed = self._connection.execute(survey).all()
         for name, _, first, now in surveyed:
@@ -161,20 +160,20 @@ def _described(c: QueueColumns, *where: Condition, status: Status | None = None)
     # Reading the status column would rule out an index-only scan.
     if status == Status.PENDING:
         state = timing
-    described = (queue_in(c, c.table).label("queue"), state.label("state"))
+    described = (c.queue_in(c.table).label("queue"), state.label("state"))
     return select(*described, c.run_at.label("run_at")).where(*where, *own_rows(c, c.table))
 
 
 def _rows_with(c: QueueColumns, status: Status) -> Any:
     if status != Status.WAITING:
         return _described(c, has_status(c, status), status=status)
-    if not isinstance(c, JobColumns):
+    if not (jobs := c.as_jobs):
         return None
     # No one index has all waiting jobs. Those that wait for a serial key are found by that key's
     # index, and the others through the dependencies table.
-    in_line = (c.serial_key.is_not(None), c.status != constant("dead"), has_status(c, status))
-    children = select(c.dependencies.c.child_id).distinct().subquery("children")
-    child = (looks_up(c.id, children.c.child_id), c.serial_key.is_not_distinct_from(None))
+    in_line = (jobs.serial_key.is_not(None), c.status != constant("dead"), has_status(c, status))
+    children = select(jobs.dependencies.c.child_id).distinct().subquery("children")
+    child = (looks_up(jobs.id, children.c.child_id), jobs.serial_key.is_not_distinct_from(None))
     return union_all(_described(c, *in_line), _described(c, *child, still_has_status(c, status)))
 
 

@@ -10,10 +10,10 @@ from sqlalchemy.types import JSON
 
 from sqla_queue import options as check
 from sqla_queue import passwords
-from sqla_queue.db.expressions import NOW, Condition, constant, queue_in
+from sqla_queue.db.expressions import NOW, Condition, constant
 from sqla_queue.errors import ArgumentError
 from sqla_queue.queries.parsing import checked_text, value_from_text
-from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.mixins import JobMixin, QueueMixin
 from sqla_queue.status import Status
 
@@ -94,7 +94,7 @@ def conditions(c: QueueColumns, table: Table, wanted: JobFilter) -> list[Conditi
     else:
         found.append(table.c[c.status.key].is_not(None))
     last_error = table.c[c.last_error.key]
-    for name, column in (("task", task_in(c, table)), ("queue", queue_in(c, table))):
+    for name, column in (("task", c.task_in(table)), ("queue", c.queue_in(table))):
         if (value := wanted.get(name)) is not None:
             found.append(column == checked_text(str(value), name))
     if (error := wanted.get("error")) is not None:
@@ -115,20 +115,9 @@ def own_rows(c: QueueColumns, table: Table) -> list[Condition]:
     return [tuple_(*c.keys).in_(select(*c.keys).select_from(c.mapper).correlate(None))]
 
 
-def finished_table(c: QueueColumns) -> Table:
-    """Where done and cancelled jobs are: in history, or for queued rows in their own table."""
-    return c.history if isinstance(c, JobColumns) else c.table
-
-
-def task_in(c: QueueColumns, table: Table) -> ColumnElement[str]:
-    """A job's task. A queued row has none, and goes by its model's name instead."""
-    is_job = isinstance(c, JobColumns)
-    return table.c.task if is_job else cast(constant(c.mapper.class_.__name__), Text)
-
-
 def own_columns(c: QueueColumns) -> dict[str, Column[Any]]:
     """The columns that the application added to the mixin's, by name."""
-    ours = vars(JobMixin if isinstance(c, JobColumns) else QueueMixin)
+    ours = vars(JobMixin if c.as_jobs else QueueMixin)
     return {column.name: column for column in c.table.columns if column.key not in ours}
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Table, Tuple, literal, select, tuple_
 
 from sqla_queue import options as check
 from sqla_queue.db.expressions import Condition, constant, has_status
-from sqla_queue.db.plans import FRESH_PLANS, steered
+from sqla_queue.db.settings import FRESH_PLANS, steered
 from sqla_queue.queries import filters
 from sqla_queue.queries.filters import JobFilter
 from sqla_queue.queries.parsing import key_as_text, key_from_text
@@ -68,7 +68,7 @@ def ids(connection: Connection, c: QueueColumns, wanted: JobFilter) -> list[Any]
 
 
 def _tables(c: QueueColumns, status: Status | None) -> list[Table]:
-    finished = filters.finished_table(c)
+    finished = c.finished_table
     if status is None and finished is not c.table:
         return [c.table, finished]
     return [finished if status in _IN_HISTORY else c.table]

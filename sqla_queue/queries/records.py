@@ -1,7 +1,4 @@
-"""The progress of jobs whose own row cannot be written, because their handler has it locked.
-
-It goes to the registry under the claim's token and the job's key, where readers look for it.
-"""
+"""Reading one job or queued row as a `JobRecord`, from the live table or from history."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +7,9 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, select
 
-from sqla_queue.db import registry
-from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, Key, QueueColumns
+from sqla_queue.jobs import progress
+from sqla_queue.jobs.fencing import HeldClaim
+from sqla_queue.schema.columns import Key, QueueColumns
 from sqla_queue.status import Status
 
 
@@ -65,17 +63,18 @@ _AS_STORED = (
 
 
 def record_of(c: QueueColumns, row: Mapping[Any, Any]) -> JobRecord:
-    """From a mapping of a row of the queue's table or its history."""
+    """Build a record from a row of the queue's table or of its history."""
     values = {column.key: row[column.key] for column in c.table.columns if column.key in row}
-    for name, column in c.mapper.columns.items():  # attributes that are named otherwise
+    # The model's attribute may have another name than its column. Both names work.
+    for name, column in c.mapper.columns.items():
         if isinstance(column, Column) and column.table is c.table and column.key in values:
             values.setdefault(name, values[column.key])
     key = tuple(values[column.key] for column in c.keys)
-    is_job = isinstance(c, JobColumns)
+    task, queue = c.task_and_queue(values)
     return JobRecord(
         id=key[0] if len(key) == 1 else key,
-        task=values["task"] if is_job else c.mapper.class_.__name__,
-        queue=values["queue"] if is_job else DEFAULT_QUEUE,
+        task=task,
+        queue=queue,
         status=Status(values[c.status.key]),
         errors=[
             AttemptError(**{**entry, "at": datetime.fromisoformat(entry["at"])})
@@ -90,9 +89,9 @@ def get(connection: Connection, c: QueueColumns, key: Key) -> JobRecord | None:
     is_named = (column == value for column, value in zip(c.keys, key, strict=True))
     live = select(c.table).select_from(c.mapper).where(*is_named, c.status.is_not(None))
     row = connection.execute(live).mappings().first()
-    # In this order, a job that finishes in between is still found.
-    if row is None and isinstance(c, JobColumns):
-        past = select(c.history).where(c.history.c.id == key[0])
+    # History is read second, so a job that finishes between the two reads is still found.
+    if row is None and c.finished_table is not c.table:
+        past = select(c.finished_table).where(c.finished_table.c.id == key[0])
         row = connection.execute(past).mappings().first()
     return None if row is None else record_of(c, row)
 
@@ -100,17 +99,14 @@ def get(connection: Connection, c: QueueColumns, key: Key) -> JobRecord | None:
 def with_progress(
     connection: Connection, c: QueueColumns, jobs: Sequence[JobRecord]
 ) -> list[JobRecord]:
-    names = {
-        index: f"{job.columns[c.claim_token.key]} {tuple(job.columns[k.key] for k in c.keys)!r}"
+    """Add the progress that running jobs keep in the registry while their rows are locked."""
+    claims = {
+        index: HeldClaim(tuple(job.columns[k.key] for k in c.keys), job.columns[c.claim_token.key])
         for index, job in enumerate(jobs)
         if job.status == Status.PROCESSING
     }
-    if not names:
-        return list(jobs)
-    entries = registry.entries(c, registry.Kind.PROGRESS)
-    rows = connection.execute(entries.where(c.registry.c.name.in_(names.values())))
-    found = {entry.name: entry.data for entry in rows}
+    found = progress.read(connection, c, list(claims.values()))
     return [
-        replace(job, progress=found[names[index]]) if names.get(index) in found else job
+        replace(job, progress=found[claims[index]]) if claims.get(index) in found else job
         for index, job in enumerate(jobs)
     ]

@@ -5,8 +5,7 @@ stand roughly in order of arrival, so even spacing gives much closer estimates.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +25,7 @@ from sqlalchemy.types import UserDefinedType
 
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect, TableOid, constant
-from sqla_queue.db.plans import FRESH_PLANS
-from sqla_queue.db.settings import configure
+from sqla_queue.db.settings import BLOCK_SCANS, TABLE_SCANS, configured
 
 SAMPLED_BLOCKS = 1_000
 
@@ -35,8 +33,6 @@ _SIZES = text("""
 SELECT coalesce(pg_relation_size(relid), 0) / current_setting('block_size')::int
 FROM (SELECT CAST(:table AS oid) UNION SELECT relid::oid FROM pg_partition_tree(CAST(:table AS oid))
 ) AS parts (relid)""")
-_BLOCK_PLANS = {**FRESH_PLANS.settings, "enable_indexscan": "off", "enable_tidscan": "on"}
-_WHOLE_PLANS = {"enable_seqscan": "on", "jit": "off"}
 
 Summary = Callable[[FromClause], AnySelect]
 
@@ -65,7 +61,7 @@ class BlockSample:
             each = in_block.offset(constant(0)).correlate(blocks).lateral("in_block")
             joined = select(each, blocks.c.number.label("block_number"))
             source = joined.select_from(blocks.join(each, true())).subquery("sampled")
-        with _planned(connection, _BLOCK_PLANS if self.is_partial else _WHOLE_PLANS):
+        with configured(connection, BLOCK_SCANS if self.is_partial else TABLE_SCANS):
             return connection.execute(summary(source)).all()
 
 
@@ -104,10 +100,3 @@ class _Tid(UserDefinedType[str]):
 
 def _address(block: Any) -> Any:
     return cast(func.concat(constant("("), block, constant(",0)")), _Tid())
-
-
-@contextmanager
-def _planned(connection: Connection, settings: dict[str, str]) -> Iterator[None]:
-    before = configure(connection, settings, local=True)
-    yield
-    configure(connection, before, local=True)

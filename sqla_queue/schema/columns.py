@@ -1,11 +1,32 @@
-"""The column map, against which every statement is written once for both mixins."""
+"""The column map, against which every statement is written once for both mixins.
 
-from collections.abc import Callable, Container
+A queue holds either jobs (`JobMixin`) or the application's own rows (`QueueMixin`). The map answers
+whatever depends on that, such as a row's task or the table of finished rows. Features that only
+jobs have start from `as_jobs`. Throughout the package, `c` is a column map.
+"""
+
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import cached_property
-from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
-from sqlalchemy import BigInteger, Column, ColumnElement, Table, func, inspect
+from sqlalchemy import (
+    BigInteger,
+    BinaryExpression,
+    Column,
+    ColumnElement,
+    FromClause,
+    Table,
+    Text,
+    cast,
+    false,
+    func,
+    inspect,
+    literal,
+    literal_column,
+    null,
+)
 from sqlalchemy.orm import Mapper
+from sqlalchemy.sql import operators, visitors
 
 from sqla_queue.durations import to_seconds
 from sqla_queue.errors import DefinitionError
@@ -19,9 +40,16 @@ Key = tuple[Any, ...]
 
 
 class QueueColumns:
-    """The columns that both mixins have, under the same names."""
+    """The columns that both mixins have, under the same names.
+
+    The methods answer for a queue of rows, and `JobColumns` overrides them for jobs.
+    """
 
     prefix: ClassVar[str]
+    role: ClassVar[str]
+    """What the table holds, as its `Table.info` records it."""
+    again: Column[Any] | None = None
+    """Marks a row that was enqueued while it ran, to run once more. Jobs have no such column."""
 
     def __init__(self, mapper: Mapper[Any]) -> None:
         self.mapper = mapper
@@ -43,9 +71,10 @@ class QueueColumns:
         self.progress = self._column("progress")
         self.headers = self._column("headers")
         self.cancel_requested = self._column("cancel_requested")
-        # Has this job ever outlived a lease? Then it may be what kills its process.
+        # Set once a lease on the job has run out, since the job may be what killed its worker.
         self.lease_lapsed = self._column("lease_lapsed")
-        # Is it running away from other such jobs? Only then can a lapse make it dead.
+        # Set while the job runs apart from all others whose lease has run out before. Only then is
+        # a crash known to be its own fault, so that it can die of one.
         self.isolated = self._column("isolated")
         self.keys = tuple(map(self._key_column, mapper.primary_key))
         # Pending rows that agree on these columns form a lane, worked oldest first.
@@ -70,9 +99,45 @@ class QueueColumns:
             *(self.claim_token, self.lease_expires_at, self.last_error, self.errors),
         )
 
+    @property
+    def as_jobs(self) -> "JobColumns | None":
+        """This map if the queue holds jobs, which alone have history, signals and dependencies."""
+        return None
+
+    @property
+    def finished_table(self) -> Table:
+        """Where done and cancelled work is. Rows stay in their table, and jobs move to history."""
+        return self.table
+
+    @property
+    def payload_text(self) -> ColumnElement[Any]:
+        """The handler's arguments as JSON text. A row has none."""
+        return null()
+
+    @property
+    def no_rerun(self) -> dict[Column[Any], Any]:
+        """The values of an UPDATE that withdraw a row's request to run again."""
+        return {} if self.again is None else {self.again: false()}
+
+    def queue_in(self, source: FromClause) -> ColumnElement[str]:
+        """The named queue of the rows in `source`. Queued rows are all in the default one."""
+        return cast(literal_column(f"'{DEFAULT_QUEUE}'", Text), Text)
+
+    def task_in(self, source: FromClause) -> ColumnElement[str]:
+        """The task of the rows in `source`. A queued row goes by its model's name."""
+        return cast(literal(self.mapper.class_.__name__, Text), Text)
+
+    def task_or(self, stand_in: ColumnElement[str]) -> ColumnElement[str]:
+        """The task column, or `stand_in` for queued rows, which have none."""
+        return stand_in
+
+    def task_and_queue(self, row: Mapping[str, Any]) -> tuple[str, str]:
+        """`task_in()` and `queue_in()` for a row that has been read."""
+        return self.mapper.class_.__name__, DEFAULT_QUEUE
+
     def _key_column(self, part: Any) -> Column[Any]:
         """Under joined inheritance, the mapper's own key may belong to another table."""
-        for column in (part, *self.mapper._equivalent_columns.get(part, ())):
+        for column in (part, *_joined_to(self.mapper, part)):
             if isinstance(column, Column) and column.table is self.table:
                 return column
         raise DefinitionError(
@@ -88,10 +153,10 @@ class RowColumns(QueueColumns):
     """The columns of a `QueueMixin` model."""
 
     prefix = "queue_"
+    role = "rows"
 
     def __init__(self, mapper: Mapper[Any]) -> None:
         super().__init__(mapper)
-        # Was the row enqueued while it ran? Then it is pending again once that run ends.
         self.again = self._column("again")
 
 
@@ -99,6 +164,7 @@ class JobColumns(QueueColumns):
     """The columns of a `JobMixin` model."""
 
     prefix = ""
+    role = "jobs"
 
     def __init__(self, mapper: Mapper[Any]) -> None:
         super().__init__(mapper)
@@ -112,10 +178,11 @@ class JobColumns(QueueColumns):
         self.unique_until_finished = self._column("unique_until_finished")
         self.serial_key = self._column("serial_key")
         self.parents_left = self._column("parents_left")
-        # Does anything hang on this job's end? Then ending it leaves a signal.
+        # Set if other jobs wait for this one. Ending it then inserts a signal, which releases them.
         self.watched = self._column("watched")
         self.lane_columns = (self.queue, self.lane_label, self.priority)
-        # The index compares one 64-bit hash several times faster than two texts and a number.
+        # A lane is indexed by one 64-bit hash, which compares several times faster than two texts
+        # and a number.
         label_hash = func.hashtextextended(self.lane_label, self.priority)
         self.lane_id = func.hashtextextended(self.queue, label_hash, type_=BigInteger)
 
@@ -141,10 +208,47 @@ class JobColumns(QueueColumns):
     def tables(self) -> tuple[Table, ...]:
         return (*super().tables, self.history, self.signals, self.dependencies)
 
+    @property
+    def as_jobs(self) -> Self:
+        return self
+
+    @property
+    def finished_table(self) -> Table:
+        return self.history
+
+    @property
+    def payload_text(self) -> ColumnElement[Any]:
+        return cast(self.payload, Text)
+
+    def queue_in(self, source: FromClause) -> ColumnElement[str]:
+        return source.c.queue
+
+    def task_in(self, source: FromClause) -> ColumnElement[str]:
+        return source.c.task
+
+    def task_or(self, stand_in: ColumnElement[str]) -> ColumnElement[str]:
+        return self.task
+
+    def task_and_queue(self, row: Mapping[str, Any]) -> tuple[str, str]:
+        return row["task"], row["queue"]
+
     def computes_defaults(self, *, beside: Container[str]) -> bool:
-        """INSERT ... SELECT would call a Python default, such as uuid4, once for all rows."""
+        """Whether a column other than those in `beside` has a Python default, such as uuid4.
+
+        INSERT ... SELECT would call it once for all rows, so such jobs are inserted row by row.
+        """
         defaults = (column.default for column in self.table.columns if column.key not in beside)
         return any(default is not None and default.is_callable for default in defaults)
+
+
+def _joined_to(mapper: Mapper[Any], column: Column[Any]) -> Iterator[ColumnElement[Any]]:
+    """The columns that the joins between a model and its base classes equate with `column`."""
+    joins = (each.inherit_condition for each in mapper.iterate_to_root())
+    for part in (part for join in joins if join is not None for part in visitors.iterate(join)):
+        if isinstance(part, BinaryExpression) and part.operator is operators.eq:
+            for one, other in ((part.left, part.right), (part.right, part.left)):
+                if one.shares_lineage(column):
+                    yield other
 
 
 def columns_of(model: Any) -> QueueColumns:
@@ -172,6 +276,7 @@ def per_model(build: Callable[Concatenate[C, P], R]) -> Callable[Concatenate[C, 
         key = (build, *args, *kwargs.items())
         if key not in columns.statements:
             columns.statements[key] = build(columns, *args, **kwargs)
-        return cast(R, columns.statements[key])
+        statement: R = columns.statements[key]
+        return statement
 
     return cached

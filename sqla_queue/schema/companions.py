@@ -1,5 +1,6 @@
 """The tables that stand beside a queue's table, in the same MetaData and schema."""
 
+import hashlib
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,7 +20,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.schema import SchemaItem, conv
 from sqlalchemy.types import NullType
 
-from sqla_queue.schema.naming import suffixed
+MAX_IDENTIFIER_BYTES = 63
 
 ROLE = "sqla_queue.role"
 """Key in `Table.info`: jobs, rows, history, registry, signals or dependencies."""
@@ -68,7 +69,7 @@ def history_table(jobs: Table) -> Table:
 
 
 def signals_table(jobs: Table) -> Table:
-    """Notes that a serial key or a job needs another look. Only inserted, so nobody waits."""
+    """Requests to check whether waiting jobs can run now. `jobs/signals.py` explains them."""
     return _companion(
         jobs,
         "signals",
@@ -80,7 +81,7 @@ def signals_table(jobs: Table) -> Table:
 
 
 def dependencies_table(jobs: Table) -> Table:
-    """Which job waits for which. `state` is "waiting" until it is how the parent ended."""
+    """Which job waits for which. `state` is "waiting", and later the parent's final status."""
     name = suffixed(jobs.name, "dependencies")
     return _companion(
         jobs,
@@ -113,7 +114,8 @@ def _companion(
 
 
 def _mirror(column: Column[Any]) -> Column[Any]:
-    # No constraints: history must accept every row, and a column that is added later.
+    # The copy has no constraints, because history must accept every job, and its older rows lack a
+    # column that is added later.
     required = column.key in ("id", "finished_at")
     return Column(
         column.name, column.type, key=column.key, nullable=not required, autoincrement=False
@@ -141,3 +143,16 @@ def _mirror_late_column(column: Column[Any], table: Table) -> None:
     history = table.metadata.tables.get(table.info.get(_HISTORY, ""))
     if history is not None and column.key not in history.c and column.key not in _LIVE_ONLY:
         history.append_column(_mirror(column))
+
+
+def suffixed(name: str, suffix: str) -> str:
+    """The name of an index or a table that goes with a queue's table: `name_suffix`.
+
+    PostgreSQL cuts names at 63 bytes, which could make two alike, so a long one gets a hash.
+    """
+    whole = f"{name}_{suffix}"
+    if len(whole.encode()) <= MAX_IDENTIFIER_BYTES:
+        return whole
+    tail = f"_{hashlib.sha256(name.encode()).hexdigest()[:8]}_{suffix}"
+    head = name.encode()[: MAX_IDENTIFIER_BYTES - len(tail.encode())]
+    return head.decode(errors="ignore") + tail

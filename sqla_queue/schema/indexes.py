@@ -5,8 +5,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, Index, text
 from sqlalchemy.schema import conv
 
-from sqla_queue.schema.columns import JobColumns, QueueColumns
-from sqla_queue.schema.naming import suffixed
+from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.schema.companions import suffixed
 
 OURS = "sqla_queue.index"
 """Key in `Index.info`: the index's purpose."""
@@ -14,7 +14,7 @@ OURS = "sqla_queue.index"
 HOLDS_UNIQUE_KEY = "unique_key IS NOT NULL AND (started_at IS NULL OR unique_until_finished)"
 
 LIMITED_LANE = "tl"
-"""Begins the lane label of a task with a limit. Only such jobs pay for being counted."""
+"""The prefix of lane labels under a limit. Only such jobs enter the index of running jobs."""
 _RUNS_UNDER_LIMIT = f"status = 'processing' AND starts_with(lane_label, '{LIMITED_LANE}')"
 
 
@@ -23,20 +23,21 @@ def add_indexes(c: QueueColumns) -> None:
         name = conv(suffixed(c.table.name, c.prefix + purpose))
         Index(name, *parts, postgresql_where=text(where), info={OURS: purpose}, **options)
 
-    status = c.status.name
-    # With the queue's name at hand, pending jobs are counted from the index alone.
-    covering = {"postgresql_include": [c.queue.name]} if isinstance(c, JobColumns) else {}
+    status, jobs = c.status.name, c.as_jobs
+    # The claim index includes the queue's name, so that pending jobs can be counted without reading
+    # the table.
+    covering = {"postgresql_include": [jobs.queue.name]} if jobs else {}
     add("claim", c.lane_id, c.run_at, *c.keys, where=f"{status} = 'pending'", **covering)
     add("leases", c.lease_expires_at, where=f"{status} = 'processing'")
     add("dead", c.finished_at, where=f"{status} = 'dead'")
-    if isinstance(c, JobColumns):
-        add("unique", c.task, c.unique_key, where=HOLDS_UNIQUE_KEY, unique=True)
-        add("running", c.task, where=_RUNS_UNDER_LIMIT)
+    if jobs:
+        add("unique", jobs.task, jobs.unique_key, where=HOLDS_UNIQUE_KEY, unique=True)
+        add("running", jobs.task, where=_RUNS_UNDER_LIMIT)
         # "waiting" sorts last, so a key's first entry is its active job, or else its next one.
         add(
             "serial",
-            c.serial_key,
+            jobs.serial_key,
             c.status,
-            c.id,
+            jobs.id,
             where="serial_key IS NOT NULL AND status <> 'dead'",
         )

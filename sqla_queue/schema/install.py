@@ -4,12 +4,12 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, Dialect, MetaData, Table, event
 from sqlalchemy.orm import MappedColumn, Mapper
+from sqlalchemy.orm.attributes import set_attribute
 
 from sqla_queue.errors import DefinitionError
 from sqla_queue.schema.columns import COLUMN_MAP, JobColumns, QueueColumns
 from sqla_queue.schema.companions import ROLE, job_tables
 from sqla_queue.schema.indexes import add_indexes
-from sqla_queue.schema.sqlmodel import admit_columns
 from sqla_queue.schema.storage import finish_after_create
 
 QUEUE = "sqla_queue.columns"
@@ -27,15 +27,15 @@ def install(mapper: Mapper[Any], kind: type[QueueColumns], mixin: type) -> None:
         raise DefinitionError(f"{model.__name__} uses both JobMixin and QueueMixin; keep one")
     _check_columns(mapper, mixin)
     columns = kind(mapper)
-    if isinstance(columns, JobColumns):
-        _check_job_table(columns)
+    if jobs := columns.as_jobs:
+        _check_job_table(jobs)
     type.__setattr__(model, COLUMN_MAP, columns)
     if hasattr(model, "__sqlmodel_relationships__"):
-        admit_columns(model, vars(mixin).keys() & mapper.columns.keys())
+        _allow_in_sqlmodel(model, vars(mixin).keys() & mapper.columns.keys())
     if QUEUE in columns.table.info:  # a subclass that shares its base's table
         return
     columns.table.info[QUEUE] = columns
-    columns.table.info[ROLE] = "jobs" if isinstance(columns, JobColumns) else "rows"
+    columns.table.info[ROLE] = columns.role
     add_indexes(columns)
     for table in columns.tables:
         event.listen(table, "before_create", _before_create)
@@ -59,7 +59,8 @@ def _before_create(_: Table, connection: Connection, **__: Any) -> None:
 @event.listens_for(Table, "after_parent_attach")
 def _refuse_foreign_keys(table: Table, metadata: MetaData) -> None:
     for jobs in job_tables(metadata):
-        # By name, because resolving a key fails while the table that it points to is undeclared.
+        # Targets are compared by name, because resolving a foreign key fails until its table is
+        # declared.
         names = {jobs.fullname, jobs.name if jobs.schema == metadata.schema else None}
         targets = (key.target_fullname for key in table.foreign_keys)
         if any(target in names or target.rpartition(".")[0] in names for target in targets):
@@ -98,3 +99,21 @@ def _check_job_table(c: JobColumns) -> None:
             f"{model} must keep JobMixin's id as its only primary key. "
             "Make your column unique instead, or use QueueMixin, which takes any key"
         )
+
+
+def _allow_in_sqlmodel(model: Any, names: set[str]) -> None:
+    """Let the mixin's columns be assigned, and be given to the constructor.
+
+    A SQLModel class otherwise drops or refuses attributes that are not its own fields.
+    """
+    names, assign = names - model.model_fields.keys(), model.__setattr__
+
+    def __setattr__(instance: object, name: str, value: object) -> None:
+        (set_attribute if name in names else assign)(instance, name, value)
+
+    @event.listens_for(model, "init")
+    def take_keywords(instance: object, _: object, keywords: dict[str, Any]) -> None:
+        for name in keywords.keys() & names:
+            set_attribute(instance, name, keywords.pop(name))
+
+    type.__setattr__(model, "__setattr__", __setattr__)

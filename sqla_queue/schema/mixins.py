@@ -15,7 +15,6 @@ from sqlalchemy import (
     Integer,
     SmallInteger,
     Text,
-    event,
     false,
     text,
 )
@@ -145,12 +144,9 @@ class QueueMixin:
     queue_again = _required(Boolean, false())
 
 
-# A listener, because a model's own __table_args__ would replace a mixin's.
-@event.listens_for(JobMixin, "after_mapper_constructed", propagate=True)
-def _install_job_table(mapper: Mapper[Any], _: type) -> None:
+def install_job_table(mapper: Mapper[Any], _: type) -> None:
     install(mapper, JobColumns, JobMixin)
 
 
-@event.listens_for(QueueMixin, "after_mapper_constructed", propagate=True)
-def _install_row_queue(mapper: Mapper[Any], _: type) -> None:
+def install_row_queue(mapper: Mapper[Any], _: type) -> None:
     install(mapper, RowColumns, QueueMixin)

@@ -7,10 +7,10 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.schema import ExecutableDDLElement
 from sqlalchemy.sql.compiler import DDLCompiler
 
-from sqla_queue.schema.companions import ROLE
-from sqla_queue.schema.naming import suffixed
+from sqla_queue.schema.companions import ROLE, suffixed
 
-# These tables turn over completely, so vacuum goes by a count of dead rows, not by a share.
+# Every row of these tables is soon deleted, so vacuum is triggered mostly by a fixed number of dead
+# rows, rather than by their share of the table.
 _CHURNING = {
     "autovacuum_vacuum_scale_factor": "0.01",
     "autovacuum_vacuum_threshold": "5000",
@@ -25,7 +25,7 @@ HOLD_PAYLOADS = ("jobs", "history")
 
 def storage_settings(table: Table) -> dict[str, str]:
     """The storage parameters that `table` should carry. An application's table keeps its own."""
-    # `info` serves on SQLAlchemy 2.0 too, whose tables take no `postgresql_with`.
+    # A model can also give settings in `info`, since SQLAlchemy 2.0 has no `postgresql_with`.
     settings = _SETTINGS.get(table.info.get(ROLE, ""), {}) | table.info.get("storage", {})
     own = table.dialect_kwargs.get("postgresql_with") or {}
     return {name: str(value).lower() for name, value in settings.items() if name not in own}
@@ -42,7 +42,7 @@ class SetStorage(ExecutableDDLElement):
 
 
 class CompressPayloads(ExecutableDDLElement):
-    """PostgreSQL's default method takes longer over a large payload than all the rest together."""
+    """Use lz4, since the default method takes most of the time of inserting a large payload."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -64,7 +64,7 @@ def _set_storage(element: SetStorage, compiler: DDLCompiler, **_: Any) -> str:
 @compiles(CompressPayloads)
 def _compress_payloads(element: CompressPayloads, compiler: DDLCompiler, **_: Any) -> str:
     table = compiler.preparer.format_table(element.table)
-    return (  # a server can be built without it
+    return (  # a server may have been built without lz4
         f"DO $lz4$ BEGIN ALTER TABLE {table} ALTER payload SET COMPRESSION lz4; "
         "EXCEPTION WHEN feature_not_supported THEN NULL; END $lz4$"
     )

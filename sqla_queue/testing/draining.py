@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, case, null, select
+from sqlalchemy import Connection, null, select
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.util import await_only
@@ -22,13 +22,12 @@ from sqla_queue.db.expressions import (
     from_now,
     has_status,
     one_of,
-    queue_in,
     update_queue,
 )
 from sqla_queue.db.sessions import SessionFunction, connection_for
 from sqla_queue.durations import Duration
 from sqla_queue.errors import Snooze
-from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.job import ClaimedJob, claimed_columns
 from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.runner import Runner
 from sqla_queue.handling.sessions import session_factory
@@ -37,7 +36,7 @@ from sqla_queue.jobs.claim import pick_in_order
 from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.queries import records
 from sqla_queue.queries.records import JobRecord
-from sqla_queue.schema.columns import JobColumns, columns_of
+from sqla_queue.schema.columns import columns_of
 from sqla_queue.worker.definition import definition_of
 
 _LEASE = 3600
@@ -90,12 +89,12 @@ class _Drain:
         self._raise_errors = raise_errors
         self._errors: list[BaseException] = []
         names = list(self._definition.handlers)
-        self._task: Any = c.task if isinstance(c, JobColumns) else constant("".join(names))
+        self._task = c.task_or(constant("".join(names)))
         self._is_ours = one_of(self._task, names)
 
     def run_next(self) -> list[JobRecord]:
         c, connection = self.columns, self.connection
-        while isinstance(c, JobColumns) and release_waiting(connection, c):
+        while c.as_jobs and release_waiting(connection, c.as_jobs):
             pass
         if not (jobs := self._claim(self._is_ours, 1)):
             return []
@@ -135,17 +134,14 @@ class _Drain:
         c, handlers = self.columns, self._definition.handlers
         if not handlers:
             return []
-        caps = case({name: each.max_attempts for name, each in handlers.items()}, value=self._task)
-        values = claim.lease_values(
-            c, seconds=_LEASE, claimed_by=constant("drain"), max_attempts=caps, isolated=False
-        )
+        caps = claim.by_task(self._task, {name: h.max_attempts for name, h in handlers.items()})
         token, labelling = claim.new_token(), self._definition.labelling
         lane = labelling.expression() if labelling else null()
-        claimed = claim.lease(c, pick_in_order(c, [where], limit), values).returning(
-            queue_in(c, c.table), *claim.described(c, self._task), lane.label("lane")
+        claimed = claim.lease(c, pick_in_order(c, [where], limit), caps).returning(
+            c.queue_in(c.table), *claimed_columns(c, self._task), lane.label("lane")
         )
         jobs = []
-        for row in self.connection.execute(claimed, {"new_token": token}):
+        for row in self.connection.execute(claimed, claim.lease_parameters(_LEASE, "drain", token)):
             jobs.append(ClaimedJob.from_row(row[:-1], token, queue=row[0]))
             jobs[-1].lane = row.lane
         return sorted(jobs, key=lambda job: (job.due, job.key))

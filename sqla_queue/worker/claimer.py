@@ -8,7 +8,7 @@ from itertools import chain
 from operator import attrgetter
 from types import MappingProxyType
 
-from sqla_queue.db.plans import CLAIM_PLANS
+from sqla_queue.db.settings import CLAIM_PLANS
 from sqla_queue.handling.batches import by_tenant
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.runner import Runner

@@ -111,7 +111,9 @@ class Consumer:
         """Will jobs come free, whose worker has given no sign of life for `since` seconds?"""
         with self._database.transaction() as connection:
             has_reclaimed = leases.reclaim(connection, self.columns)
-            has_orphans = connection.scalar(self._statements.orphans, {"silent_for": since})
+            has_orphans = connection.scalar(
+                self._statements.held_by_silent_worker, {"silent_for": since}
+            )
         # One more survey after the last look, as somebody else may have just reclaimed them.
         was_clear, self._is_clear = self._is_clear, not (has_reclaimed or has_orphans)
         if has_reclaimed or (self._is_clear and not was_clear):

@@ -5,14 +5,12 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from sqlalchemy import (
-    ColumnElement,
     Double,
     Executable,
     Integer,
     Text,
     Update,
     bindparam,
-    case,
     exists,
     false,
     func,
@@ -35,28 +33,26 @@ from sqla_queue.db.expressions import (
     from_now,
     has_status,
     one_of,
-    queue_in,
-    update_queue,
 )
 from sqla_queue.db.keys import key_types, keys_in
-from sqla_queue.jobs import claim, finish
-from sqla_queue.jobs.labels import Labelling, holds_one_task, is_limited
+from sqla_queue.handling.job import claimed_columns
+from sqla_queue.jobs import claim, finish, labels, limits, unique
+from sqla_queue.jobs.labels import Labelling, holds_one_task
 from sqla_queue.jobs.lanes import in_lane, is_open, lane_heads
 from sqla_queue.jobs.signals import has_signals
-from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
-
-RELABEL_BATCH = 5_000
+from sqla_queue.schema.columns import Key, QueueColumns
 
 
 class Surveyed(NamedTuple):
-    """A row of the survey, which has one even if there is no lane. Then `due` is None."""
+    """A row of the survey: a lane's first job. Without lanes, one row comes with `due` None."""
 
     now: float
     has_signals: bool
     due: float
     task: str
     limit_key: str | None
-    is_stray: bool
+    is_mislabelled: bool
+    """The job belongs in another lane, and has to be moved there before it is claimed."""
     lane_id: int
     queue: str
     priority: int
@@ -83,26 +79,28 @@ class WorkStatements:
         self._queues = queues
         self._labelling = labelling or None
         # Tasks that this worker doesn't know are left for one that does.
-        self._ours = [one_of(c.task, max_attempts)] if isinstance(c, JobColumns) else []
+        self._ours = [one_of(c.as_jobs.task, max_attempts)] if c.as_jobs else []
+        # A queue of rows has one handler, whose name stands in for the task.
+        self._task = c.task_or(constant(next(iter(max_attempts), "")))
 
     @cached_property
     def survey(self) -> AnySelect:
         """The database's time, whether signals wait, and the first job of each open lane."""
         c, labelling = self._c, self._labelling
-        # A lane that belongs to somebody else's task is not searched for jobs of ours.
-        may_be_ours = or_(~holds_one_task(c), *self._ours) if isinstance(c, JobColumns) else true()
+        # A lane that holds a single task, which this worker doesn't know, need not be searched.
+        may_be_ours = or_(~holds_one_task(c.as_jobs), *self._ours) if c.as_jobs else true()
         heads = lane_heads(c, may_be_ours.label("may_be_ours"))
         ours = select(heads).where(heads.c.may_be_ours, *self._in_our_queues(heads))
         ours = ours.where(is_open(c, heads))
         lanes = ours.subquery("_lanes")
-        is_stray = labelling.expression() != labelling.columns.lane_label if labelling else false()
+        is_mislabelled = labelling.is_mislabelled() if labelling else false()
         first = (
             in_lane(c, lanes, self._ours)
             .add_columns(
                 epoch(c.run_at).label("due"),
-                self._task().label("task"),
+                self._task.label("task"),
                 (labelling.limit_key() if labelling else null()).label("limit_key"),
-                is_stray.label("is_stray"),
+                is_mislabelled.label("is_stray"),
             )
             .limit(constant(1))
             .lateral("_first_ours")
@@ -113,7 +111,7 @@ class WorkStatements:
             state,
             *(first.c[name] for name in ("due", "task", "limit_key", "is_stray")),
             lanes.c.lane_id,
-            queue_in(c, lanes).label("queue"),
+            c.queue_in(lanes).label("queue"),
             lanes.c[c.priority.name].label("priority"),
             *keys_in(c, first),
         ).select_from(state.outerjoin(lanes.join(first, true()), true()))
@@ -125,20 +123,15 @@ class WorkStatements:
         if self._labelling:
             where.append(self._labelling.expression() == self._labelling.columns.lane_label)
         picked = claim.pick(c, self._lanes, where, bindparam("claim_limit", type_=Integer))
-        caps = [(self._task() == constant(t), constant(n)) for t, n in self._max_attempts.items()]
-        values = claim.lease_values(
-            c,
-            seconds=bindparam("lease_seconds", type_=Double),
-            claimed_by=bindparam("worker_name", type_=Text),
-            max_attempts=case(*caps),
-            isolated=False,
-        )
-        described = claim.described(c, self._task())
-        return claim.lease(c, picked, values).returning(picked.c.position, *described)
+        claimed = claim.lease(c, picked, claim.by_task(self._task, self._max_attempts))
+        return claimed.returning(picked.c.position, *claimed_columns(c, self._task))
 
     @cached_property
     def complete_and_claim(self) -> Executable:
-        """Both in one round trip and one commit. A last row starts with the number finished."""
+        """Finish some rows and claim others, in one round trip and one commit.
+
+        The claimed rows are followed by one whose first column is the number finished.
+        """
         done, claimed = finish.completing(self._c), self.claim.cte("_claimed")
         padding = [null()] * (len(claimed.c) - 1)
         tally = select(func.count(), *padding).select_from(done.rows)
@@ -146,42 +139,22 @@ class WorkStatements:
 
     @cached_property
     def relabel(self) -> Update:
-        """Move the first due jobs of the given lanes to the lanes that they belong in."""
         assert self._labelling
-        c, label = self._labelling.columns, self._labelling.expression()
-        strays = claim.pick(
-            c,
-            self._lanes,
-            [*self._ours, label != c.lane_label],
-            constant(RELABEL_BATCH),
-            despite_duplicates=True,
-        )
-        return update_queue(c, {c.lane_label: label}).where(claim.is_picked(c, strays))
+        return labels.relabel(self._labelling, self._lanes, self._ours)
 
     @cached_property
     def free_unique_keys(self) -> Update:
-        """Let the first jobs of the given lanes count as started, which frees their unique keys.
-
-        Duplicates whose transactions keep overlapping would otherwise hold a job back for ever.
-        """
-        c = self._c
-        assert isinstance(c, JobColumns)
-        first = claim.pick(c, self._lanes, [], constant(100), despite_duplicates=True)
-        holds_key = (c.unique_key.is_not(None), c.started_at.is_(None))
-        return update_queue(c, {c.started_at: NOW}).where(claim.is_picked(c, first), *holds_key)
+        assert self._c.as_jobs
+        return unique.free_keys(self._c.as_jobs, self._lanes)
 
     @cached_property
     def running(self) -> AnySelect:
-        """How many jobs run under each limit."""
         assert self._labelling
-        c, limit_key = self._labelling.columns, self._labelling.limit_key().label("limit_key")
-        jobs = select(c.task, limit_key).where(has_status(c, "processing"), is_limited(c))
-        limited = jobs.where(one_of(c.task, self._labelling.own_lanes)).subquery("_limited")
-        return select(limited, func.count()).group_by(*limited.c)
+        return limits.count_running(self._labelling)
 
     @cached_property
-    def orphans(self) -> AnySelect:
-        """Whether jobs of ours are held by a worker that has been `silent_for` seconds."""
+    def held_by_silent_worker(self) -> AnySelect:
+        """Whether jobs that we could run are held by a worker silent for `silent_for` seconds."""
         c, entry = self._c, self._c.registry.c
         silent = select(entry.name).where(
             entry.kind == constant(registry.Kind.WORKER),
@@ -196,12 +169,7 @@ class WorkStatements:
         place = {"lane_id": c.lane_id.type, "due": Double(), **key_types(c)}
         return unnest("lanes", {**place, "queue": Text(), "take": Integer()})
 
-    def _task(self) -> ColumnElement[str]:
-        """A row queue has one handler, which stands in for the task."""
-        c = self._c
-        return c.task if isinstance(c, JobColumns) else constant(next(iter(self._max_attempts)))
-
     def _in_our_queues(self, source: Any) -> list[Condition]:
-        if not self._queues or not isinstance(self._c, JobColumns):
+        if not self._queues or self._c.as_jobs is None:
             return []
         return [one_of(source.c.queue, self._queues)]

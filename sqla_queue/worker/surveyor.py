@@ -10,6 +10,7 @@ from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.keys import key_parameters
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.db.sqlstate import is_about_locks
+from sqla_queue.jobs.labels import RELABEL_BATCH
 from sqla_queue.jobs.notify import announce_on
 from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
@@ -17,7 +18,7 @@ from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane, Lanes
 from sqla_queue.worker.limits import Limits
 from sqla_queue.worker.pacing import FIRST_POLL, Pacing
-from sqla_queue.worker.statements import RELABEL_BATCH, Surveyed, WorkStatements
+from sqla_queue.worker.statements import Surveyed, WorkStatements
 
 _LOCKED_ADMISSION_PAUSE = 1.0
 _LONGEST_PASSED_OVER = 2.0
@@ -112,7 +113,7 @@ class Surveyor:
                 continue
             if row.due > now:
                 self.pacing.expect(clock + row.due - now)
-            elif row.is_stray:
+            elif row.is_mislabelled:
                 strays.append(self._lane(row))
             elif (until := self._limits.rests_until(lane := self._lane(row))) > clock:
                 self._wait_for(until)

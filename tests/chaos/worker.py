@@ -1,9 +1,6 @@
 """A worker process of a run."""
 
 import sys
-from functools import cache
-
-from sqlalchemy import func, literal_column
 
 from sqla_queue import Status
 from sqla_queue.cli import main
@@ -23,19 +20,19 @@ def replace(function, stand_in):
 
 def take_out_fencing():
     """Make this a worker that takes a job for its own for as long as it runs it."""
-    complete = finish.complete
+    complete, count = finish.complete, finish.complete_and_count
 
     def complete_regardless(connection, c, claims, *arguments, **options):
         complete(connection, c, claims, *arguments, **options)
         return {claim.key: finish.Completion(Status.DONE, None) for claim in claims}
 
-    @cache
-    def count_all_done(c):
-        return finish.completing(c).select(func.count() + literal_column("1000000"))
+    def count_all_done(connection, c, claims, results, *, only_done=False):
+        finished = count(connection, c, claims, results, only_done=only_done)
+        return len(claims) if only_done else finished
 
     replace(fencing.fenced, keys.same_row)
     replace(complete, complete_regardless)
-    replace(finish.count_done, count_all_done)
+    replace(count, count_all_done)
     Claims.hold = lambda *_: None
 
 

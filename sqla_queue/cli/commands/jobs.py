@@ -28,7 +28,7 @@ from sqla_queue.queries.filters import JobFilter, Search, own_columns
 from sqla_queue.queries.parsing import key_as_text, key_from_text
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.schema import columns_of
-from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.columns import QueueColumns
 
 PAGE = 1_000
 
@@ -237,7 +237,7 @@ def _attempts_of(job: JobRecord) -> str:
 def _as_document(c: QueueColumns, job: JobRecord) -> dict[str, Any]:
     """The job as --json prints it. `columns` holds only those that the application added."""
     document = {field.name: getattr(job, field.name) for field in fields(job)}
-    if isinstance(c, JobColumns):
+    if c.as_jobs:
         document |= {name: job.columns[name] for name in _OF_JOBS_ONLY}
     document["headers"] = job.columns[c.headers.key]
     document["columns"] = {name: job.columns[each.key] for name, each in own_columns(c).items()}

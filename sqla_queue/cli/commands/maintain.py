@@ -13,7 +13,7 @@ from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT, Service
 from sqla_queue.maintenance.history import hand_over_to_partman
 from sqla_queue.maintenance.maintainer import DEFAULT_STATEMENT_TIMEOUT, PURPOSE, Maintainer, Report
 from sqla_queue.monitoring.sessions import monitoring_engine
-from sqla_queue.schema.columns import JobColumns, columns_of
+from sqla_queue.schema.columns import columns_of
 from sqla_queue.worker.maintenance import maintain
 
 
@@ -62,6 +62,6 @@ def _maintain(queue: BaseQueue, statement_timeout: float, partman: bool) -> Repo
     ) as database:
         maintainer = Maintainer(engine, database, c, statement_timeout, on_request=True)
         report = maintain(maintainer)
-        if partman and isinstance(c, JobColumns):
-            hand_over_to_partman(maintainer, c)
+        if partman and c.as_jobs:
+            hand_over_to_partman(maintainer, c.as_jobs)
         return report

@@ -9,24 +9,14 @@ from collections.abc import Sequence
 from sqlalchemy import CTE, func, select, text, true
 
 from sqla_queue.db.catalog import locate
-from sqla_queue.db.expressions import (
-    NOW,
-    AnyRow,
-    AnySelect,
-    constant,
-    epoch,
-    from_now,
-    has_status,
-    queue_in,
-)
+from sqla_queue.db.expressions import NOW, AnyRow, AnySelect, constant, epoch, from_now, has_status
 from sqla_queue.db.keys import keys_in
-from sqla_queue.db.plans import CLAIM_PLANS
-from sqla_queue.db.settings import configure
+from sqla_queue.db.settings import CLAIM_PLANS, configure
 from sqla_queue.jobs.lanes import in_lane, is_open, lane_heads
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import format_duration
 from sqla_queue.monitoring.states import works_queue
-from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.columns import QueueColumns
 
 _MOST_LANES = 2_000
 _MOST_ROWS = 10_000
@@ -47,7 +37,7 @@ WHERE datname = current_database() AND granted AND pid IS DISTINCT FROM pg_backe
 def waiting(exam: Examination) -> None:
     c, heads = exam.columns, _heads(exam.columns)
     lanes = select(
-        queue_in(c, heads).label("queue"),
+        c.queue_in(heads).label("queue"),
         heads.c[c.priority.name].label("priority"),
         (epoch(NOW) - epoch(heads.c.run_at)).label("seconds"),
         func.concat_ws(constant(", "), *keys_in(c, heads)).label("job"),
@@ -69,8 +59,8 @@ def waiting(exam: Examination) -> None:
 
 def unknown_tasks(exam: Examination) -> None:
     """Report tasks that no worker takes. Their jobs end up at the front of their lanes."""
-    c = exam.columns
-    if not isinstance(c, JobColumns) or not (exam.workers or exam.definition.handlers):
+    c = exam.columns.as_jobs
+    if c is None or not (exam.workers or exam.definition.handlers):
         return
     heads = _heads(c)
     share = select(func.greatest(constant(_MOST_ROWS) // func.count(), 1)).select_from(heads)

@@ -11,8 +11,8 @@ from sqla_queue.schema.columns import JobColumns
 
 
 def partitioning(exam: Examination) -> None:
-    c = exam.columns
-    if not isinstance(c, JobColumns):
+    c = exam.columns.as_jobs
+    if c is None:
         return
     history = partitions.read(exam.connection, c)
     table, by_partman = history.table, partman.manages(exam.connection, history)

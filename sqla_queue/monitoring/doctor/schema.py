@@ -10,9 +10,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from sqla_queue.db.catalog import locate
-from sqla_queue.db.plans import CLAIM_PLANS
 from sqla_queue.db.schema_check import verify_schema
-from sqla_queue.db.settings import configure
+from sqla_queue.db.settings import CLAIM_PLANS, configure
 from sqla_queue.errors import SchemaError
 from sqla_queue.jobs.claim import pick_in_order
 from sqla_queue.monitoring.doctor.examination import Examination
