@@ -38,7 +38,7 @@ from sqla_queue.queries.records import JobRecord
 from sqla_queue.queries.results import wait_for_result
 from sqla_queue.queries.selection import autoflush, key_of, selection
 from sqla_queue.schedules import ScheduleRecord
-from sqla_queue.worker.definition import QueueDefinition, Workable
+from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.settings import WorkerOptions
 from sqla_queue.worker.worker import Worker
 
@@ -46,7 +46,7 @@ Around = TypeVar("Around", bound=AroundHook)
 OnEnqueue = TypeVar("OnEnqueue", bound=EnqueueHook)
 
 
-class BaseQueue(Workable):
+class BaseQueue:
     """Methods that take a session work in its transaction, and are awaited if it is async.
 
     `job` is an id, a handle, a record or an instance of the model. `jobs` may be many of those.

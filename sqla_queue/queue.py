@@ -16,17 +16,16 @@ from sqla_queue.db.sessions import SessionMethod
 from sqla_queue.durations import Duration
 from sqla_queue.errors import DefinitionError
 from sqla_queue.events.broker import Broker
-from sqla_queue.events.bus import Bus
 from sqla_queue.events.groups import GroupRecord, group_records, remove_group
 from sqla_queue.events.relay import DEFAULT_SIZE
-from sqla_queue.events.topic import Topic, TopicHost
+from sqla_queue.events.topic import Bus, Topic
 from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.handler import BatchHandler, Handler, HandlerOptions
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.jobs.limits import Limit
 from sqla_queue.schedules import Cron, Schedule
 from sqla_queue.schema import JobColumns, JobMixin, columns_of
-from sqla_queue.task import Task, template_of
+from sqla_queue.task import Task
 from sqla_queue.worker.definition import QueueDefinition
 
 P = ParamSpec("P")
@@ -91,7 +90,7 @@ class JobQueue(BaseQueue):
         definition = QueueDefinition(c, Binds(c.mapper, [bind, *other_binds]), self._labelling)
         super().__init__(definition, [], aging, commits, scoped)
         hooks, size = self._enqueue_hooks, self._max_payload_size
-        self._bus = Bus(TopicHost(definition, self._labelling, hooks, size, self._add))
+        self._bus = Bus(definition, self._labelling, hooks, size, self._add)
         self.topics = self._bus.topics
         """The topics, by name."""
 
@@ -185,7 +184,7 @@ class JobQueue(BaseQueue):
         self._definition.handlers[handler.name] = handler
         self._bus.task_added(task)
         if schedule:
-            template_of(task).check_columns()
+            task._template.check_columns()
             self._definition.crons[task.name] = Cron(self._columns, task, schedule)
         return task
 

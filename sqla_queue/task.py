@@ -2,38 +2,26 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
-from sqla_queue.codec.arguments import ArgumentCodec, Snapshot
+from sqla_queue.codec.arguments import Snapshot
 from sqla_queue.jobs import buffer, bulk
 from sqla_queue.jobs.enqueue import NewJob, insert
 from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.headers import EnqueueHook, headers_for
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.jobs.notify import Announcement
-from sqla_queue.jobs.options import JobOptions, JobTemplate, build_template
+from sqla_queue.jobs.options import JobOptions, build_template
+
+if TYPE_CHECKING:
+    from sqla_queue.handling.handler import Handler
 
 P = ParamSpec("P")
 Called = ParamSpec("Called")
 R = TypeVar("R")
-
-
-class Signature(Protocol):
-    """What enqueueing needs to know of a handler."""
-
-    name: str
-    function: Callable[..., Any]
-    batch_size: int | None
-
-    @property
-    def codec(self) -> ArgumentCodec: ...
-
-    def bind(
-        self, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> Mapping[str, object]: ...
 
 
 class Enqueueable(Generic[P]):
@@ -41,7 +29,7 @@ class Enqueueable(Generic[P]):
 
     def __init__(
         self,
-        handler: Signature,
+        handler: "Handler",
         labelling: Labelling,
         hooks: Sequence[EnqueueHook],
         options: JobOptions,
@@ -135,11 +123,3 @@ def insert_job(connection: Connection, task: Enqueueable[[]], headers: dict[str,
     job = NewJob(task._template, arguments, JobHandle(task.name), (task._headers() or {}) | headers)
     c = task._template.columns
     insert(connection, c, [job], Announcement(connection, c))
-
-
-def handler_of(task: Enqueueable[...]) -> Signature:
-    return task._handler
-
-
-def template_of(task: Enqueueable[...]) -> JobTemplate:
-    return task._template

@@ -6,7 +6,6 @@ from difflib import get_close_matches
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.output import say
 from sqla_queue.monitoring.states import declared_queues
-from sqla_queue.worker.definition import definition_of
 
 
 def closest(typed: str, known: Collection[str]) -> str | None:
@@ -30,7 +29,7 @@ def typo_warning(kind: str, typed: str | None, declared: Collection[str]) -> str
 
 def warn_of_typos(queue: BaseQueue, task: str | None, named_queue: str | None) -> None:
     warnings = (
-        typo_warning("task", task, definition_of(queue).handlers),
+        typo_warning("task", task, queue._definition.handlers),
         typo_warning("queue", named_queue, declared_queues(queue)),
     )
     for message in filter(None, warnings):

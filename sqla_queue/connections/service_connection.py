@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -58,6 +58,8 @@ class ServiceConnection:
         *,
         timeout: float = STATEMENT_TIMEOUT,
         settings: Mapping[str, str] | None = None,
+        siblings: "list[ServiceConnection] | None" = None,
+        on_reconnect: Callable[[], None] | None = None,
     ) -> None:
         tracking.track(engine)
         self._engine = with_own_pool(engine, keep_listeners=False)
@@ -70,9 +72,9 @@ class ServiceConnection:
         self._was_lost = False
         self.is_pooled = False
         """Whether it leads to a pooler. Known inside a block."""
-        self.on_reconnect: Callable[[], None] = lambda: None
-        self.siblings: Collection[ServiceConnection] = ()
-        """If this one goes half-open, they most likely have too, and needn't each wait to see."""
+        self._on_reconnect = on_reconnect
+        self._siblings = [] if siblings is None else siblings
+        self._siblings.append(self)
         self._connected_at = 0.0
         event.listen(self._engine.pool, "connect", self._watch, insert=True)
         event.listen(self._engine, "after_cursor_execute", self._restart_deadline)
@@ -149,7 +151,8 @@ class ServiceConnection:
             tracking.in_worker.reset(outside)
         if self._was_lost:
             self._was_lost = False
-            self.on_reconnect()
+            if self._on_reconnect:
+                self._on_reconnect()
         return connection
 
     def _failed(self, error: BaseException) -> None:
@@ -169,7 +172,7 @@ class ServiceConnection:
             self._was_lost = True
             self.close()
         if is_silent:
-            for sibling in self.siblings:
+            for sibling in self._siblings:
                 if sibling._connected_at < time.monotonic() - self._timeout:
                     sibling.interrupt()
             raise TimeoutError(f"The database gave no answer in {self._timeout:g} s") from None

@@ -31,25 +31,25 @@ class _Waiter(NamedTuple):
 class StallWatch:
     """A chore that cuts such connections, so that their handlers get an error."""
 
-    def __init__(self) -> None:
-        self.dialects: Collection[Dialect] = ()
+    def __init__(self, dialects: Collection[Dialect]) -> None:
+        self._dialects = dialects
         self._waiters: dict[int, _Waiter] = {}
 
     def __call__(self, database: ServiceConnection) -> float:
         now, before, self._waiters = time.monotonic(), self._waiters, {}
-        for dialect in self.dialects:
+        for dialect in self._dialects:
             for connection in tracking.direct_connections(dialect):
                 if pid := _waiting_pid(dialect, connection):
                     seen = before.get(pid) or _Waiter(dialect, connection, now, 0)
                     self._waiters[pid] = seen._replace(looks=seen.looks + 1)
-        if suspects := [pid for pid, each in self._waiters.items() if each.looks >= _LOOKS]:
-            self._examine(database, suspects)
+        if long_waits := [pid for pid, each in self._waiters.items() if each.looks >= _LOOKS]:
+            self._examine(database, long_waits)
         return _LOOK_EVERY
 
-    def _examine(self, database: ServiceConnection, suspects: list[int]) -> None:
+    def _examine(self, database: ServiceConnection, pids: list[int]) -> None:
         with database.statement() as connection:
-            idle = backends.idle_seconds(connection, suspects)
-            for pid in suspects:
+            idle = backends.idle_seconds(connection, pids)
+            for pid in pids:
                 waiter = self._waiters.pop(pid)
                 is_forgotten = pid not in idle or idle[pid] >= time.monotonic() - waiter.since - 1
                 if is_forgotten and _cut_if_silent(waiter):

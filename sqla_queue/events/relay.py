@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 from sqlalchemy import BigInteger, select
+from tenacity import wait_exponential
 
 from sqla_queue import options as check
 from sqla_queue.codec.failures import Failure
@@ -22,16 +23,16 @@ from sqla_queue.events.broker import Broker, Message
 from sqla_queue.handling.handler import ITEM, BatchHandler, Handler
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.transaction import JobTransaction
+from sqla_queue.jobs.backoff import delay_after
 from sqla_queue.jobs.headers import KEY_HEADER
-from sqla_queue.jobs.retry import Requeue
 from sqla_queue.schema.columns import JobColumns, per_model
 
 logger = logging.getLogger("sqla_queue.events")
 
 DEFAULT_SIZE = 1_000
 
-_FIRST_PAUSE = 0.25
-_LONGEST_PAUSE = 15.0
+_OUTAGE_BACKOFF = wait_exponential(multiplier=0.25, max=15)
+_JITTER = 0.25
 _AFTER_REFUSAL = 5.0
 
 _headers = msgspec.json.Decoder(dict[str, str]).decode
@@ -55,7 +56,7 @@ class Relay:
         self.size = check.count(size, "size")
         self._broker = broker
         self._lock = threading.Lock()
-        self._pause = 0.0
+        self._failed_sends = 0
         self._resume_at = 0.0
         self._outage: Failure | None = None
 
@@ -66,28 +67,29 @@ class Relay:
             except Exception as error:
                 self._note_outage(error)
             else:
-                self._pause = 0.0
+                self._failed_sends = 0
                 self._note_refusals(parcels, refusals)
                 return
         # Slots are not held meanwhile, so the worker's other tasks carry on.
-        wait = max(0.0, self._resume_at - time.monotonic()) + random.uniform(0, _FIRST_PAUSE)
+        wait = max(0.0, self._resume_at - time.monotonic()) + random.uniform(0, _JITTER)
         for job, _ in parcels:
-            job.requeue = Requeue(wait, self._outage, free=True)
+            job.postpone(wait, self._outage)
 
     def _note_outage(self, error: Exception) -> None:
         with self._lock:
             if (now := time.monotonic()) >= self._resume_at:
                 self._outage = _failure(error)
-                self._pause = min(_LONGEST_PAUSE, self._pause * 2 or _FIRST_PAUSE)
-                self._resume_at = now + self._pause
-                logger.warning("Relaying pauses for %g s: %s", self._pause, self._outage.message)
+                self._failed_sends += 1
+                pause = delay_after(_OUTAGE_BACKOFF, self._failed_sends, error)
+                self._resume_at = now + pause
+                logger.warning("Relaying pauses for %g s: %s", pause, self._outage.message)
 
     def _note_refusals(self, parcels: list[Parcel], refusals: Sequence[Exception | None]) -> None:
         failures = []
         for (job, _), refusal in zip(parcels, refusals, strict=True):
             if refusal is not None:
                 failures.append(_failure(refusal))
-                job.requeue = Requeue(_AFTER_REFUSAL, failures[-1], free=True)
+                job.postpone(_AFTER_REFUSAL, failures[-1])
         if failures:
             logger.warning("Messages to send again: %d (%s)", len(failures), failures[0].message)
 

@@ -1,7 +1,6 @@
 """Durable topics: every consumer group gets every committed event, as a job."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from inspect import Parameter
 from typing import Any, TypeVar, Unpack
@@ -15,7 +14,7 @@ from sqla_queue.events import groups
 from sqla_queue.events.broker import Broker
 from sqla_queue.events.fanout import NewEvent, Route
 from sqla_queue.events.groups import Group
-from sqla_queue.events.relay import DEFAULT_SIZE, Relay, TopicRelay
+from sqla_queue.events.relay import DEFAULT_SIZE, Relay, TaskRelay, TopicRelay
 from sqla_queue.events.subscribers import BatchSubscriber, Subscriber, event_parameter
 from sqla_queue.handling.handler import ITEM, Handler, HandlerOptions
 from sqla_queue.jobs import buffer
@@ -37,17 +36,75 @@ class SubscriberOptions(HandlerOptions, total=False):
     limit: Limit
 
 
-@dataclass(frozen=True)
-class TopicHost:
-    """What topics need of their `JobQueue`."""
+class Bus:
+    """The topics, consumer groups and relays of one `JobQueue`."""
 
-    definition: QueueDefinition
-    labelling: Labelling
-    hooks: Sequence[EnqueueHook]
-    max_payload_size: int
-    add_task: Callable[[Handler, Any], Enqueueable[...]]
-    groups: list[Group] = field(default_factory=list)
-    """Those that this process declares. The database may know of more."""
+    def __init__(
+        self,
+        definition: QueueDefinition,
+        labelling: Labelling,
+        hooks: Sequence[EnqueueHook],
+        max_payload_size: int,
+        add_task: Callable[[Handler, Any], Enqueueable[...]],
+    ) -> None:
+        self.labelling = labelling
+        self.hooks = hooks
+        self.max_payload_size = max_payload_size
+        self.topics: dict[str, Topic[Any]] = {}
+        self.groups: list[Group] = []
+        """The groups that this process declares. The database may know of more."""
+        self._definition = definition
+        self._add_task = add_task
+        self._relays: dict[str, Relay] = {}
+        self._tasks: list[Enqueueable[...]] = []
+
+    def topic(
+        self, name: str, event_type: Any, key: Callable[[Any], check.FlowKey] | None
+    ) -> "Topic[Any]":
+        topic: Topic[Any] = Topic(self, name, event_type, key)
+        if self.topics.setdefault(topic.name, topic) is not topic:
+            raise DefinitionError(f"Topic {name!r} is defined already: import that one")
+        return topic
+
+    def relay(self, queue: str, broker: Broker, size: int) -> None:
+        if check.name(queue, "queue") in self._relays:
+            raise DefinitionError(
+                f"Queue {queue!r} has a relay already. To reach several brokers, use a topic"
+            )
+        self._relays[queue] = Relay(self.labelling.columns, broker, size)
+        for task in self._tasks:
+            if task.queue == queue:
+                self._divert(task)
+
+    def add_group(
+        self, topic: str, name: str, handler: Handler, ordered: bool, options: SubscriberOptions
+    ) -> Group:
+        """Declare a consumer group, and the task that works its events."""
+        labelling, task = self.labelling, self._add_task(handler, options)
+        # Each group gets lanes of its own, so that one with a backlog does not delay the others.
+        has_limit_key = labelling.own_lanes.setdefault(task.name, None) is not None
+        # A label that depends on the job's columns is left empty, for a worker to fill in.
+        has_fixed_label = labelling.fair_by is None and not has_limit_key
+        lane = labelling.label(task.name, {}) if has_fixed_label else ""
+        priority = options.get("priority", 0)
+        group = Group(topic, name, task.name, task.queue, priority, lane, bool(ordered))
+        if not self.groups:
+            register = partial(groups.register, labelling.columns, self.groups)
+            self._definition.periodic.append(register)
+        self.groups.append(group)
+        return group
+
+    def task_added(self, task: Enqueueable[...]) -> None:
+        """A task is relayed whether it is declared before its queue's relay or after."""
+        if not isinstance(task._handler, Subscriber | TopicRelay):
+            self._tasks.append(task)
+            if task.queue in self._relays:
+                self._divert(task)
+
+    def _divert(self, task: Enqueueable[...]) -> None:
+        handlers = self._definition.handlers
+        handlers[task.name] = TaskRelay(self._relays[task.queue], handlers[task.name])
+        self.labelling.own_lanes.setdefault(task.name, None)
 
 
 class Topic(Publishable[E]):
@@ -55,7 +112,7 @@ class Topic(Publishable[E]):
 
     def __init__(
         self,
-        host: TopicHost,
+        bus: Bus,
         name: str,
         event_type: Any,
         key: Callable[[E], check.FlowKey] | None,
@@ -64,10 +121,10 @@ class Topic(Publishable[E]):
         self._groups: list[Group] = []
         if key is not None and not callable(key):
             raise DefinitionError("key= takes a function, such as lambda event: event.order_id")
-        self._host = host
+        self._bus = bus
         self._key = key
         self._event_type = Parameter.empty if event_type is None else event_type
-        self._codec = _EventCodec(name, [event_parameter(self._event_type)], host.max_payload_size)
+        self._codec = _EventCodec(name, [event_parameter(self._event_type)], bus.max_payload_size)
         self._plain_route: Route | None = None
 
     def subscriber(
@@ -87,10 +144,10 @@ class Topic(Publishable[E]):
 
         def register(function: F) -> F:
             kind = Subscriber if size is None else BatchSubscriber
-            name, most = self._task_name(group), self._host.max_payload_size
+            name, most = self._task_name(group), self._bus.max_payload_size
             handler = kind(function, name, options, most, self._event_type)
             handler.batch_size = None if size is None else check.count(size, "size")
-            self._add(group, handler, ordered, options)
+            self._groups.append(self._bus.add_group(self.name, group, handler, ordered, options))
             return function
 
         return register
@@ -106,16 +163,18 @@ class Topic(Publishable[E]):
     ) -> None:
         """Forward every event to a broker, as a group that is by default named after it."""
         group = type(broker).__name__.lower() if group is None else group
-        relay = Relay(self._host.labelling.columns, broker, size)
+        relay = Relay(self._bus.labelling.columns, broker, size)
         handler = TopicRelay(relay, self._task_name(group), self.name)
-        self._add(group, handler, ordered, {"queue": queue})
+        self._groups.append(
+            self._bus.add_group(self.name, group, handler, ordered, {"queue": queue})
+        )
 
     def _publish_in(self, session: Session, event: E, options: TopicOptions) -> None:
         if options:
             check.known(options, TopicOptions, "publish")
         snapshot = self._codec.snapshot({ITEM: event})
         snapshot.check_session(session)
-        headers = headers_for(self._host.hooks, self.name, DEFAULT_QUEUE)
+        headers = headers_for(self._bus.hooks, self.name, DEFAULT_QUEUE)
         if (key := self._key_of(event, options)) is not None:
             headers = {**(headers or {}), KEY_HEADER: key}
         if columns := options.get("columns"):
@@ -135,7 +194,7 @@ class Topic(Publishable[E]):
         return check.flow_key(self._key(event), f"The key of topic {self.name!r}")
 
     def _route(self, columns: Mapping[str, Any]) -> Route:
-        template = build_template(self._host.labelling, self.name, {"columns": columns})
+        template = build_template(self._bus.labelling, self.name, {"columns": columns})
         try:
             template.check_columns()
         except ArgumentError as error:
@@ -152,22 +211,6 @@ class Topic(Publishable[E]):
                 "Each subscriber needs a group of its own"
             )
         return groups.task_name(self.name, group)
-
-    def _add(self, name: str, handler: Handler, ordered: bool, options: SubscriberOptions) -> None:
-        host, labelling = self._host, self._host.labelling
-        task = host.add_task(handler, options)
-        # In lanes of their own, groups take turns: one that is catching up delays no other.
-        is_divided = labelling.own_lanes.setdefault(task.name, None) is not None
-        is_settled = labelling.fair_by is None and not is_divided
-        lane = labelling.label(task.name, {}) if is_settled else ""
-        priority = options.get("priority", 0)
-        group = Group(self.name, name, task.name, task.queue, priority, lane, bool(ordered))
-        if not host.groups:
-            host.definition.periodic.append(
-                partial(groups.register, labelling.columns, host.groups)
-            )
-        host.groups.append(group)
-        self._groups.append(group)
 
 
 _SET_BY_GROUP = ("task", "queue", "lane_label")

@@ -1,6 +1,5 @@
 """What a handler is told of its job."""
 
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, Generic, TypeVar
 
@@ -10,7 +9,6 @@ from sqlalchemy.orm import Session
 from sqla_queue.codec import jsonb
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import ArgumentError
-from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs import dependencies
 from sqla_queue.jobs.headers import TICK_HEADER
@@ -120,12 +118,3 @@ class AsyncContext(JobContext[AsyncQueueSession]):
     async def parent_results(self) -> dict[int, Any]:
         """The results of the jobs named in `after=`, by id, in order of id."""
         return await self.session.run_sync(self._parent_results)
-
-
-def claimed_jobs(context: JobContext[Any]) -> Sequence[ClaimedJob]:
-    """For the library's own hooks. It is no attribute, so that handlers don't see it."""
-    return context._jobs
-
-
-def transaction_of(context: JobContext[Any]) -> JobTransaction:
-    return context._transaction

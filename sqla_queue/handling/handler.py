@@ -135,10 +135,10 @@ class Handler:
     def _resolve(self, parameter: Parameter) -> Any:
         if parameter.annotation is Parameter.empty:
             return Parameter.empty
-        holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
+        annotated = SimpleNamespace(__annotations__={"value": parameter.annotation})
         namespace = getattr(inspect.unwrap(self.function), "__globals__", {})
         try:
-            return get_type_hints(holder, namespace, include_extras=True)["value"]
+            return get_type_hints(annotated, namespace, include_extras=True)["value"]
         except NameError as error:
             raise self._refusal(
                 f"annotates {parameter.name!r} with a type that cannot be found at run time "

@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import msgspec
 
+from sqla_queue.codec.failures import Failure
 from sqla_queue.jobs.claim import DESCRIBED_BEFORE_KEY
-from sqla_queue.jobs.retry import Requeue
+from sqla_queue.jobs.retry import HANDED_BACK, Requeue
 from sqla_queue.schema.columns import Key
 
 _KEY_AT = 1 + DESCRIBED_BEFORE_KEY
@@ -56,3 +57,24 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     @property
     def id(self) -> object:
         return self.key[0] if len(self.key) == 1 else self.key
+
+    def fail(self, failure: Failure, delay: float, *, fatal: bool = False) -> None:
+        """Use up this attempt. The job runs again in `delay` seconds, unless it is now dead."""
+        self.requeue = Requeue(delay, failure, fatal=fatal)
+
+    def postpone(self, delay: float, failure: Failure | None = None) -> None:
+        """Have the job run again in `delay` seconds, without using up an attempt."""
+        self.requeue = Requeue(delay, failure, free=True)
+
+    def hand_back(self) -> None:
+        """Return the job to its old place in the queue, without using up an attempt."""
+        self.requeue = HANDED_BACK
+
+    def handed_back_copy(self) -> Self:
+        """Hand back a copy of a job that still runs, as its handler may yet change the original."""
+        return msgspec.structs.replace(self, requeue=HANDED_BACK, is_stored=False)
+
+    def forget_outcome(self) -> None:
+        """Undo what a call of the handler decided, as the call has ended in an error after all."""
+        self.result, self.requeue = None, HANDED_BACK if self.cancelled else None
+        self.is_ending = False

@@ -15,7 +15,7 @@ from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure
 from sqla_queue.errors import Abort, DefinitionError, Snooze
 from sqla_queue.handling import batches
-from sqla_queue.handling.context import AsyncContext, Context, JobContext, transaction_of
+from sqla_queue.handling.context import AsyncContext, Context, JobContext
 from sqla_queue.handling.environment import Environment, current_job
 from sqla_queue.handling.failures import CommitRefused, explained, is_free
 from sqla_queue.handling.handler import Handler
@@ -26,7 +26,6 @@ from sqla_queue.handling.shared_loads import Wanted
 from sqla_queue.handling.timeout import Timeout
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs.backoff import delay_after
-from sqla_queue.jobs.retry import HANDED_BACK, Requeue
 
 logger = logging.getLogger("sqla_queue.job")
 
@@ -166,7 +165,7 @@ class Runner:
         return self.handler.arguments(transaction.jobs, loading)
 
     def _around(self, context: JobContext[Any]) -> AbstractContextManager[object]:
-        if not self._hooks or transaction_of(context).deferred:  # they have been left already
+        if not self._hooks or context._transaction.deferred:  # they have been left already
             return nullcontext()
         with ExitStack() as stack:
             for hook in self._hooks:
@@ -186,7 +185,7 @@ class Runner:
         for job in jobs:
             job.is_ending = True
             if job.cancelled:  # it may have returned early for that reason
-                job.requeue = HANDED_BACK
+                job.hand_back()
 
     def _keep(self, jobs: Jobs, result: object) -> None:
         if inspect.iscoroutine(result):
@@ -201,7 +200,7 @@ class Runner:
         is_itemised = isinstance(result, list) and len(result) == len(jobs)
         for job, own in zip(jobs, result if is_itemised else [result] * len(jobs), strict=True):  # type: ignore[call-overload]
             if isinstance(own, BaseException):
-                job.requeue = self._requeue_for(job, own)
+                self._requeue(job, own)
             elif own is not None:
                 job.result = self._encode(own)
 
@@ -221,8 +220,7 @@ class Runner:
             logger.error("An error followed the commit of %s", self.handler.name, exc_info=error)
             return ()
         for job in jobs:
-            job.result, job.requeue = None, HANDED_BACK if job.cancelled else None
-            job.is_ending = False
+            job.forget_outcome()
         timed_out = transaction is not None and transaction.timeout.has_passed
         if timed_out:
             cause, error = error, TimeoutError(f"Timed out after {self.handler.timeout:g} seconds")
@@ -238,14 +236,15 @@ class Runner:
             return [part for part in (going[:half], going[half:]) if part]
         for job in going:
             if is_blameless:
-                job.requeue = Requeue(random.uniform(0, 0.5), Failure.of(error), free=True)
+                job.postpone(random.uniform(0, 0.5), Failure.of(error))
             else:
-                job.requeue = self._requeue_for(job, error)
+                self._requeue(job, error)
         return ()
 
-    def _requeue_for(self, job: ClaimedJob, error: BaseException) -> Requeue:
+    def _requeue(self, job: ClaimedJob, error: BaseException) -> None:
         if isinstance(error, Snooze):
-            return Requeue(error.delay.total_seconds(), free=True)
+            job.postpone(error.delay.total_seconds())
+            return
         is_fatal = isinstance(error, Abort | CommitRefused)
         is_last = is_fatal or job.attempt >= job.max_attempts
         failure = Failure.of(error)
@@ -257,7 +256,7 @@ class Runner:
             extra={"job_id": job.id, "task": job.task, "queue": job.queue, "attempt": job.attempt},
         )
         delay = delay_after(self.handler.backoff, job.attempt, error)
-        return Requeue(delay, failure, fatal=is_fatal)
+        job.fail(failure, delay, fatal=is_fatal)
 
 
 async def _in_task(call: Coroutine[Any, Any, Sequence[Jobs]]) -> Sequence[Jobs]:

@@ -4,7 +4,6 @@ from sqlalchemy import Connection, any_, delete, func, select, text
 
 from sqla_queue.maintenance.partitions import History
 from sqla_queue.maintenance.retention import DAY, moment
-from sqla_queue.schema.columns import JobColumns
 
 BATCH_SIZE = 5_000
 
@@ -16,11 +15,12 @@ SELECT EXISTS (
 )""")
 
 
-def delete_batch(connection: Connection, c: JobColumns, history: History) -> int:
+def delete_batch(connection: Connection, history: History) -> int:
     """Delete a batch of rows, which takes no more rights than working jobs does.
 
     An expired partition is left for a day, to a role that can drop it.
     """
+    c = history.columns
     cutoff = history.retention.slot(history.retention.expired_before(history.now)).lower
     awaiting_drop = [each.span.lower for each in history.expired if each.span.upper > cutoff - DAY]
     cutoff = min([cutoff, *awaiting_drop])

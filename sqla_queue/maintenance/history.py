@@ -10,7 +10,7 @@ from sqla_queue.maintenance.partitions import History
 from sqla_queue.maintenance.retention import Span
 from sqla_queue.schema.columns import JobColumns
 
-_STRAYS_PER_SECOND = 20_000
+_ROWS_MOVED_PER_SECOND = 20_000
 
 Change = Callable[[Maintainer, Connection, History], bool]
 """Makes at most one change, and says whether there may be another to make."""
@@ -24,7 +24,7 @@ def keep_partitions(maintainer: Maintainer) -> None:
     for what, change in [
         ("make partitions", _create_missing),
         ("drop expired partitions", _drop_expired),
-        ("move strays into partitions", _move_strays),
+        ("move strays into partitions", _empty_default),
     ]:
         while _apply(maintainer, what, change):
             pass
@@ -45,7 +45,7 @@ def hand_over_to_partman(maintainer: Maintainer, c: JobColumns) -> None:
 
 
 def _apply(maintainer: Maintainer, what: str, change: Change) -> bool:
-    if isinstance(c := maintainer.columns, JobColumns):
+    if c := maintainer.job_columns:
         with maintainer.attempt(what), maintainer.alone() as connection:
             history = partitions.read(connection, c)
             return not partman.manages(connection, history) and change(
@@ -63,10 +63,10 @@ def _create_missing(maintainer: Maintainer, connection: Connection, history: His
     return _create_first(maintainer, connection, history, history.missing)
 
 
-def _move_strays(maintainer: Maintainer, connection: Connection, history: History) -> bool:
+def _empty_default(maintainer: Maintainer, connection: Connection, history: History) -> bool:
     if not history.table.is_ours or not history.retention.period:
         return False
-    spans = partitions.spans_of_strays(connection, history, _most_strays(maintainer))
+    spans = partitions.spans_in_default(connection, history, _most_moved(maintainer))
     return _create_first(maintainer, connection, history, spans)
 
 
@@ -75,7 +75,7 @@ def _create_first(
 ) -> bool:
     if not spans or not maintainer.may_change(history.table, "make partitions", creates=True):
         return False
-    name = partitions.create(connection, history, spans[0], most_strays=_most_strays(maintainer))
+    name = partitions.create(connection, history, spans[0], most_moved=_most_moved(maintainer))
     if name:
         maintainer.report.done.append(f"Created partition {name}")
     return bool(name)
@@ -90,17 +90,15 @@ def _drop_expired(maintainer: Maintainer, connection: Connection, history: Histo
 
 
 def _delete_expired(maintainer: Maintainer, connection: Connection, history: History) -> bool:
-    c = maintainer.columns
-    assert isinstance(c, JobColumns)
     if expired_rows.is_referenced(connection, history):
         maintainer.report.refused.append(
             f"Cannot delete expired rows: a foreign key points at {history.table.name}. Drop it"
         )
         return False
-    if deleted := expired_rows.delete_batch(connection, c, history):
+    if deleted := expired_rows.delete_batch(connection, history):
         maintainer.report.done.append(f"Deleted {deleted:,} expired rows from {history.table.name}")
     return deleted >= expired_rows.BATCH_SIZE
 
 
-def _most_strays(maintainer: Maintainer) -> int:
-    return int(maintainer.statement_timeout * _STRAYS_PER_SECOND)
+def _most_moved(maintainer: Maintainer) -> int:
+    return int(maintainer.statement_timeout * _ROWS_MOVED_PER_SECOND)

@@ -6,7 +6,6 @@ from sqla_queue.db import catalog
 from sqla_queue.maintenance import bloat, samples
 from sqla_queue.maintenance.maintainer import Maintainer
 from sqla_queue.maintenance.old_snapshots import old_snapshots
-from sqla_queue.schema.columns import JobColumns
 
 _SHORT_TRANSACTION = 1.0
 
@@ -18,7 +17,7 @@ def sample(maintainer: Maintainer) -> None:
         samples.record(connection, c, samples.take(connection, c))
 
 
-def free_stranded(maintainer: Maintainer) -> bool:
+def send_missed_signals(maintainer: Maintainer) -> bool:
     """One step of the search for jobs that wait for a deleted one. Is there more to search?"""
     if sweep := maintainer.sweep:
         with (
@@ -47,7 +46,7 @@ def shrink(maintainer: Maintainer) -> None:
         with maintainer.alone() as connection:
             table = catalog.locate(connection, maintainer.columns.table)
             before = bloat.table_size(connection, table)
-            is_wanted = isinstance(maintainer.columns, JobColumns) and before.is_bloated
+            is_wanted = maintainer.job_columns is not None and before.is_bloated
             if not is_wanted or not _may_start(maintainer, connection, table, what):
                 return
         maintainer.run_long(f"VACUUM (TRUNCATE, SKIP_LOCKED) {table.sql}")

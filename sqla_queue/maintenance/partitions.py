@@ -43,6 +43,7 @@ class Partition:
 class History:
     """The history table as it stands."""
 
+    columns: JobColumns
     table: Relation
     retention: Retention
     now: float
@@ -75,10 +76,10 @@ def read(connection: Connection, c: JobColumns) -> History:
         else:
             partitions.append(Partition(schema, name, span, size or 0))
     now = connection.execute(select(epoch(NOW))).scalar_one()
-    return History(table, Retention.of(c), now, partitions, default)
+    return History(c, table, Retention.of(c), now, partitions, default)
 
 
-def spans_of_strays(connection: Connection, history: History, most: int) -> list[Span]:
+def spans_in_default(connection: Connection, history: History, most: int) -> list[Span]:
     """The partitions that would empty the default one, or none if it has over `most` rows."""
     if history.default is None:
         return []
@@ -98,10 +99,10 @@ def spans_of_strays(connection: Connection, history: History, most: int) -> list
     ]
 
 
-def create(connection: Connection, history: History, span: Span, *, most_strays: int) -> str | None:
+def create(connection: Connection, history: History, span: Span, *, most_moved: int) -> str | None:
     """Make the partition for `span`, move its strays into it, and return its name.
 
-    If they are more than `most_strays`, they stay, and it covers only what is still to come.
+    If they are more than `most_moved`, they stay, and it covers only what is still to come.
     """
     parent, default = history.table, history.default
     is_in_use = span.lower - _IN_FLIGHT < history.now < span.upper + _IN_FLIGHT
@@ -109,8 +110,8 @@ def create(connection: Connection, history: History, span: Span, *, most_strays:
         run(connection, f"LOCK TABLE ONLY {parent.sql}")
     if default:
         run(connection, f"LOCK TABLE {default.sql}")
-        strays = f"SELECT FROM {default.sql} WHERE {_within(span)} OFFSET {most_strays} LIMIT 1"
-        if span.lower <= history.now and run(connection, strays):
+        excess = f"SELECT FROM {default.sql} WHERE {_within(span)} OFFSET {most_moved} LIMIT 1"
+        if span.lower <= history.now and run(connection, excess):
             span = Span(connection.execute(select(epoch(NOW))).scalar_one(), span.upper)
             if span.lower >= span.upper:
                 return None

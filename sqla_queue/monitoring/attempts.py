@@ -5,18 +5,17 @@ from typing import Any
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.errors import Abort, Snooze
-from sqla_queue.handling.context import JobContext, claimed_jobs
+from sqla_queue.handling.context import JobContext
 from sqla_queue.handling.failures import CommitRefused
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.runner import AroundHook
 from sqla_queue.jobs.retry import HANDED_BACK
-from sqla_queue.worker.definition import definition_of
 
 
 def wrap_once(queue: BaseQueue, hook: AroundHook) -> bool:
     """Register the hook unless the queue has an equal one, and return whether it was new."""
-    is_new = hook not in definition_of(queue).around
+    is_new = hook not in queue._definition.around
     if is_new:
         queue.around(hook)
     return is_new
@@ -27,7 +26,7 @@ def outcomes(ctx: JobContext[Any], error: BaseException | None) -> Counter[str]:
 
     A batch that raised has none yet: its halves are run again.
     """
-    jobs = claimed_jobs(ctx)
+    jobs = ctx._jobs
     if error and len(jobs) > 1 and not (ctx.timed_out or isinstance(error, Snooze | CommitRefused)):
         return Counter()
     return Counter(_outcome(job, error) for job in jobs)

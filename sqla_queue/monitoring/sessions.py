@@ -11,7 +11,6 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.connections import engines
 from sqla_queue.db.expressions import NOW
 from sqla_queue.session import QueueSession
-from sqla_queue.worker.definition import definition_of
 
 _engines: weakref.WeakKeyDictionary[BaseQueue, Engine] = weakref.WeakKeyDictionary()
 _making = threading.Lock()
@@ -32,7 +31,7 @@ def monitoring_engine(queue: BaseQueue) -> Engine:
     """A sync engine with a pool of its own, so that watching never starves the application."""
     with _making:
         if queue not in _engines:
-            engine = _own_engine(definition_of(queue).binds.engine)
+            engine = _own_engine(queue._definition.binds.engine)
             weakref.finalize(queue, engine.dispose)
             _engines[queue] = engine.execution_options(isolation_level="READ COMMITTED")
         return _engines[queue]

@@ -11,11 +11,10 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.codec.failures import Failure
 from sqla_queue.errors import Snooze
 from sqla_queue.extras import needs_extra
-from sqla_queue.handling.context import JobContext, claimed_jobs
+from sqla_queue.handling.context import JobContext
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.monitoring.attempts import outcomes, wrap_once
 from sqla_queue.passwords import without_passwords
-from sqla_queue.worker.definition import definition_of
 
 with needs_extra("opentelemetry"):
     from opentelemetry import context, propagate, trace
@@ -32,7 +31,7 @@ def instrument(*queues: BaseQueue, tracer_provider: trace.TracerProvider | None 
         spans = _Spans(queue.table.fullname, tracer)
         if wrap_once(queue, spans):
             queue.on_enqueue(spans.create)
-            definition_of(queue).trace_headers.update(
+            queue._definition.trace_headers.update(
                 propagate.get_global_textmap().fields - {"baggage"}
             )
 
@@ -51,7 +50,7 @@ class _Spans:
 
     @contextmanager
     def __call__(self, ctx: JobContext[Any]) -> Iterator[None]:
-        origins = [propagate.extract(_headers(job)) for job in claimed_jobs(ctx)]
+        origins = [propagate.extract(_headers(job)) for job in ctx._jobs]
         contexts = (trace.get_current_span(origin).get_span_context() for origin in origins)
         creators = {each.span_id: each for each in contexts if each.is_valid}
         attributes = self._attributes("process", ctx.task, ctx.queue)

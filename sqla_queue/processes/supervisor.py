@@ -8,11 +8,11 @@ from multiprocessing.connection import wait
 
 from tenacity import wait_exponential_jitter
 
+from sqla_queue.base_queue import BaseQueue
 from sqla_queue.errors import QueueError
 from sqla_queue.jobs.backoff import delay_after
 from sqla_queue.processes.child import Child
 from sqla_queue.processes.lease_keeper import LeaseKeeper
-from sqla_queue.worker.definition import Workable, definition_of
 from sqla_queue.worker.service import logger
 from sqla_queue.worker.settings import WorkerSettings
 from sqla_queue.worker.signals import stopping_on_signals
@@ -31,7 +31,7 @@ class Supervisor:
 
     def __init__(
         self,
-        sources: Sequence[Workable],
+        queues: Sequence[BaseQueue],
         settings: WorkerSettings,
         command: Sequence[str],
         processes: int,
@@ -40,7 +40,7 @@ class Supervisor:
         self._command = command
         self._processes = self._wanted = processes
         self._children: list[Child] = []
-        definitions = [definition_of(source) for source in sources]
+        definitions = [queue._definition for queue in queues]
         self._lease_keeper = LeaseKeeper(definitions, settings.lease, lambda: list(self._children))
         self._stop_requests: list[bool] = []
         self._start_at, self._kill_at = 0.0, math.inf
@@ -120,18 +120,22 @@ class Supervisor:
 
     def _on_crash(self, child: Child) -> None:
         code, now = child.process.returncode, time.monotonic()
-        fate = f"exited with code {code}" if code > 0 else f"died ({signal.strsignal(-code)})"
-        logger.error("Process %d %s", child.process.pid, fate)
+        how_it_ended = (
+            f"exited with code {code}" if code > 0 else f"died ({signal.strsignal(-code)})"
+        )
+        logger.error("Process %d %s", child.process.pid, how_it_ended)
         self._failed_starts += not child.hello
         cannot_start = not self._has_worked and code > 0
         if cannot_start or self._failed_starts >= _MOST_FAILED_STARTS * self._processes:
             self._failure = "The worker processes cannot start: see the errors above"
             self._stop(now=False)
         elif self._kill_at < math.inf:
-            self._failure = f"A worker process {fate} while stopping"
+            self._failure = f"A worker process {how_it_ended} while stopping"
         is_early = not child.hello or now - child.started_at < _STABLE_AFTER
         self._early_deaths = self._early_deaths + 1 if is_early else 1
-        self._start_at = now + delay_after(_RESTART_BACKOFF, self._early_deaths, QueueError(fate))
+        self._start_at = now + delay_after(
+            _RESTART_BACKOFF, self._early_deaths, QueueError(how_it_ended)
+        )
 
     def _clean_up(self) -> None:
         for child in self._children:  # only after an error of its own

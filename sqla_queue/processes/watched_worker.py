@@ -12,13 +12,14 @@ from typing import Any
 
 import psutil
 
+from sqla_queue.base_queue import BaseQueue
 from sqla_queue.durations import LONGEST
-from sqla_queue.handling.context import JobContext, claimed_jobs, transaction_of
+from sqla_queue.handling.context import JobContext
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.runner import AroundHook
 from sqla_queue.processes import messages
-from sqla_queue.worker.consumer import Consumer
-from sqla_queue.worker.definition import Workable
+from sqla_queue.worker.definition import QueueDefinition
+from sqla_queue.worker.services import Services
 from sqla_queue.worker.settings import WorkerOptions
 from sqla_queue.worker.worker import Worker
 
@@ -42,27 +43,29 @@ class WatchedWorker(Worker):
     """Sends a pulse for as long as it manages to renew its own leases."""
 
     def __init__(
-        self, sources: Sequence[Workable], options: WorkerOptions, channel: Connection
+        self, queues: Sequence[BaseQueue], options: WorkerOptions, channel: Connection
     ) -> None:
-        super().__init__(*sources, **options)
+        super().__init__(*queues, **options)
         self._channel = channel
         self._sending = threading.Lock()
 
-    def _on_ready(self) -> None:
+    def _on_ready(self, services: Services) -> None:
         self._send(messages.Hello(self.name, self._settings.lease))
-        threading.Thread(target=self._send_pulses, name="sqla_queue pulse", daemon=True).start()
+        pulses = partial(self._send_pulses, services)
+        threading.Thread(target=pulses, name="sqla_queue pulse", daemon=True).start()
 
-    def _send_pulses(self) -> None:
+    def _send_pulses(self, services: Services) -> None:
         last_step = None
         while not self._ended.done():
-            if (step := self._leases.stepped_at) != last_step:
+            if (step := services.leases.stepped_at) != last_step:
                 last_step = step
-                held = [job for consumer in self._claimer.consumers for job in list(consumer.held)]
+                consumers = services.claimer.consumers
+                held = [job for consumer in consumers for job in consumer.held.snapshot()]
                 self._send(messages.Pulse({job.token for job in held}))
-            self._between_pulses()
+            self._between_pulses(services)
             time.sleep(pulse_interval(self._settings.lease))
 
-    def _between_pulses(self) -> None:
+    def _between_pulses(self, services: Services) -> None:
         pass
 
     def _send(self, message: messages.Report) -> None:
@@ -75,12 +78,12 @@ class SupervisedWorker(WatchedWorker):
 
     def __init__(
         self,
-        sources: Sequence[Workable],
+        queues: Sequence[BaseQueue],
         options: WorkerOptions,
         channel: Connection,
         recycling: Recycling,
     ) -> None:
-        super().__init__(sources, options, channel)
+        super().__init__(queues, options, channel)
         self._recycling = recycling
         self._runs = count()
         self._jobs_begun = count(1)
@@ -100,10 +103,10 @@ class SupervisedWorker(WatchedWorker):
                 self.stop(now=self._channel.recv().now)
         self.stop(now=True)
 
-    def _hooks(self, consumer: Consumer, handler: Handler) -> list[AroundHook]:
-        hooks = super()._hooks(consumer, handler)
+    def _hooks_for(self, definition: QueueDefinition, handler: Handler) -> list[AroundHook]:
+        hooks: list[AroundHook] = []
         if handler.timeout:
-            hooks.append(partial(self._reporting, consumer.columns.table.key, handler.timeout))
+            hooks.append(partial(self._reporting, definition.columns.table.key, handler.timeout))
         if self._recycling.jobs:
             hooks.append(self._counting)
         return hooks
@@ -112,7 +115,7 @@ class SupervisedWorker(WatchedWorker):
         self, table: str, timeout: float, context: JobContext[Any]
     ) -> AbstractContextManager[None]:
         run = next(self._runs)
-        jobs = [messages.TimedJob(job.key, job.token, job.attempt) for job in claimed_jobs(context)]
+        jobs = [messages.TimedJob(job.key, job.token, job.attempt) for job in context._jobs]
 
         def report(left: float | None) -> None:
             if left is None:
@@ -120,7 +123,7 @@ class SupervisedWorker(WatchedWorker):
             else:
                 self._send(messages.Began(run, table, context.task, timeout, left, jobs))
 
-        return transaction_of(context).timeout.watched_by(report)
+        return context._transaction.timeout.watched_by(report)
 
     @contextmanager
     def _counting(self, context: JobContext[Any]) -> Iterator[None]:
@@ -129,9 +132,9 @@ class SupervisedWorker(WatchedWorker):
                 self._retire(f"it has run {self._recycling.jobs} jobs")
         yield
 
-    def _between_pulses(self) -> None:
+    def _between_pulses(self, services: Services) -> None:
         # Not before its first job, or too low a limit would replace workers for ever.
-        if self._recycling.memory and self._claimer.jobs_ended:
+        if self._recycling.memory and services.claimer.jobs_ended:
             used = psutil.Process().memory_info().rss
             if used > self._recycling.memory:
                 self._retire(f"it uses {used >> 20} MB")

@@ -11,7 +11,7 @@ from sqla_queue.db.expressions import one_of
 from sqla_queue.db.sessions import SessionFunction, connection_for
 from sqla_queue.errors import ArgumentError
 from sqla_queue.queries.records import JobRecord, record_of
-from sqla_queue.task import Enqueueable, handler_of, template_of
+from sqla_queue.task import Enqueueable
 
 _MOST_SHOWN = 10
 
@@ -24,9 +24,9 @@ def enqueued(
     if not isinstance(task, Enqueueable):
         raise ArgumentError(f"Expected a function decorated with @jobs.task, not {task!r:.80}")
     session.flush()
-    c = template_of(task).columns
-    wanted = handler_of(task).codec.as_decoded(
-        handler_of(task).bind(args, kwargs) if args or kwargs else {}
+    c = task._template.columns
+    wanted = task._handler.codec.as_decoded(
+        task._handler.bind(args, kwargs) if args or kwargs else {}
     )
     unstarted = select(c.table).where(c.task == task.name, one_of(c.status, ["pending", "waiting"]))
     rows = connection_for(session, c).execute(unstarted.order_by(c.id)).mappings()
@@ -42,7 +42,7 @@ def assert_enqueued(
     if found := enqueued(session, task, *args, **kwargs):
         return found[0]
     raise AssertionError(
-        f"No job of {task.name} is enqueued with {handler_of(task).bind(args, kwargs)}. "
+        f"No job of {task.name} is enqueued with {task._handler.bind(args, kwargs)}. "
         f"Its jobs: {_listed(enqueued(session, task))}"
     )
 
@@ -58,7 +58,7 @@ def assert_not_enqueued(
 
 
 def _has(task: Enqueueable[...], payload: object, wanted: Mapping[str, object]) -> bool:
-    arguments = handler_of(task).codec.decode(jsonb.encoder.encode(payload))
+    arguments = task._handler.codec.decode(jsonb.encoder.encode(payload))
     return all(name in arguments and arguments[name] == value for name, value in wanted.items())
 
 

@@ -38,7 +38,6 @@ from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.queries import records
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.schema.columns import JobColumns, columns_of
-from sqla_queue.worker.definition import definition_of
 
 _LEASE = 3600
 
@@ -86,7 +85,7 @@ class _Drain:
         self.columns = c = columns_of(queue.model)
         self.connection = connection_for(session, c)
         self._session = session
-        self._definition = definition_of(queue)
+        self._definition = queue._definition
         self._raise_errors = raise_errors
         self._errors: list[BaseException] = []
         names = list(self._definition.handlers)

@@ -11,20 +11,18 @@ from types import MappingProxyType
 from sqla_queue.db.plans import CLAIM_PLANS
 from sqla_queue.handling.batches import by_tenant
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.handling.runner import Runner
-from sqla_queue.jobs.retry import HANDED_BACK
-from sqla_queue.worker.committer import Committer
 from sqla_queue.worker.completer import Completer
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor, load_ahead
+from sqla_queue.worker.handlers import Handlers
 from sqla_queue.worker.isolation import Isolation, must_run_alone
-from sqla_queue.worker.service import Service, logger
+from sqla_queue.worker.service import Service, Siblings, logger
 from sqla_queue.worker.settings import WorkerSettings
 
 _LAST_WRITES = 3.0
 """Seconds past the grace period in which outcomes may still be written."""
-_ORPHAN_POLL = 0.1
+_BURST_POLL = 0.1
 _has_lapsed = attrgetter("has_lapsed")
 _task = attrgetter("task")
 _serving = attrgetter("serving")
@@ -38,18 +36,29 @@ class Claimer(Service):
     # A claim's rows come in the order of its picking only by way of a TID scan.
     connection_settings = MappingProxyType(CLAIM_PLANS.settings | {"enable_tidscan": "on"})
 
-    def __init__(self, definitions: Sequence[QueueDefinition], settings: WorkerSettings) -> None:
-        super().__init__([definition.binds.engine for definition in definitions])
+    def __init__(
+        self,
+        definitions: Sequence[QueueDefinition],
+        settings: WorkerSettings,
+        handlers: Handlers,
+        siblings: Siblings,
+    ) -> None:
+        engines = [definition.binds.engine for definition in definitions]
+        # Whatever broke the claimer's connection has most likely broken the handlers' too.
+        super().__init__(engines, siblings, on_reconnect=handlers.expire_pools)
         self._settings = settings
-        self.completer = Completer(self.databases, self._batch_written)
+        self.completer = Completer(engines, siblings, self._batch_written)
         self.consumers = [
             Consumer(each, settings, self.databases[each.binds.engine], self.completer)
             for each in definitions
         ]
-        self.runners: dict[Consumer, dict[str, Runner]] = {}
-        self.threads = ThreadExecutor(settings.concurrency, self.run_ended)
-        self.tasks: LoopExecutor | None = None
-        self.committers: list[Committer] = []
+        self._runners = {
+            consumer: handlers.runners(consumer.definition, on_enqueue=consumer.hint)
+            for consumer in self.consumers
+        }
+        self._committers = handlers.committers
+        self.threads = ThreadExecutor(settings.concurrency, handlers.variables, self._run_ended)
+        self.tasks = LoopExecutor(handlers.loop, self._run_ended) if handlers.loop else None
         self.jobs_ended = 0
         self._turn_order = deque(self.consumers)
         self._running: set[Run] = set()
@@ -70,7 +79,7 @@ class Claimer(Service):
     def finish(self) -> None:
         self.completer.stop()
 
-    def run_ended(self, run: Run) -> None:
+    def _run_ended(self, run: Run) -> None:
         self._ended.append(run)
         self.wake()
 
@@ -85,9 +94,9 @@ class Claimer(Service):
         if jobs and self.tasks:
             self.tasks.interrupt()
 
-    def wind_down(self, grace: float) -> None:
+    def wind_down(self, hand_back_at: float) -> None:
         """Claim no more, and hand back what still runs after `grace` seconds."""
-        self._hand_back_at = min(self._hand_back_at, time.monotonic() + grace)
+        self._hand_back_at = min(self._hand_back_at, hand_back_at)
         self.wake()
 
     @property
@@ -128,7 +137,7 @@ class Claimer(Service):
         Otherwise the few would keep a claim, a load and a commit of their own for ever.
         """
         is_worth_it = not self._has_waited and 0 < 2 * self._free_slots < sum(
-            map(_serving, self.committers)
+            map(_serving, self._committers)
         )
         self._has_waited = is_worth_it
         return is_worth_it
@@ -152,7 +161,7 @@ class Claimer(Service):
 
     def _dispatch(self, consumer: Consumer, jobs: list[ClaimedJob]) -> None:
         self._idle_since, self._has_just_dispatched = None, True
-        runners = self.runners[consumer]
+        runners = self._runners[consumer]
         size = runners[jobs[0].task].handler.batch_size
         if size:
             runner = runners[jobs[0].task]
@@ -164,13 +173,13 @@ class Claimer(Service):
         self._running.update(runs)
         if self._is_winding_down:
             for job in jobs:
-                job.requeue = HANDED_BACK
+                job.hand_back()
             self._ended += runs
             return
         if any(map(_has_lapsed, jobs)):
-            suspects = [run for run in runs if any(map(_has_lapsed, run.jobs))]
+            lapsed = [run for run in runs if any(map(_has_lapsed, run.jobs))]
             runs = [run for run in runs if not any(map(_has_lapsed, run.jobs))]
-            for run in suspects:
+            for run in lapsed:
                 self._isolation.add(run)
         if any(runners[task].loads_ahead for task in set(map(_task, jobs))):
             load_ahead(runs, self._start)
@@ -192,7 +201,7 @@ class Claimer(Service):
             logger.warning("Handing back %d jobs that are still running", self.running)
             for run in self._running:
                 self.cancel(run.jobs)
-                run.consumer.abandon(run.jobs)
+                run.consumer.held.hand_back_running(run.jobs)
             self._running.clear()
         return overdue > _LAST_WRITES or not any(consumer.held for consumer in self.consumers)
 
@@ -203,7 +212,7 @@ class Claimer(Service):
         self._idle_since = self._idle_since or now
         if not any(consumer.expects_more(now - self._idle_since) for consumer in self.consumers):
             self.ask_to_stop()
-        return min(_ORPHAN_POLL, *(consumer.pause(self._free_slots) for consumer in self.consumers))
+        return min(_BURST_POLL, *(consumer.pause(self._free_slots) for consumer in self.consumers))
 
 
 def _batches(jobs: list[ClaimedJob], size: int) -> list[list[ClaimedJob]]:

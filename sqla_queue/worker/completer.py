@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 from sqlalchemy import Engine
 
 from sqla_queue.connections.service_connection import ServiceConnection
-from sqla_queue.worker.service import Service
+from sqla_queue.worker.service import Service, Siblings
 
-Errand = Callable[[ServiceConnection], None]
+Write = Callable[[ServiceConnection], None]
 
 
 class Completer(Service):
@@ -16,23 +16,25 @@ class Completer(Service):
 
     name = "completer"
 
-    def __init__(self, engines: Collection[Engine], on_written: Callable[[], None]) -> None:
-        super().__init__(engines)
+    def __init__(
+        self, engines: Collection[Engine], siblings: Siblings, on_written: Callable[[], None]
+    ) -> None:
+        super().__init__(engines, siblings)
         self._on_written = on_written
-        self._errands: deque[tuple[Engine, Errand]] = deque()
+        self._writes: deque[tuple[Engine, Write]] = deque()
 
-    def offer(self, engine: Engine, errand: Errand) -> bool:
-        """Run `errand` in the background, unless another is under way. It must not raise."""
-        if self._errands:
+    def offer(self, engine: Engine, write: Write) -> bool:
+        """Run `write` in the background, unless another is under way. It must not raise."""
+        if self._writes:
             return False
-        self._errands.append((engine, errand))
+        self._writes.append((engine, write))
         self.wake()
         return True
 
     def step(self) -> float:
-        while self._errands:
-            engine, errand = self._errands[0]
-            errand(self.databases[engine])
-            self._errands.popleft()
+        while self._writes:
+            engine, write = self._writes[0]
+            write(self.databases[engine])
+            self._writes.popleft()
             self._on_written()
         return 1.0

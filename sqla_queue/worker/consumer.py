@@ -1,29 +1,25 @@
 """One queue as a worker sees it: what to claim next, what it holds, and what it has to write."""
 
 import time
-from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
-from msgspec.structs import replace
 from sqlalchemy import Connection
-from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.precompiled import Rows, fetch
-from sqla_queue.db.sqlstate import is_about_data, is_about_locks
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs import fencing, finish, leases, retry
 from sqla_queue.jobs.claim import new_token
 from sqla_queue.worker.completer import Completer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane
+from sqla_queue.worker.held_jobs import RETRY_LOCKED_AFTER, HeldJobs
 from sqla_queue.worker.limits import Limits
 from sqla_queue.worker.settings import WorkerSettings
 from sqla_queue.worker.statements import WorkStatements
 from sqla_queue.worker.surveyor import Surveyor, lane_parameters
-from sqla_queue.worker.writer import RETRY_LOCKED_AFTER, OutcomeWriter
 
 
 class Consumer:
@@ -38,18 +34,17 @@ class Consumer:
     ) -> None:
         self.definition = definition
         self.columns = c = definition.columns
-        self.held: set[ClaimedJob] = set()
-        """Every job from its claim until its outcome is written."""
+        self.held = HeldJobs(c, database, partial(completer.offer, definition.binds.engine))
         self._database = database
-        self._offer = partial(completer.offer, definition.binds.engine)
         self._settings = settings
         caps = {name: handler.max_attempts for name, handler in definition.handlers.items()}
         self._statements = WorkStatements(c, caps, settings.queues, definition.labelling)
         self._limits = Limits(c, self._statements)
         self._surveyor = Surveyor(definition, self._statements, self._limits, database)
-        self._writer = OutcomeWriter(c, database, self.held.difference_update)
         self._token_in_doubt: int | None = None
+        """The token of a claim that was sent, until its answer has come."""
         self._is_clear = False
+        """Whether `expects_more()` last found no job that a dead worker might still hold."""
         self.hint = self._surveyor.pacing.hint
 
     @property
@@ -63,43 +58,29 @@ class Consumer:
 
     def ended(self, jobs: list[ClaimedJob]) -> None:
         self._is_clear = False
-        self._writer.add(jobs)
+        self.held.ended(jobs)
         if self._limits.make_room(jobs) or self.is_idle:
             self.hint()
 
-    def abandon(self, jobs: Sequence[ClaimedJob]) -> None:
-        """Hand back jobs that still run. Copies are written, as their handlers may yet return."""
-        copies = [replace(job, requeue=retry.HANDED_BACK, is_stored=False) for job in jobs]
-        self.held.difference_update(jobs)
-        self.held.update(copies)
-        self._writer.add(copies)
-
     def turn(self, slots: int) -> list[ClaimedJob]:
         """Write the outcomes that wait, and claim for up to `slots` slots."""
-        surveyor, writer = self._surveyor, self._writer
-        self._hand_back_doubtful()
-        writer.write_requeues()
+        surveyor, held = self._surveyor, self.held
+        self._hand_back_claim_in_doubt()
+        held.write_requeues()
         if slots and time.monotonic() >= surveyor.due_at:
             if not surveyor.lanes:
-                writer.write_done()
+                held.write_done()
             surveyor.survey()
         if not (slots and surveyor.lanes):
-            writer.write_done()
+            held.write_done()
             return []
-        try:
-            return self._claim(*surveyor.lanes.plan(slots))
-        except DBAPIError as error:
-            if not (writer.done and (is_about_locks(error) or is_about_data(error))):
-                raise
-            self._token_in_doubt = None
-            writer.done_failed(error)
-            return []
+        return self._claim(*surveyor.lanes.plan(slots))
 
     def pause(self, slots: int) -> float:
         """The seconds until the next turn, unless a job ends or a hint comes first."""
         if slots and self._surveyor.lanes:
             return 0.0
-        longest = RETRY_LOCKED_AFTER if self._writer else 1.0
+        longest = RETRY_LOCKED_AFTER if self.held.has_unwritten else 1.0
         return min(longest, self._surveyor.due_at - time.monotonic()) if slots else longest
 
     def isolate(self, job: ClaimedJob) -> None:
@@ -111,36 +92,46 @@ class Consumer:
         """Will jobs come free, whose worker has given no sign of life for `since` seconds?"""
         with self._database.transaction() as connection:
             has_reclaimed = leases.reclaim(connection, self.columns)
-            has_orphans = connection.scalar(self._statements.orphans, {"silent_for": since})
+            may_lapse = connection.scalar(
+                self._statements.held_by_silent_worker, {"silent_for": since}
+            )
         # One more survey after the last look, as somebody else may have just reclaimed them.
-        was_clear, self._is_clear = self._is_clear, not (has_reclaimed or has_orphans)
+        was_clear, self._is_clear = self._is_clear, not (has_reclaimed or may_lapse)
         if has_reclaimed or (self._is_clear and not was_clear):
             self.hint()
         return not (was_clear and self._is_clear)
 
     def _claim(self, lanes: list[Lane], limit: int) -> list[ClaimedJob]:
         token = self._token_in_doubt = new_token()
+        claim = partial(self._execute, lanes, limit, token)
         if any(lane.handler.limit for lane in lanes):
-            self._writer.write_done()  # so that they no longer count as running
+            # Limits count the running jobs in the table, so finished jobs must leave it first.
+            self.held.write_done()
             with self._database.transaction() as connection:
                 self._limits.restrict(connection, lanes)
-                is_open = any(lane.take for lane in lanes)
-                rows = self._execute(connection, lanes, limit, token) if is_open else []
-                jobs, taken = self._read(rows, lanes, token)
+                has_room = any(lane.take for lane in lanes)
+                jobs, taken = self._read(claim(connection, []) if has_room else [], lanes, token)
                 self._limits.record(connection, lanes, taken)
-        else:
-            self._writer.delegate_done(self._offer)
-            with self._database.statement() as connection:
-                rows = self._execute(connection, lanes, limit, token)
-            self._writer.done_written()  # only now, as behind a pooler the block commits
+        elif (rows := self.held.write_done_with(claim)) is not None:
             jobs, taken = self._read(rows, lanes, token)
+        else:
+            # A completion failed, and the claim was rolled back with it.
+            self._token_in_doubt = None
+            return []
         self._token_in_doubt = None
-        self.held.update(jobs)
+        self.held.claimed(jobs)
         self._surveyor.claimed(lanes, taken, limit)
         return jobs
 
-    def _execute(self, connection: Connection, lanes: list[Lane], limit: int, token: int) -> Rows:
-        c, done = self.columns, self._writer.done
+    def _execute(
+        self,
+        lanes: list[Lane],
+        limit: int,
+        token: int,
+        connection: Connection,
+        done: list[ClaimedJob],
+    ) -> Rows:
+        c = self.columns
         parameters = lane_parameters(c, lanes) | {
             "claim_limit": limit,
             "new_token": token,
@@ -151,7 +142,7 @@ class Consumer:
             return fetch(connection, self._statements.claim, parameters)
         parameters |= finish.completion_parameters(c, done, [job.result for job in done])
         *rows, tally = fetch(connection, self._statements.complete_and_claim, parameters)
-        self._writer.report_lost(finish.count_lost(connection, c, done, tally[0]))
+        self.held.report_lost(finish.count_lost(connection, c, done, tally[0]))
         return rows
 
     def _read(
@@ -171,7 +162,7 @@ class Consumer:
             jobs += its_jobs
         return jobs, taken
 
-    def _hand_back_doubtful(self) -> None:
+    def _hand_back_claim_in_doubt(self) -> None:
         """A claim whose answer never came may have committed all the same."""
         if (token := self._token_in_doubt) is None:
             return

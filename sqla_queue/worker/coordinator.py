@@ -12,15 +12,15 @@ from sqla_queue.connections.stalls import StallWatch
 from sqla_queue.connections.tracking import application_name
 from sqla_queue.db import backends
 from sqla_queue.db.schema_check import verify_schema
-from sqla_queue.handling.environment import Activity
 from sqla_queue.handling.self_blocking import SelfBlockWatch
 from sqla_queue.jobs import limits, presence, progress
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.definition import PeriodicCall
+from sqla_queue.worker.handlers import Handlers
 from sqla_queue.worker.reclaimer import Reclaimer
-from sqla_queue.worker.service import Service, logger
+from sqla_queue.worker.service import Service, Siblings, logger
 from sqla_queue.worker.settings import WorkerSettings
 
 _LISTENERS = ("sqla_queue listener", "sqla_queue events")
@@ -43,15 +43,15 @@ class Coordinator(Service):
         self,
         claimer: Claimer,
         settings: WorkerSettings,
-        activity: Activity,
+        handlers: Handlers,
+        siblings: Siblings,
         problems: Callable[[], list[str]],
         on_unreachable: Callable[[], None],
     ) -> None:
-        super().__init__(claimer.databases)
+        super().__init__(claimer.databases, siblings)
         self._problems = problems
         self._warn_at = 0.0
         self._on_unreachable = on_unreachable
-        self.stall_watches = {engine: StallWatch() for engine in self.databases}
         self._claimer = claimer
         self._settings = settings
         self._periodic = [
@@ -59,9 +59,9 @@ class Coordinator(Service):
             for consumer in claimer.consumers
             for call in self._periodic_calls_of(consumer)
         ]
-        for engine, watch in self.stall_watches.items():
-            self._periodic.append(_Scheduled(watch, self.databases[engine]))
-            self._periodic.append(_Scheduled(SelfBlockWatch(activity), self.databases[engine]))
+        for engine, database in self.databases.items():
+            self._periodic.append(_Scheduled(StallWatch(handlers.dialects(engine)), database))
+            self._periodic.append(_Scheduled(SelfBlockWatch(handlers.activity), database))
 
     def prepare(self) -> None:
         """Wait for the server, unless it refuses the login or the schema is wrong."""
@@ -106,12 +106,12 @@ class Coordinator(Service):
 
     def _periodic_calls_of(self, consumer: Consumer) -> list[PeriodicCall]:
         return [
-            partial(self._show_presence, consumer),
+            partial(self._report_presence, consumer),
             Reclaimer(
                 consumer.columns, self._settings.lease, partial(self._claimer.hint, consumer)
             ),
-            partial(_end_abandoned_transactions, consumer.columns),
-            partial(_tidy, consumer.columns),
+            partial(_end_silent_workers_transactions, consumer.columns),
+            partial(_delete_leftovers, consumer.columns),
             *consumer.definition.periodic,
             *consumer.definition.crons.values(),
         ]
@@ -119,7 +119,7 @@ class Coordinator(Service):
     def _database(self, consumer: Consumer) -> ServiceConnection:
         return self.databases[consumer.definition.binds.engine]
 
-    def _show_presence(self, consumer: Consumer, database: ServiceConnection) -> float:
+    def _report_presence(self, consumer: Consumer, database: ServiceConnection) -> float:
         settings, claimer = self._settings, self._claimer
         report = presence.Report(
             queues=list(settings.queues),
@@ -141,14 +141,14 @@ class Coordinator(Service):
         return min(presence.REPORT_EVERY, settings.lease / 3)
 
 
-def _end_abandoned_transactions(c: QueueColumns, database: ServiceConnection) -> float:
+def _end_silent_workers_transactions(c: QueueColumns, database: ServiceConnection) -> float:
     with database.statement() as connection:
         if ended := presence.end_abandoned_transactions(connection, c):
             logger.warning("Ended transactions that a silent worker had left open: %d", ended)
     return 2.0
 
 
-def _tidy(c: QueueColumns, database: ServiceConnection) -> float:
+def _delete_leftovers(c: QueueColumns, database: ServiceConnection) -> float:
     with database.statement() as connection:
         presence.forget_dead(connection, c)
         progress.forget_finished(connection, c)

@@ -46,13 +46,3 @@ class QueueDefinition:
             trace_headers=self.trace_headers,
             has_hooks=bool(self.around),
         )
-
-
-class Workable:
-    """A queue, as the layers beneath it see it."""
-
-    _definition: QueueDefinition
-
-
-def definition_of(queue: Workable) -> QueueDefinition:
-    return queue._definition

@@ -39,10 +39,10 @@ _STARTS_PER_TURN = 100
 class ThreadExecutor:
     """Grows to keep one idle thread in hand, so that quick jobs share a few."""
 
-    def __init__(self, most_threads: int, on_end: OnEnd) -> None:
+    def __init__(self, most_threads: int, variables: Context, on_end: OnEnd) -> None:
         self._most_threads = most_threads
         self._on_end = on_end
-        self._variables = copy_context()
+        self._variables = variables
         self._runs: SimpleQueue[Run | None] = SimpleQueue()
         self._idle: deque[None] = deque()  # a counter that needs no lock
         self._threads = 0

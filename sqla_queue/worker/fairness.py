@@ -28,12 +28,18 @@ class Lane:
     """The value that the handler's limit is counted by."""
     rank: float = 0
     turn: int = 0
+    """When the lane last gave a job, as a count. Among lanes of equal rank, the lowest is next."""
     take: int = 0
+    """The most jobs that the next claim may take. `Lanes.plan()` sets it and `cap()` lowers it."""
     was_read: bool = False
 
     @property
     def batching(self) -> Handler | None:
         return self.handler if self.handler.batch_size else None
+
+    def cap(self, room: int) -> None:
+        """Have the planned claim take no more jobs than the task's limit has room for."""
+        self.take = min(self.take, max(0, room))
 
 
 class Lanes:

@@ -29,10 +29,11 @@ class Health:
 class Vitals:
     """Does no I/O, so any thread may ask at any time."""
 
-    def __init__(self, concurrency: int, activity: Activity) -> None:
+    def __init__(
+        self, concurrency: int, activity: Activity, loop: asyncio.AbstractEventLoop | None
+    ) -> None:
         self._activity = activity
-        self.services: Sequence[Service] = ()
-        self.loop: asyncio.AbstractEventLoop | None = None
+        self._loop = loop
         self._concurrency = concurrency
         self._timed: set[JobContext[Any]] = set()
         self._loop_asked_at: float | None = None
@@ -46,9 +47,9 @@ class Vitals:
         finally:
             self._timed.discard(context)
 
-    def problems(self) -> list[str]:
+    def problems(self, services: Sequence[Service]) -> list[str]:
         now, problems = time.monotonic(), []
-        for service in self.services:
+        for service in services:
             if (stalled := now - service.stepped_at) > STALLED_AFTER:
                 reason = f": {service.trouble}" if service.trouble else ""
                 problems.append(f"its {service.name} has been stuck for {stalled:.0f} s{reason}")
@@ -66,7 +67,7 @@ class Vitals:
 
     def _loop_blocked_for(self, now: float) -> float:
         asked_at = self._loop_asked_at
-        if asked_at is None and self.loop and not self.loop.is_closed():
+        if asked_at is None and self._loop and not self._loop.is_closed():
             self._loop_asked_at = now
-            self.loop.call_soon_threadsafe(setattr, self, "_loop_asked_at", None)
+            self._loop.call_soon_threadsafe(setattr, self, "_loop_asked_at", None)
         return 0.0 if asked_at is None else now - asked_at

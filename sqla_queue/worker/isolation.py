@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.jobs.retry import Requeue
 from sqla_queue.worker.executors import Run
 
 _LONGEST_WAIT = 2.0
@@ -46,7 +45,10 @@ class Isolation:
         while self._waiting and (on_all or self._waiting[0][1] < time.monotonic()):
             given_up.append(run := self._waiting.popleft()[0])
             for job in run.jobs:
-                job.requeue = Requeue(None if on_all else _LONGEST_WAIT, free=True)
+                if on_all:
+                    job.hand_back()
+                else:
+                    job.postpone(_LONGEST_WAIT)
         return given_up
 
 

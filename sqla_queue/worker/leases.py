@@ -6,7 +6,7 @@ from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs import leases, progress
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
-from sqla_queue.worker.service import Service
+from sqla_queue.worker.service import Service, Siblings
 
 _PROGRESS_EVERY = 0.25
 LOCKED_ROWS_EVERY = 0.1
@@ -16,8 +16,8 @@ LOCKED_ROWS_EVERY = 0.1
 class Leases(Service):
     name = "leases"
 
-    def __init__(self, claimer: Claimer, lease: float) -> None:
-        super().__init__(claimer.databases)
+    def __init__(self, claimer: Claimer, lease: float, siblings: Siblings) -> None:
+        super().__init__(claimer.databases, siblings)
         self._claimer = claimer
         self._lease = lease
         self._renew_at = 0.0
@@ -43,7 +43,8 @@ class Leases(Service):
 
     def _renew(self, consumer: Consumer, *, everything: bool) -> None:
         locked = self._locked.pop(consumer, ())
-        jobs = [job for job in list(consumer.held) if everything or job.progress or job in locked]
+        held = consumer.held.snapshot()
+        jobs = [job for job in held if everything or job.progress or job in locked]
         by_snapshot: dict[bool, list[ClaimedJob]] = {}
         for job in jobs:
             by_snapshot.setdefault(job.has_snapshot, []).append(job)

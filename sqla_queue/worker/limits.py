@@ -56,7 +56,8 @@ class Limits:
         limited = [lane for lane in lanes if lane.handler.limit]
         if not try_lock(connection, self._columns, "limits"):
             for lane in limited:
-                lane.take, self._resting[_bucket(lane)] = 0, now + _REST_WHEN_LOCKED
+                lane.cap(0)
+                self._resting[_bucket(lane)] = now + _REST_WHEN_LOCKED
             return
         running = self._count_running(connection, limited)
         self._read_windows(connection, limited)
@@ -66,11 +67,9 @@ class Limits:
             assert limit
             window = self._windows.get(bucket)
             if limit.running is not None:
-                lane.take = min(
-                    lane.take, max(0, limit.running - running[bucket] - granted[bucket])
-                )
+                lane.cap(limit.running - running[bucket] - granted[bucket])
             if window is not None:
-                lane.take = min(lane.take, window.room - granted[bucket])
+                lane.cap(window.room - granted[bucket])
             if window is not None and not window.room:
                 self._resting[bucket] = now + window.reopens_in
             elif not lane.take:

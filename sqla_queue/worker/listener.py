@@ -13,7 +13,7 @@ from sqla_queue.jobs.notify import CANCELLED, channel
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.leases import Leases
-from sqla_queue.worker.service import Service, logger
+from sqla_queue.worker.service import Service, Siblings, logger
 
 _STOP_CHECK = 0.1
 _PING_EVERY = 1.0
@@ -25,9 +25,14 @@ class Listener(Service):
     connection_settings = LISTENING_SETTINGS
 
     def __init__(
-        self, engine: Engine, consumers: Sequence[Consumer], claimer: Claimer, leases: Leases
+        self,
+        engine: Engine,
+        consumers: Sequence[Consumer],
+        claimer: Claimer,
+        leases: Leases,
+        siblings: Siblings,
     ) -> None:
-        super().__init__([engine])
+        super().__init__([engine], siblings)
         self._connection = ListeningConnection(self.databases[engine], ping_every=_PING_EVERY)
         self._consumers = consumers
         self._claimer = claimer

@@ -24,7 +24,7 @@ def maintain(maintainer: Maintainer) -> Report:
     history.keep_partitions(maintainer)
     while history.delete_expired_rows(maintainer):
         pass
-    while live_table.free_stranded(maintainer):
+    while live_table.send_missed_signals(maintainer):
         pass
     live_table.analyze(maintainer)
     live_table.shrink(maintainer)
@@ -84,7 +84,7 @@ class Maintenance(Service):
             if history.delete_expired_rows(maintainer):
                 self._deleting.add(maintainer)
         if not self._is_stopping:
-            live_table.free_stranded(maintainer)
+            live_table.send_missed_signals(maintainer)
             live_table.analyze(maintainer)
         if is_due and not self._is_stopping:
             live_table.shrink(maintainer)

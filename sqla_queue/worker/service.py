@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from types import MappingProxyType
 
@@ -21,6 +22,9 @@ from sqla_queue.errors import QueueError
 
 logger = logging.getLogger("sqla_queue.worker")
 
+Siblings = dict[Engine, list[ServiceConnection]]
+"""The connections that a worker's services have to each engine. Each adds itself when made."""
+
 
 class Service:
     """A thread that calls `step()` until it is stopped, and tries again after errors.
@@ -33,10 +37,20 @@ class Service:
     """Seconds that each of its statements gets."""
     connection_settings: Mapping[str, str] = MappingProxyType({})
 
-    def __init__(self, engines: Collection[Engine]) -> None:
+    def __init__(
+        self,
+        engines: Collection[Engine],
+        siblings: Siblings | None = None,
+        on_reconnect: Callable[[Engine], None] | None = None,
+    ) -> None:
         self.databases = {
             engine: ServiceConnection(
-                engine, self.name, timeout=self.timeout, settings=self.connection_settings
+                engine,
+                self.name,
+                timeout=self.timeout,
+                settings=self.connection_settings,
+                siblings=None if siblings is None else siblings.setdefault(engine, []),
+                on_reconnect=partial(on_reconnect, engine) if on_reconnect else None,
             )
             for engine in set(engines)
         }

@@ -56,7 +56,7 @@ class Surveyed(NamedTuple):
     due: float
     task: str
     limit_key: str | None
-    is_stray: bool
+    is_mislabelled: bool
     lane_id: int
     queue: str
     priority: int
@@ -95,14 +95,16 @@ class WorkStatements:
         ours = select(heads).where(heads.c.may_be_ours, *self._in_our_queues(heads))
         ours = ours.where(is_open(c, heads))
         lanes = ours.subquery("_lanes")
-        is_stray = labelling.expression() != labelling.columns.lane_label if labelling else false()
+        is_mislabelled = (
+            labelling.expression() != labelling.columns.lane_label if labelling else false()
+        )
         first = (
             in_lane(c, lanes, self._ours)
             .add_columns(
                 epoch(c.run_at).label("due"),
                 self._task().label("task"),
                 (labelling.limit_key() if labelling else null()).label("limit_key"),
-                is_stray.label("is_stray"),
+                is_mislabelled.label("is_stray"),
             )
             .limit(constant(1))
             .lateral("_first_ours")
@@ -149,14 +151,14 @@ class WorkStatements:
         """Move the first due jobs of the given lanes to the lanes that they belong in."""
         assert self._labelling
         c, label = self._labelling.columns, self._labelling.expression()
-        strays = claim.pick(
+        mislabelled = claim.pick(
             c,
             self._lanes,
             [*self._ours, label != c.lane_label],
             constant(RELABEL_BATCH),
             despite_duplicates=True,
         )
-        return update_queue(c, {c.lane_label: label}).where(claim.is_picked(c, strays))
+        return update_queue(c, {c.lane_label: label}).where(claim.is_picked(c, mislabelled))
 
     @cached_property
     def free_unique_keys(self) -> Update:
@@ -180,7 +182,7 @@ class WorkStatements:
         return select(limited, func.count()).group_by(*limited.c)
 
     @cached_property
-    def orphans(self) -> AnySelect:
+    def held_by_silent_worker(self) -> AnySelect:
         """Whether jobs of ours are held by a worker that has been `silent_for` seconds."""
         c, entry = self._c, self._c.registry.c
         silent = select(entry.name).where(

@@ -19,7 +19,7 @@ from sqla_queue.worker.limits import Limits
 from sqla_queue.worker.pacing import FIRST_POLL, Pacing
 from sqla_queue.worker.statements import RELABEL_BATCH, Surveyed, WorkStatements
 
-_LOCKED_ADMISSION_PAUSE = 1.0
+_LOCKED_RELEASE_PAUSE = 1.0
 _LONGEST_PASSED_OVER = 2.0
 
 
@@ -32,6 +32,9 @@ class Surveyor:
         database: ServiceConnection,
     ) -> None:
         self._definition = definition
+        c = definition.columns
+        # Only job tables have signals and unique keys.
+        self._job_columns = c if isinstance(c, JobColumns) else None
         self._statements = statements
         self._limits = limits
         self._database = database
@@ -40,7 +43,7 @@ class Surveyor:
         self.has_waiting_lanes = False
         """Whether due jobs are held back by a limit, or have yet to be sorted or released."""
         self._is_fruitless = False
-        self._admit_at = 0.0
+        self._release_at = 0.0
         self._passed_over: dict[tuple[int, Key], float] = {}
         self._surveyed: dict[Lane, Key] = {}
 
@@ -58,12 +61,12 @@ class Surveyor:
         self.pacing.starting()
         self._is_fruitless = self.has_waiting_lanes = False
         try:
-            rows = self._look()
-            if has_admitted := rows[0].has_signals and self._admit():
-                rows = self._look()
+            rows = self._fetch()
+            if has_released := rows[0].has_signals and self._release_waiting():
+                rows = self._fetch()
             if rows[0].has_signals:  # more than one batch, or another worker is at them
-                self._wait_for(time.monotonic() + (0 if has_admitted else FIRST_POLL / 5))
-            self._sort(rows)
+                self._wait_for(time.monotonic() + (0 if has_released else FIRST_POLL / 5))
+            self._take_in(rows)
         except BaseException:
             self.pacing.hint()
             raise
@@ -80,71 +83,70 @@ class Surveyor:
         if has_run_dry and self.lanes:  # lest lower lanes run ahead of its next jobs
             self.pacing.expect(time.monotonic())
 
-    def _look(self) -> list[Surveyed]:
+    def _fetch(self) -> list[Surveyed]:
         with self._database.statement() as connection:
             started = time.monotonic()
             rows = fetch(connection, self._statements.survey, {})
         self.pacing.surveyed(started, time.monotonic())
         return list(map(Surveyed.from_row, rows))
 
-    def _admit(self) -> bool:
-        c = self._definition.columns
-        assert isinstance(c, JobColumns)
-        if time.monotonic() < self._admit_at:
+    def _release_waiting(self) -> bool:
+        c = self._job_columns
+        if c is None or time.monotonic() < self._release_at:
             return False
         try:
             with self._database.transaction() as connection:
-                if has_admitted := release_waiting(connection, c):
+                if has_released := release_waiting(connection, c):
                     announce_on(connection, c)
         except DBAPIError as error:
             if not is_about_locks(error):
                 raise
             # Somebody has a waiting job locked. That is no reason to stop claiming the others.
-            self._admit_at = time.monotonic() + _LOCKED_ADMISSION_PAUSE
+            self._release_at = time.monotonic() + _LOCKED_RELEASE_PAUSE
             return False
-        return has_admitted
+        return has_released
 
-    def _sort(self, rows: list[Surveyed]) -> None:
+    def _take_in(self, rows: list[Surveyed]) -> None:
         now, clock = rows[0].now, time.monotonic()
-        ready, strays = [], []
+        ready, mislabelled = [], []
         for row in rows:
             if row.due is None:
                 continue
             if row.due > now:
                 self.pacing.expect(clock + row.due - now)
-            elif row.is_stray:
-                strays.append(self._lane(row))
+            elif row.is_mislabelled:
+                mislabelled.append(self._lane(row))
             elif (until := self._limits.rests_until(lane := self._lane(row))) > clock:
                 self._wait_for(until)
             else:
                 ready.append(lane)
         self.lanes.replace(ready, now)
-        if jammed := self._jammed(ready, clock):
-            self._update(self._statements.free_unique_keys, jammed)
-        if strays:
-            has_moved = self._update(self._statements.relabel, strays)
+        if locked := self._with_locked_head(ready, clock):
+            self._update(self._statements.free_unique_keys, locked)
+        if mislabelled:
+            has_moved = self._update(self._statements.relabel, mislabelled)
             self._wait_for(clock + (0 if has_moved else FIRST_POLL))
 
-    def _jammed(self, lanes: list[Lane], clock: float) -> list[Lane]:
+    def _with_locked_head(self, lanes: list[Lane], clock: float) -> list[Lane]:
         """The lanes whose first job claims have been passing over, as somebody has it locked."""
-        if not isinstance(self._definition.columns, JobColumns):
+        if self._job_columns is None:
             return []
         read = [(lane.id, head) for lane, head in self._surveyed.items() if lane.was_read]
         since = dict.fromkeys(read, clock) | self._passed_over
         self._surveyed = {lane: lane.key for lane in lanes}
-        self._passed_over, jammed = {}, []
+        self._passed_over, locked = {}, []
         for lane in lanes:
             if (head := (lane.id, lane.key)) not in since:
                 continue
             if clock - since[head] > _LONGEST_PASSED_OVER:
-                jammed.append(lane)
+                locked.append(lane)
             else:
                 self._passed_over[head] = since[head]
                 self.pacing.expect(since[head] + _LONGEST_PASSED_OVER)
-        return jammed
+        return locked
 
     def _update(self, statement: Update, lanes: list[Lane]) -> bool:
-        parameters = lane_parameters(self._definition.columns, lanes)
+        parameters = lane_parameters(self._definition.columns, lanes, take=RELABEL_BATCH)
         with self._database.statement() as connection:
             return bool(connection.execute(statement, parameters).rowcount)
 
@@ -154,13 +156,15 @@ class Surveyor:
 
     def _lane(self, row: Surveyed) -> Lane:
         place = (row.lane_id, row.queue, row.priority, row.due, row.key)
-        return Lane(*place, self._definition.handlers[row.task], row.limit_key, take=RELABEL_BATCH)
+        return Lane(*place, self._definition.handlers[row.task], row.limit_key)
 
 
-def lane_parameters(c: QueueColumns, lanes: list[Lane]) -> dict[str, Any]:
+def lane_parameters(
+    c: QueueColumns, lanes: list[Lane], *, take: int | None = None
+) -> dict[str, Any]:
     parameters = key_parameters("lanes", c, [lane.key for lane in lanes])
     parameters["lanes_lane_id"] = [lane.id for lane in lanes]
     parameters["lanes_queue"] = [lane.queue for lane in lanes]
     parameters["lanes_due"] = [lane.due for lane in lanes]
-    parameters["lanes_take"] = [lane.take for lane in lanes]
+    parameters["lanes_take"] = [take or lane.take for lane in lanes]
     return parameters

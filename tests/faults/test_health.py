@@ -7,7 +7,6 @@ from click.testing import CliRunner
 from sqla_queue import SchemaError
 from sqla_queue.cli import main
 from sqla_queue.worker import health
-from sqla_queue.worker.definition import definition_of
 from tests.faults import workload
 from tests.faults.processes import APP
 from tests.support.waiting import wait_until
@@ -79,7 +78,7 @@ def test_background_loop_survives_an_unexpected_error(app, make_queue, caplog):
         calls.append(database)
         return 0.01 / (len(calls) != 2)
 
-    definition_of(jobs).periodic.append(call)
+    jobs._definition.periodic.append(call)
     with jobs.worker() as worker:
         wait_until(lambda: len(calls) > 3)
         assert worker.health()

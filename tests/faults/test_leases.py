@@ -42,7 +42,10 @@ def test_run_that_lost_its_claim_cannot_finish_even_if_its_worker_reclaimed_the_
         assert app.get(job).attempts == 1
         leave[0].set()
         wait_until(
-            lambda: worker._claimer.jobs_ended and len(worker._claimer.consumers[0].held) == 1
+            lambda: (
+                worker._services.claimer.jobs_ended
+                and len(worker._services.claimer.consumers[0].held) == 1
+            )
         )
         assert app.get(job).status == "processing"
         leave[1].set()

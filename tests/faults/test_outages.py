@@ -12,7 +12,6 @@ from sqla_queue.db import backends
 from sqla_queue.handling.failures import MOST_FREE_RETRIES
 from sqla_queue.testing.postgres import PostgresServer
 from sqla_queue.worker import coordinator, pacing
-from sqla_queue.worker.definition import definition_of
 from tests.chaos.proxy import CLAIM, COMMIT, Proxy
 from tests.faults.workload import LISTENERS
 from tests.support.app import App, Base, Effect
@@ -74,7 +73,7 @@ def test_handler_on_a_half_open_connection_is_not_stuck(app, make_queue, proxy, 
     async def awaited(ctx: AsyncContext):
         await ctx.session.run_sync(write)
 
-    job = app.enqueue(awaited if definition_of(jobs).binds.engine.dialect.is_async else sync)
+    job = app.enqueue(awaited if jobs._definition.binds.engine.dialect.is_async else sync)
     with jobs.worker():
         assert finish(app, job) == ("done", 1)
 
@@ -96,7 +95,7 @@ def test_handlers_long_query_is_left_alone(app):
 
 def test_lost_reply_to_commit_has_no_second_effect(app, tasks, make_queue, proxy, driver):
     jobs = make_queue(proxy.url, driver)
-    is_async = definition_of(jobs).binds.engine.dialect.is_async
+    is_async = jobs._definition.binds.engine.dialect.is_async
     job = app.enqueue(tasks.write_async if is_async else tasks.write, 1)
     lost = proxy.lose_reply(COMMIT, after="(?s)DELETE FROM jobs.*jobs_history")
     jobs.worker(burst=True).run()

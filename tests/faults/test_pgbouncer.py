@@ -12,7 +12,6 @@ from sqla_queue.connections import tracking
 from sqla_queue.db import precompiled, transactions
 from sqla_queue.testing.postgres import scratch_database
 from sqla_queue.worker import listener, pacing
-from sqla_queue.worker.definition import definition_of
 from tests.faults import workload
 from tests.faults.workload import LISTENERS
 from tests.support.app import Effect, Job
@@ -67,7 +66,7 @@ def session_state(url):
 
 def produce(jobs, count):
     """Often enough, on one connection, for any driver to start preparing its statements."""
-    engine = definition_of(jobs).binds.engine
+    engine = jobs._definition.binds.engine
 
     def place(session, number):
         session.enqueue(jobs.tasks["write_async" if number % 2 else "write"], number)

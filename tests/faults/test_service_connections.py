@@ -13,13 +13,12 @@ from sqla_queue.connections.service_connection import ServiceConnection, run_blo
 from sqla_queue.db.expressions import constant
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.db.sqlstate import is_about_data
-from sqla_queue.worker.definition import definition_of
 
 
 @pytest.fixture
 def with_database(make_queue, proxy, driver):
     def with_database(use, **options):
-        engine = definition_of(make_queue(proxy.url, driver)).binds.engine
+        engine = make_queue(proxy.url, driver)._definition.binds.engine
 
         def main():
             with closing(ServiceConnection(engine, "test", **options)) as database:

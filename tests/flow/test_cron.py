@@ -6,7 +6,6 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from sqla_queue import Context, DefinitionError, JobQueue
-from sqla_queue.worker.definition import definition_of
 from tests.support.app import Job
 from tests.support.waiting import wait_until
 
@@ -21,7 +20,7 @@ def ticks_after_visits(app, visits, **schedule):
     """Let a fresh worker's chore look at each of these times."""
     jobs = JobQueue(Job, app.engine)
     jobs.task(name="tick", **schedule)(lambda: None)
-    (cron,) = definition_of(jobs).crons.values()
+    (cron,) = jobs._definition.crons.values()
     with app.engine.begin() as connection:
         for now in visits:
             cron.advance_to(connection, now)

@@ -8,7 +8,6 @@ import pytest
 from sqlalchemy import select
 
 from sqla_queue import JobQueue, Limit
-from sqla_queue.worker.definition import definition_of
 from tests.support.app import Job
 from tests.support.waiting import wait_until
 
@@ -71,7 +70,7 @@ def test_more_tenants_than_slots_take_turns(app):
 def test_python_and_sql_agree_on_lanes(app):
     jobs = JobQueue(Job, app.engine, fair_by=Job.claimed_by)
     limited, _ = noting(jobs, limit=Limit(running=1, by=Job.tenant_id))
-    labelling = definition_of(jobs).labelling
+    labelling = jobs._definition.labelling
     for text, number in [("ü \\ 'x'", -7), (str(uuid4()), None), (None, 0)]:
         app.sql(
             "INSERT INTO jobs (task, claimed_by, tenant_id) VALUES ('note', :a, :b), ('x', :a, :b)",

@@ -17,7 +17,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sqla_queue import ArgumentError, AsyncContext, Context, DefinitionError, JobQueue
-from sqla_queue.worker.definition import definition_of
 from tests.support.app import Job, Order
 
 
@@ -335,7 +334,7 @@ def test_annotations_may_be_strings(app):
 
     with pytest.raises(DefinitionError, match="'value' with a type that cannot be found"):
         app.enqueue(broken, 1)
-    del definition_of(app.jobs).handlers["broken"]
+    del app.jobs._definition.handlers["broken"]
     with app.Session.begin() as session:
         session.add(order := Order())
         handle = session.enqueue(deferred, order, Point(2, NOW))

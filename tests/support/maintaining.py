@@ -9,7 +9,6 @@ from sqla_queue.maintenance.maintainer import Maintainer
 from sqla_queue.monitoring.doctor import Thresholds, diagnose
 from sqla_queue.schema import columns_of
 from sqla_queue.worker import maintenance
-from sqla_queue.worker.definition import definition_of
 from tests.support.waiting import wait_until
 
 INVALID_INDEXES = "SELECT indexrelid::regclass::text FROM pg_index WHERE NOT indisvalid"
@@ -17,7 +16,7 @@ INVALID_INDEXES = "SELECT indexrelid::regclass::text FROM pg_index WHERE NOT ind
 
 @contextmanager
 def a_maintainer(queue, **options):
-    engine = definition_of(queue).binds.engine
+    engine = queue._definition.binds.engine
     with closing(ServiceConnection(engine, "test", timeout=60)) as database:
         yield Maintainer(
             engine,

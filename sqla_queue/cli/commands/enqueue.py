@@ -27,7 +27,7 @@ from sqla_queue.queries.parsing import key_from_text, value_from_text
 from sqla_queue.queue import JobQueue
 from sqla_queue.schema import columns_of
 from sqla_queue.session import enqueue
-from sqla_queue.task import Task, handler_of
+from sqla_queue.task import Task
 
 
 def _moment(typed: str) -> datetime:
@@ -133,7 +133,7 @@ def _arguments_for(
     session: Session, task: Task[..., ..., Any], payload: str | bytes, typed: Mapping[str, str]
 ) -> dict[str, Any]:
     """`payload` is a JSON object, and `typed` has further arguments as bare text."""
-    codec = handler_of(task).codec
+    codec = task._handler.codec
     try:
         arguments = json.loads(payload)
     except ValueError as error:

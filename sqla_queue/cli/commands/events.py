@@ -16,7 +16,6 @@ from sqla_queue.monitoring.formatting import counted, format_count, format_durat
 from sqla_queue.monitoring.sessions import open_session
 from sqla_queue.monitoring.states import NO_WORKER_YET
 from sqla_queue.queue import JobQueue
-from sqla_queue.worker.definition import definition_of
 
 
 @click.command("listen")
@@ -37,7 +36,7 @@ def listen_command(
     queues, channels = split_off_queues(words)
     if not channels:
         raise click.UsageError("Name a channel, as in: sqla-queue listen shop:jobs orders")
-    engine, *others = {definition_of(queue).binds.engine for queue in queues}
+    engine, *others = {queue._definition.binds.engine for queue in queues}
     if any(other.url != engine.url for other in others):
         raise click.UsageError(
             "The application has several databases: name one's queue, as in module:attribute"

@@ -17,7 +17,6 @@ from sqla_queue.jobs import presence
 from sqla_queue.jobs.presence import WorkerRecord
 from sqla_queue.monitoring.formatting import counted
 from sqla_queue.schema import columns_of
-from sqla_queue.worker.definition import definition_of
 
 
 @click.command("health")
@@ -55,7 +54,7 @@ def health_command(
 
 def _workers(queue: BaseQueue) -> list[WorkerRecord]:
     """A probe must not hang, so this reads on a connection where every wait has a deadline."""
-    engine, found = definition_of(queue).binds.engine, []
+    engine, found = queue._definition.binds.engine, []
 
     def read() -> None:
         with (

@@ -12,7 +12,6 @@ from sqla_queue.jobs import presence
 from sqla_queue.maintenance import samples, server_stats
 from sqla_queue.monitoring.doctor.results import Diagnosis, Finding, Reading, Severity
 from sqla_queue.schema import columns_of
-from sqla_queue.worker.definition import definition_of
 
 TREND_WINDOW = 300
 
@@ -34,7 +33,7 @@ class Thresholds:
 class Examination:
     def __init__(self, connection: Connection, queue: BaseQueue, thresholds: Thresholds) -> None:
         self.connection = connection
-        self.definition = definition_of(queue)
+        self.definition = queue._definition
         self.columns = columns_of(queue.model)
         self.thresholds = thresholds
         self.diagnosis = Diagnosis(queue.table.fullname)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sqla_queue.maintenance import stranded
+from sqla_queue.maintenance import missed_signals
 from sqla_queue.schema import columns_of
 from tests.support.app import Job
 from tests.support.maintaining import maintain
@@ -32,7 +32,7 @@ def test_worker_frees_the_next_in_line_and_tells_the_children(app, quick):
 
 
 def test_search_goes_on_past_its_first_batch(app, quick, monkeypatch):
-    monkeypatch.setattr(stranded, "BATCH", 2)
+    monkeypatch.setattr(missed_signals, "BATCH", 2)
     monkeypatch.setattr(columns_of(Job), "statements", {})
     delete_heads_of_lines(app, quick, "abcde")
     maintain(app.jobs)
@@ -60,7 +60,7 @@ def test_job_that_was_given_its_serial_key_directly_frees_the_next(app, quick):
 
 
 def test_search_starts_over_although_new_keys_keep_coming(app, quick):
-    sweep = stranded.Sweep(columns_of(Job))
+    sweep = missed_signals.Sweep(columns_of(Job))
     app.enqueue(quick.using(serial="x", delay=3600))
     with app.engine.begin() as connection:
         sweep.step(connection)

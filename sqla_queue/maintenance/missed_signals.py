@@ -13,7 +13,7 @@ BATCH = 5_000
 """The index entries that one step reads for serial keys, and again for parents."""
 
 _Search = Callable[[JobColumns, bool], AnySelect]
-"""Rows of a serial key or a parent, whether it is stranded, and the entries read for it."""
+"""Rows of a serial key or a parent, whether it is missed, and the entries read for it."""
 
 
 class Sweep:
@@ -25,25 +25,25 @@ class Sweep:
         """Where each search of this round goes on, if it has not reached its end."""
 
     def step(self, connection: Connection) -> bool:
-        """Signal what looks stranded. One too many is harmless. Is the round not over yet?"""
+        """Signal what looks missed. One too many is harmless. Is the round not over yet?"""
         c = self._columns
-        positions = self._positions or dict.fromkeys((_lines, _parents))
-        stranded: dict[_Search, list[object]] = {_lines: [], _parents: []}
+        positions = self._positions or dict.fromkeys((_serial_keys, _parents))
+        missed: dict[_Search, list[object]] = {_serial_keys: [], _parents: []}
         going_on = {}
         for search, after in positions.items():
             rows = connection.execute(search(c, after is None), {"after": after}).all()
-            stranded[search] = [name for name, is_stranded, _ in rows if is_stranded]
+            missed[search] = [name for name, is_missed, _ in rows if is_missed]
             if sum(entries for _, _, entries in rows) == BATCH:
                 going_on[search] = rows[-1][0]
-        if any(stranded.values()):
-            signals = {"signals_key": stranded[_lines], "signals_id": stranded[_parents]}
+        if any(missed.values()):
+            signals = {"signals_key": missed[_serial_keys], "signals_id": missed[_parents]}
             connection.execute(insert_signals(c), signals)
         self._positions = going_on
         return bool(going_on)
 
 
 @per_model
-def _lines(c: JobColumns, from_start: bool) -> AnySelect:
+def _serial_keys(c: JobColumns, from_start: bool) -> AnySelect:
     """The next serial keys, and whether no job of each is active."""
     is_next = c.serial_key.is_not(None) if from_start else c.serial_key > bindparam("after")
     entries = (
