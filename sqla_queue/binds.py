@@ -58,7 +58,9 @@ class Binds:
             ) from error
 
     def maker(self, *, is_async: bool) -> Maker:
-        """The application's sessionmaker of that kind if it gave one, or else its other."""
+        """Return the application's sync or async sessionmaker, or the other kind if it gave only
+        that.
+        """
         alike = (each for each in self._makers if isinstance(each, async_sessionmaker) == is_async)
         return next(alike, self._makers[0])
 
@@ -81,7 +83,7 @@ def _maker(bind: Bind) -> Maker:
         return sessionmaker(bind, class_=QueueSession)
     if isinstance(bind, AsyncEngine):
         return async_sessionmaker(bind, class_=AsyncQueueSession)
-    # Not its repr, which for a URL in a string would show the password.
+    # The message names only the type, because a URL given as a string would show its password.
     raise DefinitionError(
         "A queue needs an Engine, an AsyncEngine or a sessionmaker, "
         f"not {type(bind).__name__}. For a URL, call create_engine() first"

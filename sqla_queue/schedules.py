@@ -57,7 +57,7 @@ class Schedule:
         return next(tick for tick in self._ticks(moment) if tick > moment)
 
     def owed(self, since: datetime, now: datetime) -> list[datetime]:
-        """The ticks to run now, given that all up to `since` are dealt with."""
+        """Return the ticks to enqueue now, given that all up to `since` have been dealt with."""
         start = max(since, now - CATCH_UP)
         recent = [tick for tick in takewhile(now.__ge__, self._ticks(start)) if tick > start]
         if recent or self.next_after(since) > now:
@@ -65,7 +65,8 @@ class Schedule:
         return [next(tick for tick in self._ticks(now, reverse=True) if tick <= now)]
 
     def _ticks(self, moment: datetime, *, reverse: bool = False) -> Iterator[datetime]:
-        # Times in one zone compare by the wall clock, so they leave here in UTC.
+        # Python compares times in one zone by the wall clock, which is wrong when clocks go back.
+        # So ticks are returned in UTC.
         local = CronSim(self.expression, moment.astimezone(self.zone), reverse=reverse)
         return (tick.astimezone(UTC) for tick in local)
 
@@ -92,7 +93,7 @@ class ScheduleRecord:
     cron: str
     timezone: str
     last_tick: datetime | None
-    """By the calendar, whether or not a worker was there to enqueue it."""
+    """The last time that the schedule came due, whether or not a worker enqueued that tick."""
     next_tick: datetime
     checked_at: datetime | None
     """When a worker last looked. `None` if none ever has."""
@@ -101,7 +102,7 @@ class ScheduleRecord:
 
 
 class Cron:
-    """The chore of one cron task."""
+    """The periodic call that enqueues the ticks of one cron task."""
 
     def __init__(self, c: JobColumns, task: Enqueueable[[]], schedule: Schedule) -> None:
         self._columns = c
@@ -125,10 +126,11 @@ class Cron:
         since = datetime.fromisoformat(known.data["checked_at"]) if known else now
         ticks = schedule.owed(since, now)
         if known and any(known.data[name] != value for name, value in described.items()):
-            ticks = [tick for tick in ticks if tick > now - CATCH_UP]  # it never missed older ones
+            # The schedule has changed, so its older ticks were never due and were not missed.
+            ticks = [tick for tick in ticks if tick > now - CATCH_UP]
         for tick in ticks:
             insert_job(connection, self.task.using(run_at=tick), {TICK_HEADER: tick.isoformat()})
-        # Never backwards, so that a clock that is set back repeats no tick.
+        # `checked_at` never goes backwards, so that a clock that is set back repeats no tick.
         checked_at = max(since, now)
         upcoming = schedule.next_after(checked_at)
         data = {**described, "checked_at": checked_at.isoformat(), "next": upcoming.isoformat()}

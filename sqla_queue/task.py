@@ -60,7 +60,8 @@ class Enqueueable(Generic[P]):
         changed = copy.copy(self)
         changed._options = merged
         changed._template = build_template(self._labelling, self.name, merged)
-        merged["after"] = changed._template.after  # it may have been an iterator
+        # `after` may have been an iterator, which the template has now used up.
+        merged["after"] = changed._template.after
         return changed
 
     def _headers(self) -> dict[str, str] | None:
@@ -81,7 +82,7 @@ class Task(Enqueueable[P], Generic[P, Called, R]):
         return self.__wrapped__(*args, **kwargs)
 
 
-# The library's own side of a task is in functions, so that users see only what is meant for them.
+# These are functions and not methods, so that a task shows users only what is meant for them.
 
 
 def add_job(

@@ -9,10 +9,10 @@ _TICK = 0.25
 
 
 class Deadline:
-    """Cuts the socket once `left` runs out.
+    """Shuts the socket down once `left` runs out, which makes the driver's wait fail.
 
-    It counts its own ticks, not the clock. Time in which the process was stopped, or a handler
-    held the GIL, says nothing about the connection.
+    It counts its own ticks instead of reading the clock. Time in which the process was stopped, or
+    a handler held the GIL, says nothing about the connection.
     """
 
     def __init__(self, own_socket: socket.socket, seconds: float) -> None:
@@ -42,5 +42,6 @@ class Deadline:
 
 
 def cut(handle: socket.socket) -> None:
-    with suppress(OSError):  # it is closed already
+    # The socket may be closed already.
+    with suppress(OSError):
         handle.shutdown(socket.SHUT_RDWR)

@@ -23,7 +23,7 @@ def connect_timeout_argument(dialect: Dialect) -> str:
 
 
 def duplicate_socket(dialect: Dialect, connection: Any) -> socket.socket:
-    """Another handle on its socket. Shutting that down wakes a driver that waits on it."""
+    """Return a second handle on a connection's socket. Shutting it down wakes a waiting driver."""
     driver = dialect.get_driver_connection(connection)
     owner = driver._transport.get_extra_info("socket") if dialect.driver == "asyncpg" else driver
     return socket.socket(fileno=socket.dup(owner.fileno()))
@@ -35,9 +35,9 @@ def backend_pid(driver: Any) -> int:
 
 
 def is_awaiting_reply(driver: Any) -> bool:
-    """Does no I/O, so any thread may ask."""
+    """Whether a query is under way. This does no I/O, so any thread may ask."""
     if _is_asyncpg(driver):
-        # Its protocol keeps the pending reply in a field that only the collector can see.
+        # asyncpg keeps the pending reply in a C field, which only the garbage collector can see.
         return not driver.is_closed() and any(
             asyncio.isfuture(each) and not each.done()
             for each in gc.get_referents(driver._protocol)
@@ -53,7 +53,8 @@ def run_script(connection: Connection, raw: Any, script: str) -> None:
     """Run several statements in one round trip, and fail as `Connection.execute()` would."""
     dialect = connection.dialect
     try:
-        if dialect.driver == "asyncpg":  # whose cursors prepare, and so take one statement
+        # The cursors of asyncpg's adapter prepare their SQL, which allows only one statement.
+        if dialect.driver == "asyncpg":
             await_only(raw.driver_connection.execute(script))
         else:
             raw.cursor().execute(script)
@@ -64,16 +65,22 @@ def run_script(connection: Connection, raw: Any, script: str) -> None:
         raise DBAPIError.instance(
             script, None, error, Exception, connection_invalidated=is_lost
         ) from error
-    except BaseException:  # a cancelled task leaves the reply unread
+    except BaseException:
+        # A cancelled task leaves the reply unread, so the connection cannot be used again.
         connection.invalidate()
         raise
 
 
 def leads_to_pooler(dialect: Dialect, connection: Any) -> bool:
-    """A pooler makes its process id up, since no one backend is the client's."""
+    """Whether the connection goes through a pooler such as PgBouncer.
+
+    A pooler has no one backend for a client, so it makes up the process id that it reports on
+    connecting. That id then differs from `pg_backend_pid()`.
+    """
     pid = backend_pid(dialect.get_driver_connection(connection))
     query = f"SELECT 1 WHERE pg_backend_pid() = {pid}"
-    if dialect.driver == "asyncpg":  # its execute() prepares nothing
+    # asyncpg's own execute() prepares no statement, so it is safe behind a pooler.
+    if dialect.driver == "asyncpg":
         return bool(await_only(connection.driver_connection.execute(query)) == "SELECT 0")
     cursor = connection.cursor()
     cursor.execute(query)
@@ -84,7 +91,10 @@ def leads_to_pooler(dialect: Dialect, connection: Any) -> bool:
 
 
 def stop_preparing(dialect: Dialect, connection: Any) -> None:
-    """A named statement stays on one backend, and the next transaction may get another."""
+    """Turn off named prepared statements on a connection to a pooler.
+
+    Such a statement exists on one backend only, and the next transaction may get another.
+    """
     driver = dialect.get_driver_connection(connection)
     if dialect.driver == "psycopg":
         driver.prepare_threshold = None
@@ -93,5 +103,5 @@ def stop_preparing(dialect: Dialect, connection: Any) -> None:
         connection._prepared_statement_name_func = lambda: ""
         driver._stmt_cache_enabled = False
         driver._stmt_cache.clear()
-        # Or it would change `jit` for the whole session while it looks types up.
+        # While asyncpg looks types up it sets `jit` for the session, which a pooler shares.
         driver._server_caps = driver._server_caps._replace(jit=False)

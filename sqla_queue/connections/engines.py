@@ -1,4 +1,4 @@
-"""Copies of an application's engine: with a pool of their own, or on the other side of async."""
+"""Copies of an application's engine: with a pool of their own, or sync in place of async."""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,18 +34,22 @@ def with_own_pool(engine: Engine, *, keep_listeners: bool) -> Engine:
 
 
 def for_handlers(engine: Engine, *, is_async: bool) -> Engine:
-    """An engine whose pool has the cap of `engine`'s, but closes no connection between jobs."""
+    """Copy an engine for handlers. The pool has the same cap, but keeps its connections open."""
     adopt(engine)
     if engine.dialect.is_async != is_async:
         return counterpart(engine)
     own = with_own_pool(engine, keep_listeners=False)
-    if not isinstance(engine.pool, NullPool):  # which leaves pooling to something like PgBouncer
+    # An application that chose NullPool leaves pooling to something like PgBouncer.
+    if not isinstance(engine.pool, NullPool):
         own.pool = internals.fixed_pool(engine, _most_connections(engine))
     return own
 
 
 def behaving_like(engine: Engine, pooled: Engine, kind: type[Engine] = Engine) -> Engine:
-    """The connections of `pooled`, with the options and listeners of `engine`, in transactions."""
+    """Make an engine with the pool of `pooled` and the options and listeners of `engine`.
+
+    A job needs a transaction, so AUTOCOMMIT is replaced with READ COMMITTED.
+    """
     options = dict(engine.get_execution_options())
     level = options.get("isolation_level") or internals.creation_options(engine)["isolation_level"]
     if level and level.upper() == "AUTOCOMMIT":
@@ -84,12 +88,13 @@ def counterpart(engine: Engine) -> Engine:
 
     @event.listens_for(made, "do_connect")
     def connect_alike(_: object, record: Any, __: object, arguments: dict[str, Any]) -> None:
-        for name in arguments.keys() - {"context"}:  # which holds the dialect's type adapters
+        # The "context" argument stays, because it holds the dialect's type adapters.
+        for name in arguments.keys() - {"context"}:
             del arguments[name]
         arguments.update(arguments_like(engine, record))
 
     adopt(made)
-    # They may set the role or the search path.
+    # The application's pool listeners may set the role or the search path, so they run here too.
     for listener in internals.missing_pool_listeners(engine.pool, made.pool, "connect"):
         event.listen(made.pool, "connect", partial(_set_up, engine, listener))
     for listener in internals.missing_pool_listeners(engine.pool, made.pool, "checkout"):
@@ -106,7 +111,7 @@ def _set_up(engine: Engine, listener: Callable[..., None], connection: Any, reco
 
 
 def _most_connections(engine: Engine) -> int:
-    """Zero if there is no limit."""
+    """Return how many connections the engine's pool allows, or zero if it has no limit."""
     pool = engine.pool
     if not isinstance(pool, QueuePool):
         return _USUAL_MOST_CONNECTIONS

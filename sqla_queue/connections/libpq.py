@@ -1,4 +1,4 @@
-"""How an engine connects, in words that psycopg understands whatever the engine's driver."""
+"""Translating an engine's connection arguments into psycopg's, whatever the engine's driver."""
 
 import inspect
 import math
@@ -13,7 +13,7 @@ from sqla_queue.errors import DefinitionError
 
 def arguments_like(engine: Engine, record: Any) -> dict[str, Any]:
     """The arguments of `psycopg.connect()` for the connection that `engine` would make now."""
-    # Not at the top: an application on another driver needs psycopg only once it gets here.
+    # This import is late because an application on another driver may never need psycopg.
     from psycopg import conninfo, pq
 
     positional, given = _own_arguments(engine, record)
@@ -43,7 +43,8 @@ def _own_arguments(engine: Engine, record: Any) -> tuple[list[Any], dict[str, An
     if (arguments := internals.connect_arguments(engine)) is None:
         raise needs_both_kinds(engine, "it has a creator or a pool of its own")
     positional, named = arguments
-    for listener in engine.dialect.dispatch.do_connect:  # which may fetch a fresh password
+    # The application's listeners may change the arguments, as when they fetch a fresh password.
+    for listener in engine.dialect.dispatch.do_connect:
         if (connection := listener(engine.dialect, record, positional, named)) is not None:
             connection.close()
             raise needs_both_kinds(engine, "a do_connect listener makes its connections")
@@ -65,7 +66,8 @@ def _from_asyncpg(engine: Engine, given: dict[str, Any]) -> dict[str, Any]:
     if given.get("timeout"):
         arguments["connect_timeout"] = math.ceil(float(given["timeout"]))
     if 0 in (given.get("statement_cache_size"), given.get("prepared_statement_cache_size")):
-        arguments["prepare_threshold"] = None  # the usual sign of a transaction pooler
+        # Applications turn these caches off for a pooler, where psycopg must not prepare either.
+        arguments["prepare_threshold"] = None
     if given.get("ssl") is not None:
         arguments |= _tls(engine, given["ssl"])
     settings = dict(given.get("server_settings") or {})

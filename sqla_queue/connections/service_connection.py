@@ -1,4 +1,4 @@
-"""One connection of the library's own, for one thread."""
+"""A connection that one of the library's own threads keeps for itself, outside any shared pool."""
 
 import asyncio
 import math
@@ -28,17 +28,17 @@ from sqla_queue.db.transactions import explicit_transaction
 
 SETTINGS = {
     **KEPT_PLANS.settings,
-    # Positions in the claim index travel as floats.
+    # A lane's position is sent back to the server as a float, so no digit may be lost.
     "extra_float_digits": "3",
     "lock_timeout": "500ms",
-    # A claim's payloads pass through it, and would otherwise spill to a file.
+    # A claim holds its jobs' payloads in working memory, and must not spill them to disk.
     "work_mem": "32MB",
     "idle_in_transaction_session_timeout": "10s",
 }
 _SESSION_SETTINGS = {"default_transaction_isolation": "read committed", **tracking.KEEPALIVES}
 
 STATEMENT_TIMEOUT = 2.5
-"""Seconds that a statement gets."""
+"""The usual statement timeout, in seconds."""
 _ANSWER_MARGIN = 0.5
 _LONGEST_TIMEOUT = 600.0
 _STAYS_LONGER_FOR = 300.0
@@ -49,6 +49,9 @@ class ServiceConnection:
 
     The server ends a statement that takes longer than `timeout`, and later ones get twice as
     long. If not even that answer comes, the fault is the network's, and the socket is cut.
+
+    `siblings` is a list that connections to the same server share, and this one joins it. When one
+    of them gets no answer it cuts the others too, so that each need not wait for its own deadline.
     """
 
     def __init__(
@@ -71,7 +74,7 @@ class ServiceConnection:
         self._deadline: Deadline | None = None
         self._was_lost = False
         self.is_pooled = False
-        """Whether it leads to a pooler. Known inside a block."""
+        """Whether the connection goes through a pooler. This is known once it has connected."""
         self._on_reconnect = on_reconnect
         self._siblings = [] if siblings is None else siblings
         self._siblings.append(self)
@@ -80,7 +83,10 @@ class ServiceConnection:
         event.listen(self._engine, "after_cursor_execute", self._restart_deadline)
 
     def statement(self) -> AbstractContextManager[Connection]:
-        """For statements that need no transaction. Each takes one round trip, if not pooled."""
+        """A block for statements that need no transaction, so each takes one round trip.
+
+        Behind a pooler the block is a transaction after all, as settings last only within one.
+        """
         if self._connection is not None and not self.is_pooled:
             return self.bare()
         return self._transaction(only_if_pooled=True)
@@ -90,7 +96,10 @@ class ServiceConnection:
 
     @contextmanager
     def bare(self) -> Iterator[Connection]:
-        """Never in a transaction. Behind a pooler, it has no settings and must leave none."""
+        """A block that never opens a transaction.
+
+        Behind a pooler our settings do not apply in it, and it must not change any.
+        """
         try:
             self._restart_deadline()
             yield self._connection or self._connect()
@@ -110,7 +119,7 @@ class ServiceConnection:
             connection.exec_driver_sql("SELECT 1")
 
     def interrupt(self) -> None:
-        """From any thread: make the present wait, or else the next, fail at once."""
+        """Fail the current wait for the server, or else the next. Any thread may call this."""
         if deadline := self._deadline:
             deadline.cut()
 
@@ -130,7 +139,8 @@ class ServiceConnection:
                 yield connection
                 return
             with explicit_transaction(connection, "BEGIN ISOLATION LEVEL READ COMMITTED"):
-                if self.is_pooled:  # the next transaction may be another backend's
+                # Each transaction may get another backend, so each needs the settings anew.
+                if self.is_pooled:
                     configure(connection, self._timed_settings(), local=True)
                 yield connection
 
@@ -162,12 +172,10 @@ class ServiceConnection:
             self._timeout = max(self._timeout, min(2 * self._timeout, _LONGEST_TIMEOUT))
             self._longer_until = time.monotonic() + _STAYS_LONGER_FOR
             self.close()
-        elif sqlstate(error) in (
-            NO_SUCH_STATEMENT,
-            PLAN_IS_OUTDATED,
-        ):  # a new connection prepares it again
+        elif sqlstate(error) in (NO_SUCH_STATEMENT, PLAN_IS_OUTDATED):
+            # A new connection prepares the statement again.
             self.close()
-        # That includes a read-only server: the same address may lead to the new primary by now.
+        # A read-only server counts as lost too: its address may lead to the new primary by now.
         elif is_silent or is_broken or (is_transient(error) and not is_about_locks(error)):
             self._was_lost = True
             self.close()
@@ -197,7 +205,7 @@ class ServiceConnection:
 
 
 def run_blocking(function: Callable[[], None], *, with_async_driver: bool) -> None:
-    """Run synchronous code that uses links, in a thread that has no event loop running."""
+    """Run synchronous code that uses service connections, in a thread with no event loop."""
     if with_async_driver:
         asyncio.run(greenlet_spawn(function))
     else:

@@ -29,7 +29,7 @@ class _Waiter(NamedTuple):
 
 
 class StallWatch:
-    """A chore that cuts such connections, so that their handlers get an error."""
+    """A periodic call that cuts half-open connections, so that their handlers get an error."""
 
     def __init__(self, dialects: Collection[Dialect]) -> None:
         self._dialects = dialects
@@ -54,7 +54,8 @@ class StallWatch:
                 is_forgotten = pid not in idle or idle[pid] >= time.monotonic() - waiter.since - 1
                 if is_forgotten and _cut_if_silent(waiter):
                     logger.warning("Closed a connection whose answer never came (backend %d)", pid)
-                    if pid in idle:  # it may hold locks
+                    # The backend still exists, and its open transaction may hold locks.
+                    if pid in idle:
                         backends.terminate(connection, pid)
 
 
@@ -62,7 +63,8 @@ def _waiting_pid(dialect: Dialect, connection: Any) -> int | None:
     try:
         driver = dialect.get_driver_connection(connection)
         return drivers.backend_pid(driver) if drivers.is_awaiting_reply(driver) else None
-    except Exception:  # its own thread has just closed it
+    except Exception:
+        # The thread that owns the connection may have just closed it.
         return None
 
 
@@ -72,7 +74,7 @@ def _cut_if_silent(waiter: _Waiter) -> bool:
     handle = drivers.duplicate_socket(waiter.dialect, waiter.connection)
     with handle, selectors.DefaultSelector() as selector:
         selector.register(handle, selectors.EVENT_READ | selectors.EVENT_WRITE)
-        # With something to read or still more to send, it is only slow.
+        # A socket that has data to read, or cannot take more to send, is only slow.
         if [ready for _, ready in selector.select(0)] != [selectors.EVENT_WRITE]:
             return False
         cut(handle)

@@ -24,20 +24,21 @@ KEEPALIVES = {
     "tcp_keepalives_interval": "5",
     "tcp_keepalives_count": "3",
 }
-"""So that the server lets go of a client whose host is gone, and of its locks."""
+"""These make the server drop a client whose host is gone, which releases that client's locks."""
 
 _IS_POOLED = "sqla_queue.is_pooled"
 _IS_WORKERS = "sqla_queue.is_workers"
-_RUN = secrets.token_hex(4)  # in containers, every run has the same process id
+# A random tag tells processes apart in containers, where all may have the same process id.
+_RUN = secrets.token_hex(4)
 _engines: WeakSet[Engine] = WeakSet()
-# Not in a WeakSet, which has no atomic copy for another thread to look through.
+# The inner mapping stands in for a WeakSet, which another thread could not copy atomically.
 _entries: WeakKeyDictionary[Dialect, WeakKeyDictionary[ConnectionPoolEntry, None]]
 _entries = WeakKeyDictionary()
 _inherited_pools: list[Pool] = []
 
 
 class _OurTimeout(int):
-    """Tells our default from the application's own setting."""
+    """Marks a connect timeout as our default, to tell it from one that the application set."""
 
 
 def track(engine: Engine) -> None:
@@ -66,7 +67,7 @@ def track(engine: Engine) -> None:
 
 
 def is_pooled(connection: ConnectionPoolEntry | PoolProxiedConnection) -> bool:
-    """Does it lead to a pooler, such as PgBouncer, and not straight to PostgreSQL?"""
+    """Whether the connection leads to a pooler, such as PgBouncer, rather than to PostgreSQL."""
     return bool(connection.info.get(_IS_POOLED))
 
 
@@ -78,18 +79,19 @@ def direct_connections(dialect: Dialect) -> list[Any]:
 
 
 def application_name() -> str:
-    """That of this process's handlers' connections, unless the application sets its own."""
+    """The `application_name` of handlers' connections, unless the application sets its own."""
     return f"sqla_queue handler {os.getpid()} {_RUN}"
 
 
 def expire_pool(engine: Engine) -> None:
-    """Have each of its present connections replaced when it is next checked out."""
+    """Have each connection now in the engine's pool replaced when it is next checked out."""
     internals.expire(engine.pool)
-    if engine.dialect.driver == "asyncpg":  # whose close() would wait for a half-open one
+    # asyncpg's close() would hang on a half-open connection, so idle sockets are cut first.
+    if engine.dialect.driver == "asyncpg":
         for entry in _entries_of(engine.dialect):
             if internals.pool_of(entry) is engine.pool and not entry.in_use:
                 with (
-                    suppress(AttributeError, OSError),  # it is closed already
+                    suppress(AttributeError, OSError),  # if it is closed
                     drivers.duplicate_socket(engine.dialect, entry.dbapi_connection) as handle,
                 ):
                     cut(handle)
@@ -104,13 +106,15 @@ def _limit_connecting(dialect: Dialect, _: object, __: object, arguments: dict[s
     if in_worker.get():
         if "PGCONNECT_TIMEOUT" not in os.environ:
             arguments.setdefault(name, _OurTimeout(CONNECT_TIMEOUT))
-    elif isinstance(arguments.get(name), _OurTimeout):  # older SQLAlchemy reuses the dict
+    elif isinstance(arguments.get(name), _OurTimeout):
+        # Older SQLAlchemy reuses this dict, which would pass our timeout on to the application.
         arguments.pop(name, None)
 
 
 def _after_fork() -> None:
     for engine in _engines:
-        _inherited_pools.append(engine.pool)  # kept, as closing would end the parent's sessions
+        # The old pool is kept alive, as closing its connections would end the parent's sessions.
+        _inherited_pools.append(engine.pool)
         engine.pool = engine.pool.recreate()
 
 

@@ -42,9 +42,10 @@ Parcel = tuple[ClaimedJob, Message]
 
 
 class Relay:
-    """Sends batches, and has their jobs wait out whatever the broker does.
+    """Sends batches to a broker, and requeues the jobs that the broker does not take.
 
-    No failure of the broker costs an attempt, for a dead job would let the next of its key by.
+    A failure of the broker never uses up an attempt. Otherwise the job could become dead, and the
+    next job with its key would overtake it.
     """
 
     def __init__(self, c: JobColumns, broker: Broker, size: int) -> None:
@@ -70,7 +71,7 @@ class Relay:
                 self._failed_sends = 0
                 self._note_refusals(parcels, refusals)
                 return
-        # Slots are not held meanwhile, so the worker's other tasks carry on.
+        # The jobs wait out the pause in the queue, which frees their slots for other tasks.
         wait = max(0.0, self._resume_at - time.monotonic()) + random.uniform(0, _JITTER)
         for job, _ in parcels:
             job.postpone(wait, self._outage)
@@ -97,7 +98,8 @@ class Relay:
 class _Relaying(BatchHandler):
     """Passes payloads on as the text that they are, without rebuilding the objects in them."""
 
-    mixes_tenants = True  # each message carries its own headers
+    # Each message carries its own headers, so one batch may serve several tenants.
+    mixes_tenants = True
 
     def __init__(self, relay: Relay, name: str) -> None:
         super().__init__(relay.forward, name, {"max_attempts": check.MAX_COUNT})
@@ -128,7 +130,8 @@ class TopicRelay(_Relaying):
 class TaskRelay(_Relaying):
     """Works a task's jobs in the place of its function."""
 
-    loads_instances = True  # for a session to read serial keys with
+    # It loads no instances, but this gives `arguments()` a session to read serial keys with.
+    loads_instances = True
 
     def __init__(self, relay: Relay, replaced: Handler) -> None:
         super().__init__(relay, replaced.name)
@@ -142,7 +145,8 @@ class TaskRelay(_Relaying):
         c, ids = self._columns, [job.key[0] for job in jobs]
         found = connection_for(session, c).execute(_serial_keys(c), {"relayed_id": ids})
         keys = {row.id: row.serial_key for row in found}
-        session.rollback()  # no transaction stays open while the broker takes its time
+        # End the transaction, so that none stays open while the broker is slow.
+        session.rollback()
         parcels = []
         for job_id, job in zip(ids, jobs, strict=True):
             headers = _headers(job.headers or "{}")

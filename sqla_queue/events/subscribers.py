@@ -10,12 +10,12 @@ from sqla_queue.handling.transaction import JobTransaction
 
 
 def event_parameter(annotation: Any) -> Parameter:
-    """Stored like a batch's item, so that one payload suits every kind of subscriber."""
+    """An event is stored like a batch's item, so one payload suits every kind of subscriber."""
     return Parameter(ITEM, Parameter.KEYWORD_ONLY, annotation=annotation)
 
 
 class Subscriber(Handler):
-    """Takes one event: as its own annotation says, or else as the topic's type."""
+    """Takes one event, decoded as the function's annotation says, or else as the topic's type."""
 
     def __init__(
         self,

@@ -95,7 +95,7 @@ class Bus:
         return group
 
     def task_added(self, task: Enqueueable[...]) -> None:
-        """A task is relayed whether it is declared before its queue's relay or after."""
+        """Note a new task. It is relayed whether its queue's relay is declared before or after."""
         if not isinstance(task._handler, Subscriber | TopicRelay):
             self._tasks.append(task)
             if task.queue in self._relays:

@@ -58,7 +58,8 @@ class Handler:
         timeout = options.get("timeout")
         self.timeout = None if timeout is None else check.seconds(timeout, "timeout", positive=True)
         self.commits = options.get("commits")
-        """`None` leaves it to the queue."""
+        """Whether the handler may commit its session. `None` means that the queue's setting holds.
+        """
         if self.commits is not None:
             check.flag(self.commits, "commits")
         self.max_payload_size = max_payload_size
@@ -110,7 +111,8 @@ class Handler:
             return first.name in ("ctx", "context")
         try:
             annotation = self._resolve(first)
-        except DefinitionError:  # perhaps imported for type checkers only
+        except DefinitionError:
+            # The context's type may be imported for type checkers only, so go by its name.
             named = str(first.annotation).strip("'\"").rpartition(".")[2]
             annotation = {"Context": Context, "AsyncContext": AsyncContext}.get(named)
         right, wrong = (AsyncContext, Context) if self.is_async else (Context, AsyncContext)
@@ -153,7 +155,8 @@ class BatchHandler(Handler):
     """Takes a list, with the item of each of several jobs."""
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Mapping[str, object]:
-        if not args:  # the item's fields, unless it is given whole
+        # Keyword arguments are the item's fields, unless the only one is the item itself.
+        if not args:
             is_whole = not isinstance(kwargs, Mapping) or kwargs.keys() == {ITEM}
             return kwargs if is_whole else {ITEM: dict(kwargs)}
         if len(args) > 1 or kwargs:
@@ -208,7 +211,7 @@ class RowHandler(Handler):
     @cached_property
     def _references(self) -> dict[str, Reference]:
         row = self._parameters[0]
-        # The annotation is needed only for this, so it may name a type that isn't imported.
+        # The annotation matters only for `Locked`, so it may name a type that is not imported.
         try:
             locked = is_locked(self._resolve(row))
         except DefinitionError:

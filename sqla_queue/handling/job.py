@@ -14,6 +14,8 @@ _KEY_AT = 1 + DESCRIBED_BEFORE_KEY
 
 
 class ClaimedJob(msgspec.Struct, eq=False, gc=False):
+    """A job that a worker holds. Only the methods below set its `requeue`."""
+
     key: Key
     token: int
     queue: str
@@ -25,25 +27,29 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     attempt: int
     max_attempts: int
     has_lapsed: bool
+    """Its last attempt ended by losing its lease, so it may have killed a worker."""
 
     lane: object = None
-    """For a batch handler's job, what tells its tenant and its limit from those of others."""
+    """The job's lane, if its handler takes batches. Lanes tell tenants and limit keys apart."""
     loaded: dict[Any, Any] | None = None
     """The values of its row arguments, if they were loaded before it started."""
     conflicts: int = 0
     """How often it has run again within this claim, because a row had changed under it."""
     has_snapshot: bool = False
-    """Its transaction could not complete the job if a heartbeat updated the job's row."""
+    """The handler's transaction has a fixed snapshot, as under REPEATABLE READ.
+
+    It could not complete the job if a lease renewal updated the job's row meanwhile.
+    """
     cancelled: bool = False
     """The handler should stop: it was asked to, or the claim is gone."""
     is_ending: bool = False
     """The handler has returned, so there is nothing left to interrupt."""
     progress: str | None = None
-    """JSON that the next heartbeat is to store."""
+    """The progress, as JSON, that the leases service has yet to store."""
     has_progress_aside: bool = False
-    """Its row was locked, so its progress goes to the registry from now on."""
+    """The job's row could not be updated, so its progress goes to the registry from now on."""
 
-    # The outcome. With no setback, the job is done.
+    # The rest is the outcome. A job that ends with no `requeue` is done.
     result: str | None = None
     requeue: Requeue | None = None
     is_stored: bool = False
@@ -51,7 +57,7 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
 
     @classmethod
     def from_row(cls, row: Sequence[Any], token: int, queue: str) -> Self:
-        """From one column of the caller's own, followed by those of `sql.claim.described()`."""
+        """From one column of the caller's own, followed by those of `claim.described()`."""
         return cls(tuple(row[_KEY_AT:]), token, queue, *row[1:_KEY_AT])
 
     @property

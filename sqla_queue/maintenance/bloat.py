@@ -1,4 +1,4 @@
-"""The live table's statistics and the size of its indexes, and mending both online."""
+"""Measuring the live table's statistics and bloat, and the statements that repair them online."""
 
 import re
 from dataclasses import dataclass
@@ -75,14 +75,17 @@ def indexes(connection: Connection, table: Relation) -> list[IndexState]:
 
 
 def rebuildable(c: QueueColumns, found: list[IndexState]) -> list[IndexState]:
-    """Our own indexes, but for the unique one: `ON CONFLICT` can fail while that is rebuilt."""
+    """Return our own indexes, except the unique one, whose rebuild can fail an `ON CONFLICT`."""
     ours = {index.name for index in c.table.indexes if OURS in index.info and not index.unique}
     is_job_table = isinstance(c, JobColumns)
     return [each for each in found if each.name in ours or (each.is_primary and is_job_table)]
 
 
 def leftovers(c: QueueColumns, found: list[IndexState]) -> list[IndexState]:
-    """What interrupted rebuilds of our indexes left behind. The server may cut their names."""
+    """Return the invalid indexes that interrupted rebuilds of ours left behind.
+
+    The server may shorten an index's name to add its suffix, so names are matched by prefix.
+    """
     names = [each.name for each in rebuildable(c, found)]
     return [
         each
@@ -103,7 +106,7 @@ def rebuild_statement(table: Relation, index: IndexState) -> str:
 
 
 def cancel(connection: Connection, statement: str) -> None:
-    """Interrupt our own `statement`. Behind a pooler, only its text says where it runs."""
+    """Cancel our own `statement`. It is found by its text, as a pooler hides the backend's id."""
     connection.execute(_CANCEL, {"statement": statement})
 
 

@@ -16,9 +16,9 @@ SELECT EXISTS (
 
 
 def delete_batch(connection: Connection, history: History) -> int:
-    """Delete a batch of rows, which takes no more rights than working jobs does.
+    """Delete a batch of expired rows. Unlike dropping a partition, any worker's role may do this.
 
-    An expired partition is left for a day, to a role that can drop it.
+    The rows of an expired partition are spared for a day, in case a role that can drop it comes by.
     """
     c = history.columns
     cutoff = history.retention.slot(history.retention.expired_before(history.now)).lower

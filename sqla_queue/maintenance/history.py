@@ -1,4 +1,4 @@
-"""Maintenance of history: partitions ahead, expired ones dropped, and strays tidied."""
+"""Maintaining history: making partitions ahead, dropping expired ones, emptying the default."""
 
 from collections.abc import Callable
 
@@ -31,7 +31,7 @@ def keep_partitions(maintainer: Maintainer) -> None:
 
 
 def delete_expired_rows(maintainer: Maintainer) -> bool:
-    """Delete one batch. Might there be more?"""
+    """Delete one batch of expired rows, and return whether there may be more."""
     return _apply(maintainer, "delete expired rows", _delete_expired)
 
 

@@ -1,4 +1,4 @@
-"""Maintenance of the live table: its statistics, indexes and stranded jobs, and samples of it."""
+"""Maintaining the live table: its statistics, its bloat, missed signals, and regular samples."""
 
 from sqlalchemy import Connection
 
@@ -18,7 +18,7 @@ def sample(maintainer: Maintainer) -> None:
 
 
 def send_missed_signals(maintainer: Maintainer) -> bool:
-    """One step of the search for jobs that wait for a deleted one. Is there more to search?"""
+    """Search one batch for jobs that wait for a deleted one. Return whether more is left."""
     if sweep := maintainer.sweep:
         with (
             maintainer.attempt("free stranded jobs"),
@@ -29,7 +29,7 @@ def send_missed_signals(maintainer: Maintainer) -> bool:
 
 
 def analyze(maintainer: Maintainer) -> None:
-    """Autovacuum may take a minute to notice a burst, and old plans stand until it does."""
+    """Analyze a table that has grown fast. Plans would stay bad until autovacuum noticed it."""
     with maintainer.attempt("analyze the live table"):
         with maintainer.database.statement() as connection:
             table = catalog.locate(connection, maintainer.columns.table)
@@ -40,7 +40,9 @@ def analyze(maintainer: Maintainer) -> None:
 
 
 def shrink(maintainer: Maintainer) -> None:
-    """Give the empty end of a job table back after a burst, which its autovacuum never does."""
+    """Return a job table's empty pages to the system after a burst, which its autovacuum never
+    does.
+    """
     what = "shrink the live table"
     with maintainer.attempt(what):
         with maintainer.alone() as connection:

@@ -20,7 +20,7 @@ from sqla_queue.schema.columns import JobColumns, QueueColumns
 DEFAULT_STATEMENT_TIMEOUT = 1.0
 PURPOSE = "maintenance"
 _LONG_TIMEOUT = 3600.0
-# The statement's own fault, as opposed to the connection's or the server's.
+# These SQLSTATE classes blame the statement itself, and not the connection or the server.
 _REFUSALS = ("0A", "22", "23", "2B", "42", "55", "P0")
 
 
@@ -28,9 +28,9 @@ _REFUSALS = ("0A", "22", "23", "2B", "42", "55", "P0")
 class Report:
     done: list[str] = field(default_factory=list)
     put_off: list[str] = field(default_factory=list)
-    """What a later round may well manage."""
+    """Steps that were skipped for now, and that a later round will probably manage."""
     refused: list[str] = field(default_factory=list)
-    """What needs another role, or somebody to look into it."""
+    """Steps that need a role with more rights, or a person to look into them."""
 
 
 class _Busy(Exception):
@@ -41,7 +41,8 @@ class Maintainer:
     """Runs the maintenance of one queue, and keeps a report of it.
 
     `statement_timeout` is the longest that one statement may keep writers of history waiting.
-    `on_request`, it waits its turn, and mends bloat even if that was tried within the hour.
+    `on_request` is for maintenance that a person asked for. It then waits for other processes to
+    finish theirs, and repairs bloat even if that was tried within the last hour.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class Maintainer:
 
     @contextmanager
     def alone(self) -> Iterator[Connection]:
-        """A transaction beside which nobody else maintains this queue. Use it in an `attempt`."""
+        """Open a transaction that holds the queue's maintenance lock. Use it inside `attempt()`."""
         with self.database.transaction() as connection:
             if self.on_request:
                 configure(connection, {"lock_timeout": "2s"}, local=True)
@@ -108,7 +109,7 @@ class Maintainer:
         return False
 
     def run_long(self, statement: str) -> None:
-        """Outside any transaction, on a connection that is given time."""
+        """Run a slow statement outside any transaction, on a new connection with a long timeout."""
         database = ServiceConnection(self._engine, PURPOSE, timeout=_LONG_TIMEOUT)
         self._long_run = database, statement
         try:

@@ -1,4 +1,8 @@
-"""Finding jobs that wait for one that was deleted by hand, and so left no signal."""
+"""Finding jobs that would wait for ever, because the job they wait for was deleted by hand.
+
+A waiting job is looked at only when a row in the signals table asks for it, and a plain DELETE
+inserts none. This sweep inserts the signals that were missed.
+"""
 
 from collections.abc import Callable
 
@@ -13,7 +17,7 @@ BATCH = 5_000
 """The index entries that one step reads for serial keys, and again for parents."""
 
 _Search = Callable[[JobColumns, bool], AnySelect]
-"""Rows of a serial key or a parent, whether it is missed, and the entries read for it."""
+"""Selects each serial key or parent, whether it seems to need a signal, and the entries read."""
 
 
 class Sweep:
@@ -25,7 +29,7 @@ class Sweep:
         """Where each search of this round goes on, if it has not reached its end."""
 
     def step(self, connection: Connection) -> bool:
-        """Signal what looks missed. One too many is harmless. Is the round not over yet?"""
+        """Search one batch, and return whether this round has more. A spare signal is harmless."""
         c = self._columns
         positions = self._positions or dict.fromkeys((_serial_keys, _parents))
         missed: dict[_Search, list[object]] = {_serial_keys: [], _parents: []}
@@ -44,7 +48,7 @@ class Sweep:
 
 @per_model
 def _serial_keys(c: JobColumns, from_start: bool) -> AnySelect:
-    """The next serial keys, and whether no job of each is active."""
+    """Select the next serial keys, and whether all the jobs of each are waiting."""
     is_next = c.serial_key.is_not(None) if from_start else c.serial_key > bindparam("after")
     entries = (
         select(c.serial_key, c.status)
@@ -60,7 +64,7 @@ def _serial_keys(c: JobColumns, from_start: bool) -> AnySelect:
 
 @per_model
 def _parents(c: JobColumns, from_start: bool) -> AnySelect:
-    """The next parents, and whether each has left without its children being told."""
+    """Select the next parents, and whether each is gone although children still wait for it."""
     edge = c.dependencies.c
     edges = (
         select(edge.parent_id, edge.state)

@@ -5,7 +5,8 @@ from typing import Literal
 
 from sqlalchemy import Connection, text
 
-# Vacuums hold nothing back, and a standby that has a slot holds through the slot.
+# Vacuums are left out, as their snapshots keep no rows. A standby that has a replication slot
+# appears as that slot.
 _OLD_SNAPSHOTS = text("""
 SELECT * FROM (
     SELECT CASE WHEN datid IS NULL THEN 'standby' ELSE 'backend' END, pid::text, usename::text,
@@ -37,11 +38,11 @@ class OldSnapshot:
     application: str | None
     state: str | None
     transactions: int
-    """How many have begun since the oldest that it needs."""
+    """How many transactions have begun since the oldest one that it still needs."""
     seconds: float | None
     """How long it has been open, where the server tells."""
 
 
 def old_snapshots(connection: Connection) -> list[OldSnapshot]:
-    """The furthest behind first."""
+    """Return the ten oldest, oldest first."""
     return [OldSnapshot(*row) for row in connection.execute(_OLD_SNAPSHOTS)]

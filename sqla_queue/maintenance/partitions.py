@@ -1,6 +1,7 @@
 """History's partitions: reading, making and dropping them, each in the caller's transaction.
 
-A stray is a row in the default partition: its job finished when there was no partition for it.
+A job that finishes when there is no partition for that time lands in the default partition. Its
+row has to be moved out before the missing partition can be attached.
 """
 
 import re
@@ -57,7 +58,7 @@ class History:
 
     @property
     def missing(self) -> list[Span]:
-        """What is not covered from now on, soonest first."""
+        """The spans from now on that should have a partition and do not, soonest first."""
         slots = self.retention.upcoming(self.now)
         return [gap for slot in slots for gap in self.gaps_in(slot) if gap.upper > self.now]
 
@@ -100,13 +101,16 @@ def spans_in_default(connection: Connection, history: History, most: int) -> lis
 
 
 def create(connection: Connection, history: History, span: Span, *, most_moved: int) -> str | None:
-    """Make the partition for `span`, move its strays into it, and return its name.
+    """Make the partition for `span`, move its rows out of the default one, and return its name.
 
-    If they are more than `most_moved`, they stay, and it covers only what is still to come.
+    Moving rows blocks writers. If there are over `most_moved`, they stay where they are, and the
+    new partition covers only the part of `span` that is still to come.
     """
     parent, default = history.table, history.default
     is_in_use = span.lower - _IN_FLIGHT < history.now < span.upper + _IN_FLIGHT
-    if is_in_use:  # an insert that is already on its way to the default partition would fail
+    # An insert already routed to the default partition would fail once the new one is attached, so
+    # the lock waits for such inserts.
+    if is_in_use:
         run(connection, f"LOCK TABLE ONLY {parent.sql}")
     if default:
         run(connection, f"LOCK TABLE {default.sql}")

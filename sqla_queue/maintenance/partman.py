@@ -19,7 +19,7 @@ SELECT nspname, split_part(extversion, '.', 1)::int,
 FROM pg_extension JOIN pg_namespace n ON n.oid = extnamespace
 JOIN pg_class c ON relnamespace = n.oid AND relname = 'part_config'
 WHERE extname = 'pg_partman'""")
-# Its days are those of the session's time zone.
+# pg_partman starts its days at midnight in the session's time zone.
 _DAILY_NAME = text("""
 SELECT to_char(lower, :pattern)
 FROM CAST(:lower AS timestamptz) AS lower
@@ -45,14 +45,15 @@ def manages(connection: Connection, history: History) -> bool:
     partman = find(connection)
     if partman is None:
         return False
-    if not partman.is_readable:  # then the names of the partitions have to tell
+    # This role cannot read pg_partman's settings, so go by how the partitions are named.
+    if not partman.is_readable:
         return any(not OUR_NAME.search(each.name) for each in history.partitions)
     listed = partman.statement("SELECT 1 FROM {partman}.part_config WHERE parent_table = :parent")
     return bool(connection.scalar(listed, {"parent": _parent(history)}))
 
 
 def hand_over(connection: Connection, history: History) -> None:
-    """Register history with all its rows, unless it is already, and pass on the period."""
+    """Register history with pg_partman, unless that is done, and give it the retention period."""
     partman = find(connection)
     if partman is None:
         raise SchemaError(
@@ -73,7 +74,8 @@ def hand_over(connection: Connection, history: History) -> None:
 def _register(connection: Connection, partman: Partman, history: History) -> None:
     parent = history.table
     run(connection, f"LOCK TABLE {parent.sql}")
-    # pg_partman adopts a table that has the name it would give, and insists on making the default.
+    # pg_partman adopts only partitions with the names that it would give, and makes its own
+    # default. The others are detached, and their rows are moved back in afterwards.
     misfits = [
         each for each in history.partitions if not _rename(connection, partman, history, each)
     ]

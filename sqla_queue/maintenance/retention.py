@@ -64,7 +64,10 @@ class Retention:
 
 
 def gaps(wanted: Span, taken: Iterable[Span]) -> Iterator[Span]:
-    """The parts of `wanted` that are free. Partitions from an earlier period have other widths."""
+    """Yield the parts of `wanted` that no partition covers.
+
+    Partitions made under another retention period have other widths, and may cover only a part.
+    """
     start = wanted.lower
     for span in sorted(taken):
         if start < span.lower < wanted.upper:

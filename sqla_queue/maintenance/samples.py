@@ -44,14 +44,17 @@ def record(connection: Connection, c: QueueColumns, sample: Sample) -> None:
 
 
 def recorded(connection: Connection, c: QueueColumns) -> list[Sample]:
-    """Oldest first."""
+    """Return the stored samples, oldest first."""
     entries = connection.execute(registry.entries(c, registry.Kind.SAMPLE))
     found = (msgspec.convert(e.data, Sample) for e in entries if e.name.startswith(_PREFIX))
     return sorted(found, key=lambda sample: sample.at)
 
 
 def take_turn(connection: Connection, c: QueueColumns, name: str) -> bool:
-    """Note an attempt at `name`, unless there is one among the samples already. Hold a lock."""
+    """Record an attempt at `name`, or return false if there was one in the last hour.
+
+    The caller must hold the maintenance lock.
+    """
     is_recent = (c.registry.c.name == name, c.registry.c.updated_at >= from_now(-KEPT_FOR))
     if connection.execute(registry.entries(c, registry.Kind.SAMPLE).where(*is_recent)).first():
         return False

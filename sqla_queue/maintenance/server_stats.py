@@ -23,7 +23,7 @@ SELECT (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
        pg_size_bytes(current_setting('max_wal_size')),
        has_function_privilege('pg_ls_waldir()', 'EXECUTE')""")
 _WAL_SIZE = text("SELECT sum(size)::bigint FROM pg_ls_waldir()")
-# Other roles' backends hide their type, but only clients have both a database and a user.
+# The server hides `backend_type` for other roles, but only clients have a database and a user.
 _CONNECTIONS = text("""
 SELECT count(*),
        current_setting('max_connections')::int
@@ -61,7 +61,7 @@ class Connections:
     used: int
     """Clients of the whole server."""
     limit: int
-    """How many of them roles without special rights can have."""
+    """The most connections that roles without special rights can have."""
 
 
 def tuples(connection: Connection, c: QueueColumns) -> Tuples:

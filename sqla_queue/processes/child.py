@@ -17,7 +17,7 @@ _CHANNEL = "SQLA_QUEUE_SUPERVISOR_CHANNEL"
 
 
 def channel_to_supervisor() -> Connection | None:
-    """In a process that a supervisor started, its end of their socket pair."""
+    """Return this process's end of the socket pair, if a supervisor started the process."""
     if (descriptor := os.environ.pop(_CHANNEL, None)) is None:
         return None
     os.set_inheritable(int(descriptor), False)
@@ -25,13 +25,13 @@ def channel_to_supervisor() -> Connection | None:
 
 
 class Child(WatchedProcess):
-    """Started afresh and not forked, so it shares nothing with the supervisor."""
+    """A child is a new program, not a fork, so it shares no state with the supervisor."""
 
     def __init__(self, command: Sequence[str]) -> None:
         ours, theirs = Pipe()
         # Nothing is written to this pipe. The kernel closes our end if we die.
         self._lifeline, self._held_end = os.pipe()
-        # It inherits the mask, and so cannot be interrupted before it is ready for that.
+        # The child inherits the blocked signals, so none can kill it before its handlers are set.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self.process = subprocess.Popen(
@@ -49,7 +49,8 @@ class Child(WatchedProcess):
         self.was_killed = False
 
     def tell_to_stop(self, *, now: bool) -> None:
-        with suppress(OSError):  # it has just exited
+        # Sending fails if the child has just exited.
+        with suppress(OSError):
             self.channel.send(messages.Stop(now))
 
     def kill(self) -> None:
@@ -57,7 +58,11 @@ class Child(WatchedProcess):
         self.process.kill()
 
     def tie_to_supervisor(self) -> None:
-        """While it is silent, it couldn't notice our death. Then Linux is to end it, by SIGIO."""
+        """Make sure that the child does not outlive the supervisor.
+
+        A child normally stops when its channel closes, but a silent one may be unable to run Python
+        code. While it is silent, Linux is asked to kill it with SIGIO if the lifeline pipe closes.
+        """
         fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC if self.is_silent else 0)
 
     def close(self) -> None:

@@ -61,7 +61,11 @@ class LeaseKeeper(Service):
     def settle(
         self, process: WatchedProcess, timed_out: list[messages.Began], *, is_blameless: bool
     ) -> None:
-        """Free a dead worker's jobs now. If it was not their doing, the attempt doesn't count."""
+        """Free a dead worker's jobs without waiting for their leases to run out.
+
+        `is_blameless` means that the supervisor killed the worker. Then only the jobs in
+        `timed_out` use up an attempt.
+        """
         if process.hello:
             lapses_at = time.monotonic() + self._lease
             self._dead_workers.append(
@@ -93,7 +97,8 @@ class LeaseKeeper(Service):
         name = process.hello.name
         for definition in self._definitions:
             with self.databases[definition.binds.engine].statement() as connection:
-                # A claim that was under way at its last pulse, or came later, is not in `tokens`.
+                # `tokens` lacks the claims that were under way at the last pulse or came after it,
+                # so recent claims are renewed too.
                 within = time.monotonic() - process.heard_at + STATEMENT_TIMEOUT
                 _renew_claims(
                     connection, definition.columns, name, self._lease, process.tokens, within
@@ -115,7 +120,8 @@ def _settle_in(connection: Connection, definition: QueueDefinition, dead: _DeadW
         timeouts = _timeouts(definition, dead.timed_out)
         requeues = [timeouts.get(claim, HANDED_BACK) for claim in claims]
         retry.requeue_all(connection, c, claims, requeues)
-    elif claims:  # any of them may have killed it, which is what a lapsed lease stands for
+    elif claims:
+        # Any of these jobs may have caused the crash, so all are treated as having lost a lease.
         leases.renew(connection, c, claims, lease=0)
         leases.reclaim(connection, c)
     if claims:
@@ -128,7 +134,7 @@ def _settle_in(connection: Connection, definition: QueueDefinition, dead: _DeadW
 def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[HeldClaim, Requeue]:
     requeues = {}
     for run in runs:
-        # New code may have come with a task that the supervisor never loaded.
+        # After a deploy, a child may have a task that the older supervisor never loaded.
         handler = definition.handlers.get(run.task)
         backoff = handler.backoff if handler else DEFAULT_BACKOFF
         error = TimeoutError(f"Timed out after {run.timeout:g} seconds, and its process was killed")
@@ -146,7 +152,7 @@ def _renew_claims(
     tokens: Collection[int],
     made_within: float,
 ) -> None:
-    """Renew its claims that have one of `tokens` or were made in the last `made_within` seconds."""
+    """Renew the claims that have one of `tokens` or are under `made_within` seconds old."""
     is_recent = c.started_at > from_now(-made_within)
     rows = connection.execute(_held(c, worker).add_columns(is_recent))
     claims = [
@@ -159,7 +165,7 @@ def _renew_claims(
 def _lock_claims(
     connection: Connection, c: QueueColumns, worker: str
 ) -> tuple[list[HeldClaim], bool]:
-    """Lock its claims that nobody else has locked. Also returns whether those are all."""
+    """Lock the worker's claims that nobody else has locked, and say whether that is all."""
     locked = connection.execute(_held(c, worker).with_for_update(skip_locked=True)).all()
     are_all = len(locked) == len(connection.execute(_held(c, worker)).all())
     return [HeldClaim(tuple(key), token) for *key, token in locked], are_all

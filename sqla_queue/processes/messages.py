@@ -7,7 +7,7 @@ from sqla_queue.schema.columns import Key
 
 @dataclass(frozen=True)
 class Hello:
-    """Comes before its first claim."""
+    """The worker introduces itself, before its first claim."""
 
     name: str
     lease: float
@@ -15,10 +15,10 @@ class Hello:
 
 @dataclass(frozen=True)
 class Pulse:
-    """It is renewing its own leases."""
+    """The worker is still renewing its own leases."""
 
     tokens: set[int]
-    """Those of all the claims that it knows of."""
+    """The tokens of all the claims that the worker holds."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ class Began:
 
 @dataclass(frozen=True)
 class Returned:
-    """Its timeout no longer runs."""
+    """A handler's timeout has stopped running: it returned, or waits for a connection."""
 
     run: int
 
 
 @dataclass(frozen=True)
 class Retiring:
-    """It claims no more, and wants to be replaced."""
+    """The worker claims no more jobs, and wants to be replaced."""
 
     reason: str
 

@@ -16,7 +16,10 @@ from sqla_queue.worker.signals import STOP_SIGNALS
 
 
 def run_with_sidecar(queues: Sequence[BaseQueue], options: WorkerOptions) -> None:
-    """Work in this process. A fork shares its memory, and needn't load the application again."""
+    """Run a worker in this process, with a sidecar to watch it.
+
+    The sidecar is forked, so that it shares memory and need not import the application again.
+    """
     ours, theirs = Pipe()
     worker, pid = WatchedWorker(queues, options, ours), os.getpid()
     if (sidecar := os.fork()) == 0:
@@ -26,18 +29,21 @@ def run_with_sidecar(queues: Sequence[BaseQueue], options: WorkerOptions) -> Non
         except Exception:
             logger.exception("The worker's sidecar has failed")
         finally:
-            os._exit(0)  # the application's exit handlers are the worker's to run
+            # Skip the application's exit handlers, which only the worker's process should run.
+            os._exit(0)
     theirs.close()
     try:
         worker.run()
     finally:
-        with suppress(ProcessLookupError, ChildProcessError):  # the application may reap children
+        # The application may already have reaped the sidecar along with its own children.
+        with suppress(ProcessLookupError, ChildProcessError):
             os.kill(sidecar, signal.SIGKILL)
             os.waitpid(sidecar, 0)
 
 
 def _watch(queues: Sequence[BaseQueue], lease: float, pid: int, channel: Connection) -> None:
-    for number in STOP_SIGNALS:  # it is still needed while the worker finishes its jobs
+    # The sidecar ignores stop signals, as it is needed until the worker has finished its jobs.
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     process = WatchedProcess(pid, channel)
     LeaseKeeper([queue._definition for queue in queues], lease, lambda: [process]).start()

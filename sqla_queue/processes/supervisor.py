@@ -85,7 +85,7 @@ class Supervisor:
 
     def _start_missing(self) -> None:
         if time.monotonic() >= self._start_at:
-            # A retiring one is replaced at once, as its last job may take long.
+            # A retiring child is replaced at once, as its last job may take long.
             missing = self._wanted - sum(not child.retiring for child in self._children)
             for _ in range(min(missing, 2 * self._processes - len(self._children))):
                 self._children.append(Child(self._command))
@@ -108,7 +108,8 @@ class Supervisor:
         if child.hello:
             self._failed_starts = 0
         if child.retiring and self._kill_at == math.inf:
-            self._wanted = max(1, self._wanted)  # in a burst, its last jobs may have enqueued more
+            # In a burst, the child's last jobs may have enqueued more, so one child must follow it.
+            self._wanted = max(1, self._wanted)
         if code != 0:
             self._lease_keeper.settle(child, child.timed_out, is_blameless=child.was_killed)
             if not child.was_killed:
@@ -138,7 +139,8 @@ class Supervisor:
         )
 
     def _clean_up(self) -> None:
-        for child in self._children:  # only after an error of its own
+        # Children are left only if the supervisor itself has failed.
+        for child in self._children:
             child.close()
         give_up_at = time.monotonic() + _TIME_TO_SETTLE
         while self._lease_keeper.is_settling and time.monotonic() < give_up_at:

@@ -1,4 +1,4 @@
-"""A worker as the process that watches it knows it."""
+"""What a supervisor or sidecar knows of a worker process, from the messages it sends."""
 
 import time
 from multiprocessing.connection import Connection
@@ -23,7 +23,7 @@ class WatchedProcess:
         self._kill_at: dict[int, tuple[float, messages.Began]] = {}
 
     def receive(self) -> None:
-        """Take in all that it has sent."""
+        """Read all the messages that the worker has sent."""
         try:
             while not self.has_hung_up and self.channel.poll():
                 self._note(self.channel.recv())
@@ -32,7 +32,10 @@ class WatchedProcess:
 
     @property
     def is_silent(self) -> bool:
-        """Has it stopped renewing its leases? Then at least a third of each is still left."""
+        """Whether the worker's pulses have stopped, so that somebody else must renew its leases.
+
+        This turns true while at least a third of each lease is still left.
+        """
         if self.hello is None:
             return False
         return time.monotonic() - self.heard_at > min(1.0, self.hello.lease / 4)
@@ -45,7 +48,7 @@ class WatchedProcess:
             return False
 
     def overdue(self) -> list[messages.Began]:
-        """Handlers that have had their timeout, and some time to clean up."""
+        """Return the handlers that are past their timeout and an allowance for cleaning up."""
         now = time.monotonic()
         return [began for kill_at, began in self._kill_at.values() if kill_at <= now]
 

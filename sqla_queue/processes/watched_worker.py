@@ -69,12 +69,13 @@ class WatchedWorker(Worker):
         pass
 
     def _send(self, message: messages.Report) -> None:
-        with self._sending, suppress(OSError):  # the watcher is gone
+        # Sending fails if the watching process has exited.
+        with self._sending, suppress(OSError):
             self._channel.send(message)
 
 
 class SupervisedWorker(WatchedWorker):
-    """Also reports handlers' deadlines, retires at its limits, and stops with its supervisor."""
+    """A worker that also reports its handlers' deadlines, and retires or stops for a supervisor."""
 
     def __init__(
         self,
@@ -94,7 +95,10 @@ class SupervisedWorker(WatchedWorker):
         super().run()
 
     def _on_signal(self, is_repeated: bool) -> None:
-        """Only the supervisor hurries it: a signal to the whole group reaches both of them."""
+        """Stop gracefully, however often a signal comes.
+
+        A signal to the process group reaches the supervisor too, which says when to stop at once.
+        """
         self.stop()
 
     def _follow_orders(self) -> None:
@@ -133,7 +137,7 @@ class SupervisedWorker(WatchedWorker):
         yield
 
     def _between_pulses(self, services: Services) -> None:
-        # Not before its first job, or too low a limit would replace workers for ever.
+        # A worker runs at least one job, or too low a limit would replace workers for ever.
         if self._recycling.memory and services.claimer.jobs_ended:
             used = psutil.Process().memory_info().rss
             if used > self._recycling.memory:
@@ -143,4 +147,5 @@ class SupervisedWorker(WatchedWorker):
         if not (self._is_retiring or self._is_asked_to_stop):
             self._is_retiring = True
             self._send(messages.Retiring(reason))
-            self._wind_down(LONGEST)  # nothing is hurrying, so its jobs get all the time they need
+            # Nobody is waiting for this process to exit, so its jobs get all the time they need.
+            self._wind_down(LONGEST)

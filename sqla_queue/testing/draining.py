@@ -109,7 +109,8 @@ class _Drain:
             runner.run(jobs)
         elif connection.dialect.is_async:
             await_only(runner.run_async(jobs))
-        else:  # in a thread, in case the test has an event loop running
+        else:
+            # The test may have an event loop running in this thread, so the handler gets another.
             with ThreadPoolExecutor(1) as thread:
                 thread.submit(asyncio.run, runner.run_async(jobs)).result()
         outcomes.record(connection, c, [job for job in jobs if not job.is_stored])
@@ -171,6 +172,7 @@ class _Drain:
 
 def _show_changes(session: Session, *, is_async: bool) -> None:
     session.expire_all()
-    if is_async:  # where an expired attribute cannot load itself
+    # An async session cannot load an expired attribute on access, so load them all now.
+    if is_async:
         for state in map(instance_state, list(session)):
             session.get(state.mapper, state.identity)

@@ -1,4 +1,4 @@
-"""The service that fills a worker's free slots and writes what comes out of them."""
+"""The service that claims jobs for a worker's free slots and writes their outcomes."""
 
 import math
 import time
@@ -28,12 +28,15 @@ _task = attrgetter("task")
 _serving = attrgetter("serving")
 _LONGEST_COMMIT = 0.002
 _GATHER = 0.00005
-"""Lets the jobs just started end too, if they are quick, so that batches stay whole."""
+"""Seconds to wait when only some of the jobs just started have ended.
+
+Quick jobs all end within this time, so one statement completes them and refills their slots.
+"""
 
 
 class Claimer(Service):
     name = "claimer"
-    # A claim's rows come in the order of its picking only by way of a TID scan.
+    # Consumers rely on a claim returning rows in the order picked, which takes a TID scan.
     connection_settings = MappingProxyType(CLAIM_PLANS.settings | {"enable_tidscan": "on"})
 
     def __init__(
@@ -95,7 +98,7 @@ class Claimer(Service):
             self.tasks.interrupt()
 
     def wind_down(self, hand_back_at: float) -> None:
-        """Claim no more, and hand back what still runs after `grace` seconds."""
+        """Claim no more, and hand back the jobs that still run at this monotonic time."""
         self._hand_back_at = min(self._hand_back_at, hand_back_at)
         self.wake()
 
@@ -132,9 +135,10 @@ class Claimer(Service):
         return self._end_burst_if_drained(pause) if self._settings.burst else pause
 
     def _awaits_commit(self) -> bool:
-        """A few free slots wait for many that are about to be free, so that one claim fills all.
+        """Whether to put the next claim off, once, until the committer's transaction has ended.
 
-        Otherwise the few would keep a claim, a load and a commit of their own for ever.
+        That commit is about to free many slots. If the few that are free now were filled first,
+        their jobs would stay out of step, and need their own claim, load and commit in every round.
         """
         is_worth_it = not self._has_waited and 0 < 2 * self._free_slots < sum(
             map(_serving, self._committers)
@@ -149,7 +153,8 @@ class Claimer(Service):
 
     def _collect(self) -> None:
         ended = [self._ended.popleft() for _ in range(len(self._ended))]
-        ended = [run for run in ended if run in self._running]  # not those handed back
+        # A run that was handed back while its handler still ran has its outcome already.
+        ended = [run for run in ended if run in self._running]
         if not ended:
             return
         self._running.difference_update(ended)
@@ -165,7 +170,8 @@ class Claimer(Service):
         size = runners[jobs[0].task].handler.batch_size
         if size:
             runner = runners[jobs[0].task]
-            if not runner.handler.mixes_tenants:  # so that each tenant's batches are full
+            # A batch holds one tenant's jobs, so grouping them first makes the batches fuller.
+            if not runner.handler.mixes_tenants:
                 jobs = list(chain(*by_tenant(jobs, consumer.definition.trace_headers)))
             runs = [Run(consumer, runner, part) for part in _batches(jobs, size)]
         else:

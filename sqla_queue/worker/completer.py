@@ -12,7 +12,7 @@ Write = Callable[[ServiceConnection], None]
 
 
 class Completer(Service):
-    """Takes one batch at a time, so unwritten outcomes cannot pile up. Connects on first use."""
+    """It takes one batch at a time, so that outcomes cannot pile up, and connects on first use."""
 
     name = "completer"
 
@@ -24,7 +24,7 @@ class Completer(Service):
         self._writes: deque[tuple[Engine, Write]] = deque()
 
     def offer(self, engine: Engine, write: Write) -> bool:
-        """Run `write` in the background, unless another is under way. It must not raise."""
+        """Start `write` in the background, or return false if busy. `write` must not raise."""
         if self._writes:
             return False
         self._writes.append((engine, write))

@@ -1,4 +1,4 @@
-"""One queue as a worker sees it: what to claim next, what it holds, and what it has to write."""
+"""One queue as a worker sees it: what to claim from it next, and the claim itself."""
 
 import time
 from functools import partial
@@ -23,7 +23,7 @@ from sqla_queue.worker.surveyor import Surveyor, lane_parameters
 
 
 class Consumer:
-    """Used by the claimer's thread. Other threads only read `held` and call `hint()`."""
+    """It belongs to the claimer's thread. Other threads only read `held` and call `hint()`."""
 
     def __init__(
         self,
@@ -53,7 +53,10 @@ class Consumer:
 
     @property
     def is_idle(self) -> bool:
-        """Then the end of a job calls for a survey, as it may have released others."""
+        """Whether no lane is known to have due jobs.
+
+        A job that ends then calls for a survey, as it may have released jobs that waited for it.
+        """
         return not self._surveyor.lanes
 
     def ended(self, jobs: list[ClaimedJob]) -> None:
@@ -77,25 +80,31 @@ class Consumer:
         return self._claim(*surveyor.lanes.plan(slots))
 
     def pause(self, slots: int) -> float:
-        """The seconds until the next turn, unless a job ends or a hint comes first."""
+        """Return the seconds until the next turn, unless a job ends or a hint comes first."""
         if slots and self._surveyor.lanes:
             return 0.0
         longest = RETRY_LOCKED_AFTER if self.held.has_unwritten else 1.0
         return min(longest, self._surveyor.due_at - time.monotonic()) if slots else longest
 
     def isolate(self, job: ClaimedJob) -> None:
+        """Record in the job's row that it runs in isolation. See `worker/isolation.py`."""
         with self._database.statement() as connection:
             parameters = fencing.claim_parameters(self.columns, [job])
             connection.execute(leases.isolate(self.columns), parameters)
 
     def expects_more(self, since: float) -> bool:
-        """Will jobs come free, whose worker has given no sign of life for `since` seconds?"""
+        """Whether a burst worker should stay although nothing is due.
+
+        A worker that has not reported for `since` seconds may be dead. Its jobs will then come free
+        when their leases run out, and the burst should run them too.
+        """
         with self._database.transaction() as connection:
             has_reclaimed = leases.reclaim(connection, self.columns)
             may_lapse = connection.scalar(
                 self._statements.held_by_silent_worker, {"silent_for": since}
             )
-        # One more survey after the last look, as somebody else may have just reclaimed them.
+        # Another worker may have reclaimed the jobs just before this check. So the answer is no
+        # only after two clear checks, with a survey between them.
         was_clear, self._is_clear = self._is_clear, not (has_reclaimed or may_lapse)
         if has_reclaimed or (self._is_clear and not was_clear):
             self.hint()
@@ -131,6 +140,7 @@ class Consumer:
         connection: Connection,
         done: list[ClaimedJob],
     ) -> Rows:
+        """Claim from the lanes and, in the same statement, complete the `done` jobs."""
         c = self.columns
         parameters = lane_parameters(c, lanes) | {
             "claim_limit": limit,
@@ -148,7 +158,7 @@ class Consumer:
     def _read(
         self, rows: Rows, lanes: list[Lane], token: int
     ) -> tuple[list[ClaimedJob], list[int]]:
-        """The jobs, and how many each lane gave. Each lane moves on to its last job."""
+        """Return the claimed jobs and each lane's count, and move each lane on to its last job."""
         jobs: list[ClaimedJob] = []
         taken, make = [0] * len(lanes), ClaimedJob.from_row
         for position, its_rows in groupby(rows, itemgetter(0)):
@@ -163,7 +173,7 @@ class Consumer:
         return jobs, taken
 
     def _hand_back_claim_in_doubt(self) -> None:
-        """A claim whose answer never came may have committed all the same."""
+        """A claim whose answer was lost may have committed, so hand back any jobs it took."""
         if (token := self._token_in_doubt) is None:
             return
         with self._database.transaction() as connection:

@@ -1,4 +1,7 @@
-"""The service that does a worker's share of what all workers do together, as regular chores."""
+"""The service that makes a worker's periodic calls: presence, reclaiming, cron and cleaning up.
+
+There is no leader. Every worker makes these calls, and each call is safe beside the others'.
+"""
 
 import math
 import time
@@ -64,7 +67,7 @@ class Coordinator(Service):
             self._periodic.append(_Scheduled(SelfBlockWatch(handlers.activity), database))
 
     def prepare(self) -> None:
-        """Wait for the server, unless it refuses the login or the schema is wrong."""
+        """Wait until the server answers. A refused login or a wrong schema is raised at once."""
         give_up_at = time.monotonic() + (
             _BURST_CONNECT_TIMEOUT if self._settings.burst else math.inf
         )
@@ -89,7 +92,8 @@ class Coordinator(Service):
         self.step()
 
     def step(self) -> float:
-        # The longest overdue goes first, so one that keeps failing doesn't starve the others.
+        # The call that is most overdue goes first, so one that keeps failing cannot starve the
+        # rest.
         for each in sorted(self._periodic, key=lambda each: each.due_at):
             if each.due_at <= (now := time.monotonic()):
                 each.due_at = now

@@ -1,4 +1,7 @@
-"""Everything that a worker needs to know of a queue."""
+"""What a `JobQueue` or `RowQueue` has been told: its table, engines, handlers and hooks.
+
+A queue keeps this in `_definition`, which is hidden from users but read across the library.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -34,7 +37,7 @@ class QueueDefinition:
     commits: bool = False
     scoped: bool = False
     trace_headers: set[str] = field(default_factory=lambda: set(TRACE_HEADERS))
-    """These differ from job to job, and don't keep jobs from sharing a batch."""
+    """Headers that differ for every job, and so are ignored when jobs are grouped in batches."""
 
     def environment(self, open_session: Callable[[], Any], *, is_async: bool) -> Environment:
         return Environment(

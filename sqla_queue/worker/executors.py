@@ -27,24 +27,28 @@ class Run(msgspec.Struct, eq=False, gc=False):
     runner: Runner
     jobs: Sequence[ClaimedJob]
     declined: JobTransaction | None = None
-    """Its handler has returned, and it has yet to commit in a transaction of its own."""
+    """Set if the committer declined to share the run's commit, so that it must commit alone."""
 
 
 OnEnd = Callable[[Run], None]
 
 _STARTS_PER_TURN = 100
-"""So that the loop stays responsive, and quick tasks are gone before the collector looks."""
+"""The most tasks to start in one turn of the event loop.
+
+Starting more would block the loop, and keep enough tasks alive to set off the garbage collector.
+"""
 
 
 class ThreadExecutor:
-    """Grows to keep one idle thread in hand, so that quick jobs share a few."""
+    """A thread pool that grows only when no thread is idle, so that quick jobs share a few."""
 
     def __init__(self, most_threads: int, variables: Context, on_end: OnEnd) -> None:
         self._most_threads = most_threads
         self._on_end = on_end
         self._variables = variables
         self._runs: SimpleQueue[Run | None] = SimpleQueue()
-        self._idle: deque[None] = deque()  # a counter that needs no lock
+        # Only the length matters: a deque is a counter that threads can change without a lock.
+        self._idle: deque[None] = deque()
         self._threads = 0
         self._growing = threading.Lock()
 
@@ -75,7 +79,7 @@ class ThreadExecutor:
             idle.pop()
             if not idle and self._threads < self._most_threads:
                 self._grow()
-            # With a copy of the variables, so that none leak to the next job.
+            # Each run gets a copy of the context variables, so that none leak to the next job.
             if run.declined:
                 unfinished = _variables_of(run.declined).run(run.runner.run, run.jobs, run.declined)
             else:
@@ -95,12 +99,14 @@ class LoopExecutor:
         self._tasks: dict[Run, asyncio.Task[None]] = {}
 
     def submit(self, runs: list[Run]) -> None:
-        with suppress(RuntimeError):  # the loop is closed, so the jobs have been handed back
+        # The loop is closed only after the worker has handed its jobs back.
+        with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._start, runs, context=self._variables)
 
     def interrupt(self) -> None:
         """Cancel the tasks whose jobs have been cancelled."""
-        # Two turns of the loop, as a task that is cancelled before its first step never runs.
+        # A task that is cancelled before its first step never runs, so its jobs would get no
+        # outcome. Waiting two turns of the loop lets new tasks take that step.
         self._loop.call_soon_threadsafe(self._loop.call_soon, self._interrupt)
 
     async def close(self, timeout: float) -> None:
@@ -134,9 +140,9 @@ Submit = Callable[[list[Run]], None]
 
 
 def load_ahead(runs: list[Run], start: Submit) -> None:
-    """Start the runs, those with row arguments once one SELECT has loaded them all.
+    """Start the runs. Those with row arguments start after one SELECT has loaded all their rows.
 
-    They could ask for their rows themselves, but each would then cost two thread switches more.
+    Each run could ask the committer for its own rows, but that costs two more thread switches.
     """
     ready, loading = [], defaultdict(list)
     for run in runs:
@@ -159,7 +165,7 @@ def _start_loaded(runs: list[Run], request: Load, start: Submit) -> None:
 
 
 def _commit_later(run: Run, transaction: JobTransaction, on_end: OnEnd, start: Submit) -> None:
-    """The run keeps its slot until its commit, but needs no thread or task to wait for that."""
+    """Pass a run's commit to the committer. The run keeps its slot, but not its thread or task."""
     request, sharing = transaction.deferred, transaction.environment.sharing
     assert request
     assert sharing
@@ -190,7 +196,7 @@ def own_event_loop() -> Iterator[asyncio.AbstractEventLoop]:
 
     def serve() -> None:
         while not stopping.is_set():
-            # A task that a handler started and that exits would otherwise end the loop.
+            # If a task that a handler started calls `sys.exit()`, the loop must keep running.
             with suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
         loop.close()

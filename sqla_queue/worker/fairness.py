@@ -23,7 +23,7 @@ class Lane:
     key: Key
     """With `due`, the position in the claim index from which the next claim reads."""
     handler: Handler
-    """The first job's. A task with a limit or batches has its lanes to itself."""
+    """The handler of the lane's first job. A task with a limit or batches shares no lane."""
     limit_key: str | None
     """The value that the handler's limit is counted by."""
     rank: float = 0
@@ -32,6 +32,7 @@ class Lane:
     take: int = 0
     """The most jobs that the next claim may take. `Lanes.plan()` sets it and `cap()` lowers it."""
     was_read: bool = False
+    """Whether a claim has reached this lane since the survey that found it."""
 
     @property
     def batching(self) -> Handler | None:
@@ -64,15 +65,16 @@ class Lanes:
         self._lanes.sort(key=_order)
 
     def plan(self, slots: int) -> tuple[list[Lane], int]:
-        """The lanes for one claim, each with its `take`, and the claim's limit."""
+        """Choose the lanes for one claim and set each `take`. Also return the claim's limit."""
         batching = self._lanes[0].batching
         limit = slots * ((batching and batching.batch_size) or 1)
-        # One more than can be served, to see whether the last has equals.
+        # Look at one lane more than there are slots, to see whether the last one is tied.
         window = list(takewhile(lambda lane: lane.batching is batching, self._lanes[: slots + 1]))
         chosen: list[Lane] = []
         for _, tied in groupby(window, attrgetter("rank")):
             equals = list(tied)
-            if len(equals) == 1:  # the claim moves on only when this lane has run dry
+            # An untied lane may fill the whole claim. Lower lanes get only what it leaves.
+            if len(equals) == 1:
                 equals[0].take = limit
                 chosen += equals
                 continue
@@ -85,7 +87,7 @@ class Lanes:
         return chosen, limit
 
     def advance(self, chosen: list[Lane], taken: list[int], limit: int) -> bool:
-        """Note how many jobs each chosen lane gave. Did any run dry?"""
+        """Reorder the chosen lanes by how many jobs each gave, and return whether any ran dry."""
         del self._lanes[: len(chosen)]
         has_run_dry = False
         for lane, jobs in zip(chosen, taken, strict=True):
@@ -95,12 +97,16 @@ class Lanes:
                 lane.turn = self._last_turn[lane.id] = next(self._turns)
             if jobs < lane.take and limit > 0:
                 has_run_dry = True
-            elif lane.take:  # one that its limit allows nothing is left for a later survey
+            elif lane.take:
+                # A lane whose limit had no room is dropped instead, until a survey finds it again.
                 insort(self._lanes, lane, key=_order)
         return has_run_dry
 
     def _ranks(self, now: float) -> dict[int, float]:
-        """A priority ages with its oldest job, so that its lanes go on taking turns."""
+        """Rank each priority, raised by how long its oldest job has waited.
+
+        If each lane aged on its own, lanes of one priority would stop being tied and taking turns.
+        """
         waited: dict[int, float] = {}
         for lane in self._lanes:
             waited[lane.priority] = max(now - max(lane.due, _OLDEST), waited.get(lane.priority, 0))

@@ -1,4 +1,4 @@
-"""Whether a worker is getting anywhere, which is more than its process being alive."""
+"""Whether a worker is making progress. Its process can be alive while its threads are stuck."""
 
 import asyncio
 import time
@@ -27,7 +27,7 @@ class Health:
 
 
 class Vitals:
-    """Does no I/O, so any thread may ask at any time."""
+    """Finds a running worker's problems. It does no I/O, so any thread may ask at any time."""
 
     def __init__(
         self, concurrency: int, activity: Activity, loop: asyncio.AbstractEventLoop | None
@@ -40,7 +40,7 @@ class Vitals:
 
     @contextmanager
     def timing(self, context: JobContext[Any]) -> Iterator[None]:
-        """A hook for handlers that have a timeout."""
+        """A hook that tracks the running jobs of handlers that have a timeout."""
         self._timed.add(context)
         try:
             yield

@@ -183,9 +183,13 @@ class HeldJobs:
         return waiting
 
     def _refused(self, job: ClaimedJob, error: DBAPIError) -> list[ClaimedJob]:
-        """A constraint or a trigger of the application's rejects this outcome."""
+        """Deal with an outcome that a constraint or trigger of the application rejects.
+
+        A rejected completion becomes a failure, and the job is returned to be written again.
+        """
         logger.error("The outcome of job %s (%s) was refused: %s", job.id, job.task, error.orig)
-        if job.requeue:  # left to its lease
+        # Not even a failure can be written, so the job is left until its lease runs out.
+        if job.requeue:
             self._jobs.discard(job)
             return []
         job.fail(Failure.of(error), delay_after(DEFAULT_BACKOFF, job.attempt, error))

@@ -1,7 +1,8 @@
 """Telling a job that kills its process from the jobs that merely ran beside it.
 
-All of them lose their lease together. So when such a job reaches its last attempt, it runs with
-no other that has lost one, and is marked first. Only a lapse after that mark makes it dead.
+When a process dies, all its jobs lose their leases, and any of them may be the cause. So when such
+a job reaches its last attempt, it is marked as isolated, and runs beside no other job that has lost
+a lease. Only if it loses its lease again after that mark does it become dead.
 """
 
 import time
@@ -15,6 +16,8 @@ _LONGEST_WAIT = 2.0
 
 
 class Isolation:
+    """Holds back the runs whose jobs have lost a lease, until each may start."""
+
     def __init__(self) -> None:
         self._waiting: deque[tuple[Run, float]] = deque()
         self._running: set[Run] = set()
@@ -40,7 +43,9 @@ class Isolation:
             start([run])
 
     def give_up(self, *, on_all: bool) -> list[Run]:
-        """Runs that have waited too long to keep their slots, with their jobs handed back."""
+        """Return the runs that have kept a slot too long without starting, with their jobs
+        requeued.
+        """
         given_up = []
         while self._waiting and (on_all or self._waiting[0][1] < time.monotonic()):
             given_up.append(run := self._waiting.popleft()[0])

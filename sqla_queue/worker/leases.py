@@ -10,7 +10,7 @@ from sqla_queue.worker.service import Service, Siblings
 
 _PROGRESS_EVERY = 0.25
 LOCKED_ROWS_EVERY = 0.1
-"""A lease can run out while its row is locked, so it is renewed as soon as the lock is gone."""
+"""Seconds between tries to renew a locked row, whose lease may run out under the lock."""
 
 
 class Leases(Service):
@@ -24,7 +24,7 @@ class Leases(Service):
         self._locked: dict[Consumer, set[ClaimedJob]] = {}
 
     def renew_now(self) -> None:
-        """A renewal also finds out which jobs were asked to cancel."""
+        """Renew every lease at once, which is also how the worker learns of cancelled jobs."""
         self._renew_at = 0.0
         self.wake()
 

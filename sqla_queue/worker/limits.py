@@ -1,4 +1,4 @@
-"""Holding claims to the limits of their tasks, across all workers."""
+"""Keeping claims within their tasks' limits, which hold across all workers."""
 
 import math
 import time
@@ -37,7 +37,9 @@ class Limits:
         return self._resting.get(_bucket(lane), -math.inf)
 
     def make_room(self, ended: list[ClaimedJob]) -> bool:
-        """Give the full limits of these jobs' tasks another look. Were there any?"""
+        """Let limits that were full be tried again now that jobs have ended. Return whether any
+        was.
+        """
         if not self._full:
             return False
         tasks = {job.task for job in ended}
@@ -48,7 +50,7 @@ class Limits:
         return bool(reopened)
 
     def restrict(self, connection: Connection, lanes: list[Lane]) -> None:
-        """Lower each lane's `take` to what its limit allows. Claim in the same transaction."""
+        """Cap each lane to its limit's room. The claim must follow in the same transaction."""
         now = time.monotonic()
         self._resting = {bucket: until for bucket, until in self._resting.items() if until > now}
         self._full.intersection_update(self._resting)
@@ -78,6 +80,7 @@ class Limits:
             granted[bucket] += lane.take
 
     def record(self, connection: Connection, lanes: list[Lane], taken: list[int]) -> None:
+        """Count the jobs just claimed against their rate limits."""
         used = {}
         for lane, jobs in zip(lanes, taken, strict=True):
             if jobs and (window := self._windows.get(_bucket(lane))):

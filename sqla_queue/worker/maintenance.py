@@ -20,7 +20,7 @@ _STOP_TIMEOUT = 0.5
 
 
 def maintain(maintainer: Maintainer) -> Report:
-    """Everything that a worker would do in time, now and to the end."""
+    """Do at once, and to the end, all the maintenance that a worker spreads over time."""
     history.keep_partitions(maintainer)
     while history.delete_expired_rows(maintainer):
         pass
@@ -47,7 +47,7 @@ class Maintenance(Service):
         self._refusals: set[str] = set()
 
     def prepare(self) -> None:
-        # Jobs finish without it, and the first step tries again.
+        # Jobs can finish without the current partition, and the first step tries again to make it.
         with suppress(DBAPIError, OSError):
             for maintainer in self._maintainers:
                 history.cover_now(maintainer)
@@ -59,7 +59,11 @@ class Maintenance(Service):
         return _BETWEEN_BATCHES if self._deleting else _ANALYZE_EVERY * random.uniform(0.8, 1)
 
     def stop(self) -> None:
-        """A cancelled rebuild tidies up after itself. Only if that drags on is it cut short."""
+        """Stop, even in the middle of a long statement such as an index rebuild.
+
+        Cancelling the statement lets the service drop the unfinished index, so that is tried first.
+        Its connections are cut only if it still does not stop.
+        """
         self.ask_to_stop()
         for maintainer in self._maintainers:
             maintainer.is_stopping = True

@@ -26,11 +26,11 @@ class Pacing:
         self.is_hinted = True
 
     def hint(self) -> None:
-        """There is reason to think that a survey would find something."""
+        """Ask for an early survey, because something such as a NOTIFY suggests new jobs."""
         self.is_hinted = True
 
     def expect(self, at: float) -> None:
-        """Something comes due at this monotonic time."""
+        """Ask for a survey at this monotonic time, when a job comes due or a limit reopens."""
         self._deadline = min(self._deadline, at)
 
     def starting(self) -> None:
@@ -39,7 +39,8 @@ class Pacing:
         self.is_hinted, self._deadline = False, math.inf
 
     def surveyed(self, started: float, ended: float) -> None:
-        # One slow survey is more often a busy machine than a slow query.
+        # One slow survey usually means a busy machine, so the estimate only about doubles each
+        # time.
         self._cost = min(ended - started, 2 * self._cost + 0.0005)
         self._surveyed_at = ended
         self._poll_at = ended + self._poll * random.uniform(0.8, 1)

@@ -14,11 +14,11 @@ from sqla_queue.worker.leases import LOCKED_ROWS_EVERY
 from sqla_queue.worker.service import logger
 
 _OUTAGE = 3.0
-"""Seconds between two looks that count as an outage, as a failed look does."""
+"""A gap of this many seconds between two checks is taken for an outage, as a failed check is."""
 
 
 class Reclaimer:
-    """The chore that does so for one queue."""
+    """The periodic call that takes back one queue's jobs whose leases have run out."""
 
     def __init__(self, c: QueueColumns, lease: float, on_reclaimed: Callable[[], None]) -> None:
         self._columns = c
@@ -29,8 +29,10 @@ class Reclaimer:
 
     def __call__(self, database: ServiceConnection) -> float:
         follows_outage = time.monotonic() > self._look_again_by
-        self._look_again_by = -math.inf  # which stands if this look fails
-        if follows_outage:  # live workers first get the time to reconnect and renew their leases
+        # If this check raises, the value stays, and the next check counts as following an outage.
+        self._look_again_by = -math.inf
+        # Nobody could renew during the outage, so live workers first get time to reconnect.
+        if follows_outage:
             database.ping()
             pause = 1.5 * LONGEST_PAUSE
         else:
@@ -47,7 +49,8 @@ class Reclaimer:
         if reclaimed:
             logger.warning("Took back jobs whose lease ran out: %d", reclaimed)
             self._on_reclaimed()
-        # A row that was locked until just now may have a live worker, who gets time to renew it.
+        # A live worker cannot renew a lease while its row is locked. So expired leases are only
+        # noted on one check, and taken back on the next.
         self._has_seen_expired = has_more
         if reclaimed and has_more:
             return 3 * LOCKED_ROWS_EVERY

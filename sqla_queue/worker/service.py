@@ -34,7 +34,7 @@ class Service:
 
     name = "service"
     timeout = STATEMENT_TIMEOUT
-    """Seconds that each of its statements gets."""
+    """The statement timeout of its connections, in seconds."""
     connection_settings: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
@@ -57,7 +57,7 @@ class Service:
         self.ended: Future[None] = Future()
         self.stepped_at = time.monotonic()
         self.trouble: str | None = None
-        """The error that it is trying to get past."""
+        """The error after which the service is retrying, for health reports."""
         self._is_stopping = False
         self._wakeups: SimpleQueue[None] = SimpleQueue()
 
@@ -120,7 +120,10 @@ class Service:
                 database.close()
 
     def _recover(self, error: Exception) -> float:
-        """The retry policy is set up only now, so that steps that succeed pay nothing for it."""
+        """Retry `step()` with backoff until it succeeds or the service is stopped.
+
+        Tenacity is brought in only after an error, so that steps that succeed pay nothing for it.
+        """
         first_errors, failed_at = [error], time.monotonic()
 
         def step_again() -> float:

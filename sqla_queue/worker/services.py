@@ -157,6 +157,7 @@ def _running(services: Sequence[Service]) -> Iterator[None]:
         for service in services:
             service.start()
             stack.callback(service.stop)
-        for service in services:  # so that they all stop at the same time
+        # Callbacks run last first, so every service is asked to stop before any is waited for.
+        for service in services:
             stack.callback(service.ask_to_stop)
         yield

@@ -70,7 +70,8 @@ def _listen_url(given: str | URL | None) -> URL | None:
         return None
     try:
         url = make_url(given.strip() if isinstance(given, str) else given)
-    except (exc.ArgumentError, ValueError):  # whose text may show the password
+    except (exc.ArgumentError, ValueError):
+        # The error's text may show the password, so it is not chained to ours.
         url = None
     if url is None or url.get_backend_name().lower() not in ("postgresql", "postgres"):
         raise ArgumentError("listen_url must look like postgresql://user:password@host/database")

@@ -17,7 +17,8 @@ def stopping_on_signals(stop: Callable[[bool], None]) -> Iterator[None]:
     pid = os.getpid()
 
     def on_signal(number: int, _: object) -> None:
-        if os.getpid() != pid:  # a process that a handler forked has inherited this function
+        # A process that a handler forked inherits this function, but should die as usual.
+        if os.getpid() != pid:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         received.append(number)
@@ -27,6 +28,7 @@ def stopping_on_signals(stop: Callable[[bool], None]) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, signal.signal(number, on_signal))
-            if sys.platform != "win32":  # a supervisor starts its children with them blocked
+            # A supervisor starts its children with these signals blocked.
+            if sys.platform != "win32":
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         yield

@@ -49,7 +49,7 @@ RELABEL_BATCH = 5_000
 
 
 class Surveyed(NamedTuple):
-    """A row of the survey, which has one even if there is no lane. Then `due` is None."""
+    """A row of the survey. If no lane has jobs there is still one row, whose `due` is None."""
 
     now: float
     has_signals: bool
@@ -162,9 +162,10 @@ class WorkStatements:
 
     @cached_property
     def free_unique_keys(self) -> Update:
-        """Let the first jobs of the given lanes count as started, which frees their unique keys.
+        """Mark the first jobs of the given lanes as started, which frees their unique keys.
 
-        Duplicates whose transactions keep overlapping would otherwise hold a job back for ever.
+        Enqueueing a duplicate locks the pending job until that transaction ends, and claims skip
+        locked jobs. If such transactions kept overlapping, the job would never be claimed.
         """
         c = self._c
         assert isinstance(c, JobColumns)

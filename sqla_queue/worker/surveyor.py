@@ -1,4 +1,8 @@
-"""Finding out which lanes of a queue have jobs for this worker."""
+"""Finding out which lanes of a queue have jobs for this worker.
+
+A survey also deals with what it finds in the way: it releases waiting jobs that have been
+signalled, and relabels jobs that are in the wrong lane.
+"""
 
 import time
 from typing import Any
@@ -41,7 +45,7 @@ class Surveyor:
         self.lanes = Lanes(definition.aging)
         self.pacing = Pacing()
         self.has_waiting_lanes = False
-        """Whether due jobs are held back by a limit, or have yet to be sorted or released."""
+        """Whether due jobs are held back by a limit, or have yet to be relabelled or released."""
         self._is_fruitless = False
         self._release_at = 0.0
         self._passed_over: dict[tuple[int, Key], float] = {}
@@ -53,7 +57,7 @@ class Surveyor:
 
     @property
     def found_nothing(self) -> bool:
-        """Is nothing due, going by a survey since the last claim and the last hint?"""
+        """Whether a survey has found nothing due, with no claimed job and no hint since."""
         is_unsure = self.lanes or self.has_waiting_lanes or self.pacing.is_hinted
         return self._is_fruitless and not is_unsure
 
@@ -64,7 +68,8 @@ class Surveyor:
             rows = self._fetch()
             if has_released := rows[0].has_signals and self._release_waiting():
                 rows = self._fetch()
-            if rows[0].has_signals:  # more than one batch, or another worker is at them
+            # Signals remain if there was more than one batch, or another worker is taking them.
+            if rows[0].has_signals:
                 self._wait_for(time.monotonic() + (0 if has_released else FIRST_POLL / 5))
             self._take_in(rows)
         except BaseException:
@@ -80,7 +85,9 @@ class Surveyor:
         if any(taken):
             self._is_fruitless = False
             self.pacing.claimed()
-        if has_run_dry and self.lanes:  # lest lower lanes run ahead of its next jobs
+        # The lane that ran dry may have new jobs. Survey soon, so that lower lanes do not overtake
+        # it.
+        if has_run_dry and self.lanes:
             self.pacing.expect(time.monotonic())
 
     def _fetch(self) -> list[Surveyed]:
@@ -128,7 +135,7 @@ class Surveyor:
             self._wait_for(clock + (0 if has_moved else FIRST_POLL))
 
     def _with_locked_head(self, lanes: list[Lane], clock: float) -> list[Lane]:
-        """The lanes whose first job claims have been passing over, as somebody has it locked."""
+        """Return the lanes whose first job claims have long been skipping because it is locked."""
         if self._job_columns is None:
             return []
         read = [(lane.id, head) for lane, head in self._surveyed.items() if lane.was_read]
@@ -162,6 +169,7 @@ class Surveyor:
 def lane_parameters(
     c: QueueColumns, lanes: list[Lane], *, take: int | None = None
 ) -> dict[str, Any]:
+    """The parameters of a statement on these lanes. `take` overrides each lane's own."""
     parameters = key_parameters("lanes", c, [lane.key for lane in lanes])
     parameters["lanes_lane_id"] = [lane.id for lane in lanes]
     parameters["lanes_queue"] = [lane.queue for lane in lanes]

@@ -1,4 +1,7 @@
-"""A worker's life: starting its services, and stopping them in order."""
+"""The public `Worker`: how it is launched, stopped and asked about its health.
+
+The work itself is done by its `Services`, which it makes and runs in a thread of its own.
+"""
 
 import asyncio
 import gc
@@ -31,10 +34,10 @@ if TYPE_CHECKING:
 
 
 class Worker:
-    """Works the jobs of one or more queues. It runs once.
+    """Works the jobs of one or more queues. A worker can be run only once.
 
-    `with` and `async with` run it in the background, and `run()` in the foreground. Under
-    `async with`, async handlers run on the caller's event loop.
+    `with` and `async with` run it in the background, and `run()` in the foreground. Under `async
+    with`, async handlers run on the caller's event loop.
     """
 
     def __init__(self, *sources: "BaseQueue", **options: Unpack[WorkerOptions]) -> None:
@@ -66,7 +69,7 @@ class Worker:
 
     @property
     def name(self) -> str:
-        """What `claimed_by` and `workers()` show."""
+        """The worker's name, as `claimed_by` and `workers()` show it."""
         return self._settings.name
 
     def run(self) -> None:
@@ -79,7 +82,7 @@ class Worker:
             self._ended.result()
 
     def stop(self, *, now: bool = False) -> None:
-        """Ask it to stop, without waiting. With `now`, running jobs are handed back at once."""
+        """Ask the worker to stop, without waiting. `now` hands running jobs back at once."""
         self._wind_down(0 if now else self._settings.grace)
 
     def _wind_down(self, grace: float) -> None:
@@ -92,7 +95,7 @@ class Worker:
         return self._hand_back_at < math.inf
 
     def health(self) -> Health:
-        """True while it makes progress, or else with `.problems`. It does no I/O."""
+        """Return a `Health` that is true while the worker makes progress. This does no I/O."""
         if self._ended.done():
             error = self._ended.exception()
             return Health([f"it has failed: {brief(error)}" if error else "it has stopped"])
@@ -126,7 +129,8 @@ class Worker:
         if self._has_launched:
             raise RuntimeError("A worker runs only once: make another with jobs.worker()")
         self._has_launched = True
-        if self._pid != os.getpid():  # made before a fork, so its name is the parent's
+        # A worker that was made before a fork would share its name with the parent's.
+        if self._pid != os.getpid():
             self._attach_to_process()
         main = partial(copy_context().run, self._main, loop)
         threading.Thread(target=main, name="sqla_queue worker", daemon=True).start()
@@ -146,7 +150,10 @@ class Worker:
             self._ended.set_result(None)
 
     def _let_caller_continue(self) -> None:
-        """An application's start-up doesn't wait for a server that is down."""
+        """Let `with worker` enter its block.
+
+        This is also called when the server is down, so that an application can start without it.
+        """
         if not self._started.done():
             self._started.set_result(None)
 
@@ -198,7 +205,8 @@ def _older_objects_frozen() -> Iterator[None]:
     jobs, which would take a quarter of the worker's time.
     """
     with ExitStack() as stack:
-        if not gc.get_freeze_count():  # or else the application sees to this itself
+        # An application that has frozen objects itself is left in charge of that.
+        if not gc.get_freeze_count():
             gc.freeze()
             stack.callback(gc.unfreeze)
         yield

@@ -90,13 +90,13 @@ def test_claim_that_the_worker_does_not_know_of_is_not_kept_alive(app, tasks, ru
     app.enqueue(tasks.crunch, 600)
     run("worker", "--lease", 1)
     wait_until(lambda: traces("crunch"))
-    [stray] = app.sql(
+    [job] = app.sql(
         "INSERT INTO jobs (task, status, attempts, claim_token, claimed_by, started_at,"
         " lease_expires_at) SELECT 'anything', status, 1, 7, claimed_by, now() - interval '1 min',"
         " now() + interval '1 s' FROM jobs RETURNING id"
     )
     with idle_queue(app.engine).worker(lease=1):
-        wait_until(lambda: app.get(stray).status == "done")
+        wait_until(lambda: app.get(job).status == "done")
     assert app.counts() == {"done": 1, "processing": 1}
 
 

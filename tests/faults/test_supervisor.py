@@ -163,8 +163,10 @@ def test_four_processes_write_each_effect_exactly_once(app, tasks, run, count, k
     workers = [run("worker", "--burst", "--lease", 2 if kills_one else 30) for _ in range(4)]
     if kills_one:
         wait_until(lambda: app.sql("SELECT max(id) > :part FROM effects", part=count // 4)[0], 600)
-        holders = "SELECT split_part(claimed_by, ':', 2)::int FROM jobs WHERE status = 'processing'"
-        victim = wait_until(lambda: app.sql(holders))[0]
+        busy_pids = (
+            "SELECT split_part(claimed_by, ':', 2)::int FROM jobs WHERE status = 'processing'"
+        )
+        victim = wait_until(lambda: app.sql(busy_pids))[0]
         os.kill(victim, signal.SIGKILL)
         workers = [each for each in workers if each.pid != victim]
 

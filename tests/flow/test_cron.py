@@ -17,7 +17,7 @@ def utc(text):
 
 
 def ticks_after_visits(app, visits, **schedule):
-    """Let a fresh worker's chore look at each of these times."""
+    """Let a fresh worker's cron call look at each of these times."""
     jobs = JobQueue(Job, app.engine)
     jobs.task(name="tick", **schedule)(lambda: None)
     (cron,) = jobs._definition.crons.values()

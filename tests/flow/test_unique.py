@@ -147,14 +147,14 @@ def test_duplicate_does_not_fail_a_repeatable_read_transaction(app, sync):
     assert app.sql("SELECT count(*) FROM orders") == [1]
 
 
-@pytest.mark.parametrize("setback", ["fail", "lapse", "die and retry"])
-def test_returning_job_does_not_collide_with_a_newer_one(app, sync, setback):
-    once = sync.using(unique="a", max_attempts=1 if setback == "die and retry" else 5)
+@pytest.mark.parametrize("cause", ["fail", "lapse", "die and retry"])
+def test_returning_job_does_not_collide_with_a_newer_one(app, sync, cause):
+    once = sync.using(unique="a", max_attempts=1 if cause == "die and retry" else 5)
     older = app.enqueue(once)
     with app.Session.begin() as session:
         (running,) = session.claim(Job, lease=0.001)
     app.enqueue(once)
-    if setback != "lapse":
+    if cause != "lapse":
         with app.Session.begin() as session:
             session.fail(running, "no", backoff=0)
             app.jobs.retry(session, older)
@@ -182,13 +182,13 @@ def test_key_of_an_unsaved_object_is_refused(sync):
 def test_job_that_duplicates_hold_back_for_long_stops_attracting_more(app, sync):
     busy = sync.using(unique="a")
     job = app.enqueue(busy)
-    with app.Session() as holder:
-        holder.enqueue(busy)
-        holder.flush()
+    with app.Session() as producer:
+        producer.enqueue(busy)
+        producer.flush()
         with app.jobs.worker():
             wait_until(lambda: app.enqueue(busy) != job)
             assert app.get(job).status == "pending"
-            holder.commit()
+            producer.commit()
             wait_until(lambda: app.get(job).status == "done")
 
 
