@@ -173,8 +173,8 @@ def _foreign_keys(state: InstanceState[Any], model: Model) -> dict[str, Any]:
         if relationship.direction is not MANYTOONE:
             if not _only_gains_new_children(state, relationship, history):
                 raise NeedsFlush
-        elif history.added:
-            parent = history.added[0]
+        elif history.has_changes():
+            parent = history.added[0] if history.added else None
             if parent is None or not instance_state(parent).persistent:
                 raise NeedsFlush
             for remote, local in relationship.synchronize_pairs:

@@ -21,9 +21,10 @@ from sqla_queue.db.plans import KEPT_PLANS
 _RESET = "sqla_queue.reset"
 
 _SET = re.compile(
-    r"""(?:^|;|\*/|\bBEGIN\b)\s*(?:RE)?SET\s+(?P<local>LOCAL\s+)?(?:SESSION\s+)?"?(?P<name>[\w.]+)
-    |\bset_config\s*\(\s*(?:'(?P<called>[\w.]+)')?(?P<for_now>[^()]*,\s*true\s*\))?""",
-    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+    r"""(?:^|;|\bBEGIN\b) (?:\s|--.*\n|/\*.*?\*/)*+
+        (?:RE)?SET\s+ (?P<local>LOCAL\s+)? (?:SESSION\s+)? "?(?P<name>[\w.]+)
+    |\bset_config\s*\(\s* (?:'(?P<called>[\w.]+)')? (?P<for_now>[^()]*,\s*true\s*\))?""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _SPELLED_OTHERWISE = {
     "time": ["timezone"],
@@ -65,7 +66,7 @@ def prepare(raw: PoolProxiedConnection, *, is_set_up_by_application: bool) -> No
             query = "SELECT name, setting FROM pg_catalog.pg_settings WHERE source = 'session'"
             made = dict(_query(raw, query))
             kept = {name: made[name] for name in made if not name.startswith("transaction_")}
-            reset = "; ".join(["RESET ALL", "RESET ROLE", *_setting(kept)])
+            reset = "; ".join(["RESET ALL", "RESET ROLE", _setting(kept)])
         raw.commit()
     raw.info[_RESET] = reset
 
@@ -114,7 +115,7 @@ class ConnectionState:
         order = sorted(
             self._before, key=lambda name: (name != "session_authorization", name != "role")
         )
-        undo = _setting({name: self._before[name] for name in order})
+        undo = [_restoring(name, self._before[name]) for name in order]
         if self._is_borrowed:
             return undo
         undo += [self._reset] if self._reset else []
@@ -127,12 +128,16 @@ def _names_in(parameters: Any) -> list[str]:
     return [v.lower() for v in values if isinstance(v, str) and _SETTING_NAME.fullmatch(v)]
 
 
-def _setting(values: Mapping[str, str | None]) -> list[str]:
-    calls = [
-        f"set_config('{name}', {'NULL' if value is None else constant(value)}, false)"
-        for name, value in values.items()
-    ]
-    return [f"SELECT WHERE concat({', '.join(calls)}) IS NULL"] if calls else []
+def _setting(values: Mapping[str, str]) -> str:
+    calls = (f"set_config('{name}', {constant(value)}, false)" for name, value in values.items())
+    return f"SELECT WHERE concat({', '.join(['NULL', *calls])}) IS NULL"
+
+
+def _restoring(name: str, value: str | None) -> str:
+    """Only if it has changed, as text that merely looked like a SET may name a fixed setting."""
+    before = constant(value or "")
+    has_changed = f"current_setting('{name}', true) <> {before}"
+    return f"SELECT set_config('{name}', {before}, false) WHERE {has_changed}"
 
 
 def _query(raw: PoolProxiedConnection, query: str) -> Any:

@@ -61,9 +61,7 @@ class Loader:
 
     def _lock(self, job: "JobTransaction", rows: RowArguments, locked: list[RowArgument]) -> None:
         self.hot_rows.add([row.name for row in locked if row.name in self.hot_rows])
-        for name in dict.fromkeys(row.name for row in locked):
-            job.environment.activity.turns.take(name, is_async=job.environment.is_async)
-            job.turns.append(name)
+        job.take_turns(locked)
         try:
             rows.lock()
         except Exception as error:

@@ -4,6 +4,7 @@ A handler's rows are loaded without a lock. Before one is written it is locked, 
 that the handler both read and changed is compared with what the handler read.
 """
 
+import pickle
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -14,12 +15,12 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Connection, Executable
-from sqlalchemy.orm import InstanceState
+from sqlalchemy import Connection, Executable, select
+from sqlalchemy.orm import NO_VALUE, InstanceState
 from sqlalchemy.orm.attributes import instance_state
+from sqlalchemy.types import TypeEngine
 
-from sqla_queue.db import precompiled
-from sqla_queue.handling.models import Model, key_arrays, model_of
+from sqla_queue.handling.models import Model, model_of
 from sqla_queue.schema.columns import Key
 
 _IMMUTABLE = (int, str, type(None), Decimal, date, float, UUID, bytes, Enum, time, timedelta)
@@ -43,18 +44,23 @@ class Reads(dict[str, Any]):
         self.model = model_of(state.mapper)
         self.seen: dict[str, Any] = {}
         """The stored value of each column that was read, safe from changes in place."""
-        self._originals: dict[str, Any] = {}
+        self._originals = vars(instance)
         self._changed = state.committed_state
         for composite in state.mapper.composites:  # built again from its columns when it is read
             self.pop(composite.key, None)
         object.__setattr__(instance, "__dict__", self)
+        if self.model.is_pydantic:  # whose model_dump() reads the dict in compiled code
+            self.read_all()
 
     def __getitem__(self, key: str) -> Any:
         for name in self.model.stands_for.get(key, ()):
-            if name in self and name not in self._changed:
-                value = self.get(name)
-                if name not in self.seen or self._originals[name] is not value:
-                    self.note(name, value)
+            value = self.get(name, NO_VALUE)
+            is_original = value is self._originals.get(name, NO_VALUE)
+            if value is NO_VALUE or (is_original and name in self.seen):
+                continue
+            # flag_modified() marks a value as changed before the handler has read it.
+            if name not in self._changed or (is_original and self._changed[name] is NO_VALUE):
+                self.note(name, value)
         return super().__getitem__(key)
 
     def note(self, name: str, stored: Any) -> None:
@@ -64,6 +70,13 @@ class Reads(dict[str, Any]):
             with suppress(Exception):  # an object that cannot be copied is compared as it is
                 stored = deepcopy(stored)
         self.seen[name] = stored
+
+    def go_back(self, name: str, seen: Any) -> None:
+        """A rollback has undone the column's write. `seen` is what was read before that."""
+        self._originals.pop(name, None)
+        self.seen.pop(name, None)
+        if seen is not NO_VALUE:
+            self.seen[name] = seen
 
     def read_all(self) -> None:
         for name in self.model.columns.keys() & self.keys():
@@ -102,32 +115,37 @@ def differs(model: Model, seen: dict[str, Any], stored: dict[str, Any] | None) -
     if stored is None:
         return True
     stored = model.converted({key: stored[key] for key in seen})
-    return any(
-        model.columns[key].type.compare_values(value, stored[key]) is not True
-        for key, value in seen.items()
-    )
+    return not all(_is_same(model.columns[key].type, seen[key], stored[key]) for key in seen)
+
+
+def _is_same(type_: TypeEngine[Any], one: object, other: object) -> bool:
+    if type_.compare_values(one, other) is True:
+        return True
+    # NaN, an array or an object without __eq__ is not equal even to its own copy.
+    with suppress(Exception):
+        return pickle.dumps(deepcopy(one)) == pickle.dumps(deepcopy(other))
+    return False
 
 
 def lock(
-    connection: Connection,
-    model: Model,
-    keys: Sequence[Key],
-    columns: Collection[str] = (),
-    *,
-    skip_locked: bool = False,
-) -> list[dict[str, Any] | None]:
+    connection: Connection, model: Model, keys: Sequence[Key], columns: Collection[str] = ()
+) -> dict[Key, dict[str, Any]]:
     """Lock rows as an UPDATE would. Returns what each holds in `columns`, yet to be converted."""
-    names = tuple(sorted(columns))
-    found: list[dict[str, Any] | None] = [None] * len(keys)
-    for row in precompiled.fetch(connection, _lock(model, names, skip_locked), key_arrays(keys)):
-        found[row[0] - 1] = dict(zip(names, row[1:], strict=True))
-    return found
+    names, width = tuple(sorted(columns)), len(model.key)
+    return {
+        row[:width]: dict(zip(names, row[width:], strict=True))
+        for parameters in model.key_lists(keys)
+        for row in connection.execute(_lock(model, names), parameters)
+    }
 
 
 @lru_cache(maxsize=1024)
-def _lock(model: Model, names: tuple[str, ...], skip_locked: bool) -> Executable:
-    statement = model.select_wanted(names)
-    if not skip_locked:  # in one order, so that jobs which want the same rows cannot deadlock
-        statement = statement.order_by(*model.mapper.primary_key)
-    tables: Any = model.mapper.tables
-    return statement.with_for_update(of=tables, key_share=True, skip_locked=skip_locked)
+def _lock(model: Model, names: tuple[str, ...]) -> Executable:
+    key = model.mapper.primary_key
+    return (
+        select(*key, *map(model.selected, names))
+        .select_from(model.mapper.persist_selectable)
+        .where(model.has_key())
+        .order_by(*key)  # so that jobs which want the same rows cannot deadlock
+        .with_for_update(key_share=True)
+    )

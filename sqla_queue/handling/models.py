@@ -1,6 +1,6 @@
 """What loading and writing a handler's objects needs to know of their mapped class."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,9 +13,12 @@ from sqlalchemy import (
     Table,
     TypeDecorator,
     and_,
+    bindparam,
     select,
+    tuple_,
     type_coerce,
 )
+from sqlalchemy.dialects.postgresql.base import PGDialect
 from sqlalchemy.orm import MANYTOONE, Mapper
 from sqlalchemy.types import NullType, TypeEngine
 
@@ -26,7 +29,10 @@ from sqla_queue.handling.hot_rows import RowName
 from sqla_queue.handling.listeners import has_listeners
 from sqla_queue.schema.columns import Key
 
+_POSTGRESQL = PGDialect()  # type: ignore[no-untyped-call]
 _LAZY = ("select", True, "dynamic", "write_only", "raise", "raise_on_sql")
+_KEYS_AT_ONCE = 5_000
+"""So that a statement stays within every driver's limit on parameters."""
 
 
 class Model:
@@ -50,6 +56,7 @@ class Model:
             if each.direction is MANYTOONE:
                 local = (self.attribute_of.get(column) for column in each.local_columns)
                 self.stands_for[each.key] = tuple(filter(None, local))
+        self.is_pydantic = hasattr(mapper.class_, "__pydantic_serializer__")
         self.loaded = [each.key for each in mapper.column_attrs if not each.deferred]
         """The attributes that a query loads."""
         self.is_one_row = (
@@ -75,6 +82,19 @@ class Model:
         if not self.custom:
             return values
         return {key: value() if key in self.custom else value for key, value in values.items()}
+
+    def has_key(self) -> Condition:
+        """A condition that takes its parameter from `key_lists()`.
+
+        It compares keys just as the ORM does, which an array of keys can't do for every type.
+        """
+        key = self.mapper.primary_key
+        return (key[0] if len(key) == 1 else tuple_(*key)).in_(bindparam("keys", expanding=True))
+
+    def key_lists(self, keys: Sequence[Key]) -> Iterator[dict[str, Any]]:
+        values = [key[0] for key in keys] if len(self.key) == 1 else keys
+        for start in range(0, len(values), _KEYS_AT_ONCE):
+            yield {"keys": values[start : start + _KEYS_AT_ONCE]}
 
     def wanted(self, more: Mapping[str, TypeEngine[Any]] = {}) -> tuple[FromClause, Condition]:
         """A table of the keys in `key_arrays()`, and the condition that joins it to their rows."""
@@ -104,9 +124,10 @@ def key_arrays(keys: Sequence[Key]) -> dict[str, Any]:
 
 def is_custom(type_: TypeEngine[Any]) -> bool:
     """Does converting its values run the application's code?"""
-    if isinstance(type_, ARRAY):
-        return is_custom(type_.item_type)
-    return not type(type_).__module__.startswith("sqlalchemy.")
+    variant = type_.dialect_impl(_POSTGRESQL)
+    if isinstance(variant, ARRAY) and is_custom(variant.item_type):
+        return True
+    return not all(type(each).__module__.startswith("sqlalchemy.") for each in (type_, variant))
 
 
 class ConvertedByJob(TypeDecorator[Any]):
@@ -121,6 +142,10 @@ class ConvertedByJob(TypeDecorator[Any]):
 
     def __init__(self, wrapped: TypeEngine[Any]) -> None:
         self.impl = self.wrapped = wrapped  # type: ignore[assignment]
+
+    def column_expression(self, column: ColumnElement[Any]) -> ColumnElement[Any]:
+        own = self.wrapped.column_expression(type_coerce(column, self.wrapped))
+        return column if own is None else type_coerce(own, ConvertedByJob(own.type))
 
     def bind_processor(self, dialect: Dialect) -> None:
         return None

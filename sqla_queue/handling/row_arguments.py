@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from itertools import groupby
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 from sqlalchemy import Connection, select
-from sqlalchemy.orm import InstanceState, Session, SessionTransaction
+from sqlalchemy.orm import NO_VALUE, InstanceState, Session, SessionTransaction
 from sqlalchemy.orm.attributes import instance_state
 
 from sqla_queue.codec.references import Reference, load_one
@@ -15,7 +15,7 @@ from sqla_queue.handling import lost_updates
 from sqla_queue.handling.hot_rows import RowName
 from sqla_queue.handling.listeners import has_listeners
 from sqla_queue.handling.lost_updates import Reads, changed_columns, differs
-from sqla_queue.handling.models import Model, key_arrays, model_of
+from sqla_queue.handling.models import Model, model_of
 from sqla_queue.schema.columns import Key
 
 
@@ -68,17 +68,16 @@ class RowArguments:
         self.flushing: Stored = {}
         """The unlocked rows of the flush that is under way, with what they held before it."""
         self._deleted: Container[object] = ()
-        self._written: dict[tuple[RowArgument, str], SessionTransaction | None] = {}
-        """The columns that this transaction has written, each with the savepoint that it was in."""
+        self._written: dict[tuple[RowArgument, str], tuple[SessionTransaction | None, Any]] = {}
+        """Each column that this transaction has written: in which savepoint, and what was read."""
 
     def load_rest(self) -> None:
         """Load the rows that have no instance yet, through the job's own session."""
         missing = [row for row in self.rows if row.instance is None]
         for model, rows in _by_model(missing):
-            is_many = len(rows) > 1 and self._is_in_postgresql(model)
-            found = self._load_together(model, rows) if is_many else {}
-            for position, row in enumerate(rows, 1):
-                instance = found.get(position)
+            found = self._load_together(model, rows) if len(rows) > 1 else {}
+            for row in rows:
+                instance = found.get(repr(row.key))
                 row.watch(
                     load_one(self._session, model.mapper, row.key) if instance is None else instance
                 )
@@ -102,16 +101,7 @@ class RowArguments:
 
     def check_before_flush(self) -> list[RowArgument]:
         """Lock the rows that are about to be written, and return those that have changed."""
-        session = self._session
-        deleted = self._deleted = session.deleted
-        self.flushing = {
-            row: {}
-            for row in self.rows
-            if not row.is_locked
-            and row.state.persistent
-            and row.state.session is session
-            and (row.state.modified or row.instance in deleted)
-        }
+        self.flushing = {row: {} for row in self.to_write()}
         self._read_stored(list(self.flushing), self._to_compare, self.flushing)
         return self._changed()
 
@@ -121,7 +111,7 @@ class RowArguments:
         savepoint = self._session.get_nested_transaction()
         for row in self.rows:
             for key in changed_columns(row.state, row.model):
-                self._written.setdefault((row, key), savepoint)
+                self._written.setdefault((row, key), (savepoint, row.reads.seen.get(key, NO_VALUE)))
         return changed
 
     def note_commit(self) -> None:
@@ -136,19 +126,37 @@ class RowArguments:
             for key, value in row.model.converted(values or {}).items():
                 if key in written[row]:
                     row.reads.note(key, value)
+        self._written.clear()
 
-    def note_rollback(self, savepoint: SessionTransaction) -> None:
-        """It has let go of the locks that flushes took since the savepoint."""
+    def note_rollback(self, savepoint: SessionTransaction | None) -> None:
+        """It has undone the writes since the savepoint, or all, and let go of their locks."""
 
         def is_undone(inner: SessionTransaction | None) -> bool:
-            return inner is not None and (inner is savepoint or is_undone(inner.parent))
+            return inner is savepoint or (inner is not None and is_undone(inner.parent))
 
-        self._written = {key: at for key, at in self._written.items() if not is_undone(at)}
+        for (row, key), (inner, seen) in list(self._written.items()):
+            if is_undone(inner):
+                row.reads.go_back(key, seen)
+                del self._written[row, key]
 
     def note_end(self) -> None:
-        self._written.clear()
+        if self._written:  # or else note_commit() would have taken them
+            self.note_rollback(None)
         for row in self.rows:
             row.is_locked = False
+
+    def to_write(self) -> list[RowArgument]:
+        """The unlocked rows that the next flush would write."""
+        session = self._session
+        deleted = self._deleted = session.deleted
+        return [
+            row
+            for row in self.rows
+            if (row.state.modified or row.instance in deleted)
+            and not (row.is_locked or row.state.deleted)
+            # By key, since a handler may expunge its instance, change it and merge it back.
+            and (row.state.key and row.state.key in session.identity_map)
+        ]
 
     def _to_compare(self, row: RowArgument) -> set[str]:
         if has_listeners(row.model.mapper.dispatch, ["before_update"]):
@@ -176,14 +184,17 @@ class RowArguments:
             if columns and self._is_in_postgresql(model):
                 keys = [row.state.identity or row.key for row in alike]
                 found = lost_updates.lock(self._connection(model), model, keys, columns)
-                into.update(zip(alike, found, strict=True))
+                into.update(zip(alike, map(found.get, keys), strict=True))
 
-    def _load_together(self, model: Model, rows: list[RowArgument]) -> dict[int, object]:
-        wanted, is_wanted = model.wanted()
-        query = select(wanted.c.position, model.mapper).join(wanted, is_wanted)
-        keys = key_arrays([row.key for row in rows])
-        result = self._session.execute(query, keys, execution_options={"populate_existing": True})
-        return dict(list(result.unique(itemgetter(0))))
+    def _load_together(self, model: Model, rows: list[RowArgument]) -> dict[str, object]:
+        query = (
+            select(model.mapper).where(model.has_key()).execution_options(populate_existing=True)
+        )
+        return {
+            repr(instance_state(instance).identity): instance
+            for parameters in model.key_lists([row.key for row in rows])
+            for instance in self._session.scalars(query, parameters).unique(id)
+        }
 
     def _is_in_postgresql(self, model: Model) -> bool:
         """A row in a second database of another kind is only loaded."""

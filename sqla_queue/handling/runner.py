@@ -223,7 +223,9 @@ class Runner:
         for job in jobs:
             job.result, job.requeue = None, HANDED_BACK if job.cancelled else None
             job.is_ending = False
-        timed_out = transaction is not None and transaction.timeout.has_passed
+        timed_out = bool(
+            transaction and transaction.timeout.has_passed and not transaction.is_completing
+        )
         if timed_out:
             cause, error = error, TimeoutError(f"Timed out after {self.handler.timeout:g} seconds")
             error.__cause__ = cause

@@ -62,9 +62,11 @@ def check(connection: Connection, all_changes: Sequence[Changes]) -> set[Changes
     failed = set()
     for model, writes in writes_of.items():
         keys = [write.key for _, write in writes]
-        columns = {key for _, write in writes for key in write.seen}
-        stored = lost_updates.lock(connection, model, keys, columns, skip_locked=True)
-        for (changes, write), values in zip(writes, stored, strict=True):
+        names = tuple(sorted({key for _, write in writes for key in write.seen}))
+        rows = fetch(connection, _lock_unless_locked(model, names), key_arrays(keys))
+        stored = {row[0]: dict(zip(names, row[1:], strict=True)) for row in rows}
+        for position, (changes, write) in enumerate(writes, 1):
+            values = stored.get(position)
             if changes.variables.run(lost_updates.differs, model, write.seen, values):
                 failed.add(changes)
     return failed
@@ -185,6 +187,13 @@ def _is_row(model: Model) -> list[Any]:
 
 
 @lru_cache(maxsize=1024)
+def _lock_unless_locked(model: Model, names: tuple[str, ...]) -> Executable:
+    return model.select_wanted(names).with_for_update(
+        of=model.table, key_share=True, skip_locked=True
+    )
+
+
+@lru_cache(maxsize=1024)
 def _update(model: Model, keys: tuple[str, ...]) -> Executable:
     assert model.table is not None
     values = {model.columns[key]: _value(model, key, f"new_value_{key}") for key in keys}
@@ -195,7 +204,9 @@ def _update(model: Model, keys: tuple[str, ...]) -> Executable:
 def _update_from_arrays(model: Model, keys: tuple[str, ...]) -> Executable | None:
     assert model.table is not None
     columns = [model.columns[key] for key in keys]
-    if not all(type(column.type) in _ARRAY_TYPES for column in columns):
+    if model.custom.intersection(keys) or not all(
+        type(column.type) in _ARRAY_TYPES for column in columns
+    ):
         return None
     types = {f"value{n}": _ARRAY_TYPES[type(c.type)] or c.type for n, c in enumerate(columns)}
     wanted, is_wanted = model.wanted(types)

@@ -4,6 +4,7 @@ A job shares only where nobody could tell. Otherwise it uses a transaction of it
 """
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from sqla_queue.db.transactions import has_snapshot
 from sqla_queue.handling.changes import Changes, changes_of
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.listeners import has_listeners
+from sqla_queue.handling.models import Model
 from sqla_queue.handling.row_arguments import RowArgument
 from sqla_queue.handling.shared_loads import Found, Wanted
 from sqla_queue.handling.waiting import Waiter, wake
@@ -25,6 +27,8 @@ _ENGINE_EVENTS = (
     *("engine_connect", "begin", "commit"),
     *("before_execute", "after_execute", "before_cursor_execute", "after_cursor_execute"),
 )
+
+_AVOIDED_FOR = 60.0
 
 Then = Waiter | Callable[[], None]
 """Who waits for a request to be served or declined, or what to call then."""
@@ -37,6 +41,10 @@ class Load:
     found: list[Found] = field(default_factory=list)
     then: Then | None = None
 
+    @property
+    def models(self) -> set[Model]:
+        return {model for rows in self.wanted for model, _ in rows}
+
 
 @dataclass(slots=True, eq=False)
 class Commit:
@@ -46,6 +54,10 @@ class Commit:
     lost_reply: BaseException | None = None
     """The error that came in place of the answer to COMMIT, which may or may not have happened."""
     then: Then | None = None
+
+    @property
+    def models(self) -> set[Model]:
+        return {write.model for write in self.changes.writes}
 
 
 class Sharing:
@@ -57,6 +69,7 @@ class Sharing:
         self._on_request = on_request
         self._requests: list[Load | Commit] = []
         self._is_closed = self._is_possible = False
+        self._avoided: dict[Mapper[Any], float] = {}
         self._lock = threading.Lock()
 
     def look_at_engine(self) -> None:
@@ -72,12 +85,19 @@ class Sharing:
             or has_listeners(engine.pool.dispatch, ["checkout"])
         )
 
+    def avoid(self, requests: Sequence[Load | Commit]) -> None:
+        """For a while, leave the models of these requests to the jobs' own transactions."""
+        for request in requests:
+            for model in request.models:
+                self._avoided[model.mapper] = time.monotonic() + _AVOIDED_FOR
+
     def suits(self, session: Session, mapper: Mapper[Any]) -> bool:
         """Would the session reach this model just as the committer does?"""
         if not self._is_possible:
             self.look_at_engine()
         return (
             self._is_possible
+            and not (mapper in self._avoided and time.monotonic() < self._avoided[mapper])
             and not (session.twophase or session.connection_callable)
             and not getattr(session, "execution_options", None)
             and session.get_bind(**as_write(mapper)) is self._engine

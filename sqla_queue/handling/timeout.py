@@ -41,9 +41,13 @@ class Timeout:
                 limit.reschedule(None if left is None else loop.time() + left)
 
         loop = asyncio.get_running_loop()
-        async with asyncio.timeout(None) as limit:
-            with self.watched_by(reschedule):
-                return await call
+        try:
+            async with asyncio.timeout(None) as limit:
+                with self.watched_by(reschedule):
+                    return await call
+        finally:
+            if limit.expired():  # the loop's clock may be a little ahead of ours
+                self._deadline = -math.inf
 
     @contextmanager
     def paused(self) -> Iterator[None]:

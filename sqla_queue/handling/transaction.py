@@ -69,13 +69,12 @@ class JobTransaction:
         self._session: Any = None
         self._sync_session: JobSession | None = None
         self._rows: RowArguments | None = None
-        self.turns: list[RowName] = []
-        """The rows that the other jobs of this process have to wait for."""
+        self._turns: list[RowName] = []
         self.claims = Claims(environment.columns, jobs)
         self._branches = Branches()
         self._done: list[ClaimedJob] = []
         """The jobs that the commit under way completes."""
-        self._may_share = self._has_enqueued = False
+        self._can_share = self._may_share = self._has_enqueued = False
         self._request: Commit | None = None
         self._allow_use: Callable[[], None]
 
@@ -124,7 +123,18 @@ class JobTransaction:
 
     def before_flush(self, *_: object) -> None:
         if not self._share() and self._rows:
+            if self.is_completing:
+                self.take_turns(self._rows.to_write())
             self._run_again(self._rows.check_before_flush())
+
+    def take_turns(self, rows: list[RowArgument]) -> None:
+        """Wait until no other job of this process has these rows, or waits for their locks.
+
+        A job that holds a connection or a turn doesn't wait, as the job ahead may need just that.
+        """
+        for name in () if self.guards or self._turns else dict.fromkeys(row.name for row in rows):
+            self.environment.activity.turns.take(name, is_async=self.environment.is_async)
+            self._turns.append(name)
 
     def after_flush(self, *_: object) -> None:
         if self._rows:
@@ -149,7 +159,7 @@ class JobTransaction:
     def fail_with(self, error: TransactionError) -> None:
         """For a handler that waits on its own lock. Its next attempt starts without the lock."""
         self.verdict = error
-        self._loader.hot_rows.forget(self.turns)
+        self._loader.hot_rows.forget(self._turns)
 
     # Connections
 
@@ -252,13 +262,14 @@ class JobTransaction:
         self._done = [job for job in self.jobs if job.requeue is None]
         if not (self._done and session.in_transaction()):
             return False
-        self.is_completing = True
+        self.is_completing, self._may_share = True, False
         observed = listeners.observed(session)
-        self._may_share = observed.isdisjoint(listeners.FLUSH)
+        self._can_share = observed.isdisjoint(listeners.FLUSH)
         if self.guards or session.in_nested_transaction() or observed & listeners.COMMIT:
             return True
         if internals.is_clean(session):
             return False
+        self._may_share = True
         request = self._request = self._shared_commit()
         if request and may_defer and not observed and not request.changes.needs_its_thread:
             self.timeout.stop()
@@ -293,6 +304,7 @@ class JobTransaction:
             return
         if self.verdict:
             raise self.verdict
+        self._may_share = True  # not sooner, or a listener's own flush would commit the job
         # The application's before_flush listeners go first, and then before_flush() tries.
         if "before_flush" not in listeners.observed(session) and self._share():
             return
@@ -314,9 +326,11 @@ class JobTransaction:
 
     def _shared_commit(self) -> Commit | None:
         """Only what the completion would flush first can be shared, so this gives one at most."""
-        may_share, self._may_share = self._may_share, False
+        if not (self._may_share and self._can_share):
+            return None
+        self._can_share = False
         sharing, rows = self.environment.sharing, self._rows.rows if self._rows else ()
-        if not may_share or self.guards or sharing is None:
+        if self.guards or sharing is None:
             return None
         return sharing.commit_of(self.sync_session, self._done, rows)
 
@@ -374,8 +388,8 @@ class JobTransaction:
             self.claims.unpin()
             self.environment.activity.connected.discard(self)
             self._rows = None
-            while self.turns:
-                self.environment.activity.turns.pass_on(self.turns.pop())
+            while self._turns:
+                self.environment.activity.turns.pass_on(self._turns.pop())
 
     async def close_async(self) -> None:
         if self.guards or (self._branches and not self.has_ended):

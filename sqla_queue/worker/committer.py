@@ -12,7 +12,7 @@ from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.retrying import is_transient
-from sqla_queue.db.sqlstate import is_about_locks, sqlstate
+from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, sqlstate
 from sqla_queue.handling import shared_loads, shared_writes
 from sqla_queue.handling.sharing import Commit, Load, Sharing, answer
 from sqla_queue.schema.columns import QueueColumns
@@ -20,17 +20,20 @@ from sqla_queue.worker.service import Service, logger
 
 R = TypeVar("R", Load, Commit)
 
+_SLOW_COMMIT, _SLOW_WRITE, _SLOW_TIMES = 0.04, 0.002, 3
+
 
 class Committer(Service):
     name = "committer"
     # A job that has to wait for a lock does so in its own transaction, where it delays no other.
-    connection_settings = MappingProxyType({"lock_timeout": "10ms"})
+    connection_settings = MappingProxyType({"lock_timeout": "10ms", "statement_timeout": "1s"})
 
     def __init__(self, c: QueueColumns, engine: Engine) -> None:
         super().__init__([engine])
         self._columns = c
         self._database = self.databases[engine]
         self._look_at = 0.0
+        self._slow_in_a_row = 0
         self.serving = 0
         """The number of jobs in its present step."""
         self.sharing = Sharing(c, engine, self.wake)
@@ -59,6 +62,10 @@ class Committer(Service):
             serve(requests)
         except Exception as error:
             logger.debug("%d jobs could not share a transaction", len(requests), exc_info=error)
+            code = sqlstate(error) or ""
+            # Too slow, or a statement that these tables or this role will never take.
+            if code == QUERY_CANCELED or (code.startswith("42") and len(requests) == 1):
+                self.sharing.avoid(requests)
             is_outage = is_transient(error) and not is_about_locks(error)
             if len(requests) > 1 and not is_outage:
                 half = len(requests) // 2
@@ -83,7 +90,9 @@ class Committer(Service):
                     return
                 changes = [each.changes for each in passed]
                 jobs = [job for each in passed for job in each.jobs]
+                began = time.monotonic()
                 shared_writes.write(connection, self._columns, changes, jobs)
+                self._note_duration(passed, time.monotonic() - began)
                 written = passed
         except Exception as error:
             is_refusal = isinstance(error, DBAPIError) and not error.connection_invalidated
@@ -94,6 +103,14 @@ class Committer(Service):
             return
         for each in written:
             each.is_committed = True
+
+    def _note_duration(self, commits: list[Commit], seconds: float) -> None:
+        """Writes that are slow, as with a heavy trigger, are better off side by side."""
+        writes = sum(len(each.changes.writes) for each in commits)
+        is_slow = seconds > _SLOW_COMMIT + writes * _SLOW_WRITE
+        self._slow_in_a_row = self._slow_in_a_row + 1 if is_slow else 0
+        if self._slow_in_a_row >= _SLOW_TIMES:
+            self.sharing.avoid(commits)
 
 
 def _one_for_each_row(commits: list[Commit]) -> tuple[list[Commit], list[Commit]]:

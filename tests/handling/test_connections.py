@@ -25,6 +25,9 @@ SETTINGS = [
     "SET SESSION statement_timeout = 12345",
     "SET app.tenant = 7",
     "SELECT set_config('app.tenant', '7', false)",
+    "-- for this tenant\n SET app.tenant = 7",
+    "SELECT 'not SQL; set port = 1'",
+    "UPDATE orders\n SET email = 'a'",
     "SET TRANSACTION READ ONLY",
     "SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY",
 ]

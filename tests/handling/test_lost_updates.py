@@ -2,17 +2,18 @@
 
 import copy
 import pickle
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
-from sqlalchemy import event, select
+from sqlalchemy import create_engine, event, select, text
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.ext.mutable import MutableDict
-from sqlalchemy.orm import DeclarativeBase, Mapped, composite, mapped_column
+from sqlalchemy.orm import DeclarativeBase, Mapped, composite, mapped_column, object_session
 from sqlalchemy.orm.attributes import flag_modified
 
-from sqla_queue import DefinitionError, Locked, RowQueue
-from tests.support.app import Effect, Email, Order
+from sqla_queue import DefinitionError, JobQueue, Locked, RowQueue
+from tests.support.app import Effect, Email, Job, Order
 from tests.support.waiting import wait_until
 
 IN_TRANSACTION = """
@@ -162,6 +163,17 @@ def add_in_place(basket):
     flag_modified(basket, "plain")
 
 
+def add_after_flagging(basket):
+    flag_modified(basket, "plain")
+    basket.plain["n"] += 1
+
+
+def add_while_detached(basket):
+    (session := object_session(basket)).expunge(basket)
+    basket.low += 1
+    session.merge(basket)
+
+
 def add_tracked(basket):
     basket.tracked["n"] += 1
 
@@ -182,6 +194,8 @@ def add_from_a_copy(basket):
     ("add", "change", "read"),
     [
         (add_in_place, """plain = '{"n": 10}'""", "(plain->'n')::int"),
+        (add_after_flagging, """plain = '{"n": 10}'""", "(plain->'n')::int"),
+        (add_while_detached, "low = 10", "low"),
         (add_tracked, """tracked = '{"n": 10}'""", "(tracked->'n')::int"),
         (add_deferred, "late = 10", "late"),
         (add_to_composite, "low = 10", "low"),
@@ -231,6 +245,71 @@ def test_what_a_listener_or_a_version_column_changes_is_checked_too(app):
     app.work()
     assert app.counts() == {"done": 40}
     assert app.sql("SELECT edits FROM pages UNION ALL SELECT version FROM ledgers") == [40, 41]
+
+
+@pytest.mark.parametrize("undoes", ["savepoint", "transaction"])
+def test_a_write_that_was_rolled_back_is_no_conflict(shop, undoes):
+    runs = []
+
+    @shop.task(max_attempts=1)
+    def charge(ctx, order: Order):
+        transaction = ctx.session.begin_nested() if undoes == "savepoint" else ctx.session
+        order.email = "charging"
+        ctx.session.flush()
+        runs.append(order.email)
+        transaction.rollback()
+        order.email = "failed"
+
+    shop.enqueue(charge, shop.orders()[0])
+    shop.work()
+    assert (runs, shop.sql("SELECT email FROM orders")) == (["charging"], ["failed"])
+
+
+def test_jobs_that_wait_for_one_row_hold_one_connection_and_spend_no_timeout(shop):
+    shop.connect(pool_size=2, max_overflow=0)
+    runs = []
+
+    @shop.task(timeout=1, max_attempts=1)
+    def refund(ctx, order: Order):
+        runs.append(1)
+        order.receipts += 1
+
+    other = shop.task(name="other")(lambda ctx: ctx.session.scalar(select(1)))
+    shop.enqueue_many(refund, [{"order": shop.orders()[0]}] * 5)
+    waited = """
+        SELECT 1 FROM pg_stat_activity WHERE datname = current_database()
+        AND wait_event_type = 'Lock' AND query_start < now() - interval '1.1 s'
+    """
+    with shop.Session() as session:
+        session.execute(text("UPDATE orders SET receipts = 10"))
+        with shop.jobs.worker():
+            wait_until(lambda: len(runs) == 5 and shop.sql(waited))
+            shop.enqueue(other)
+            wait_until(lambda: shop.counts().get("done"))
+            session.commit()
+            wait_until(lambda: shop.counts() == {"done": 6})
+    assert shop.receipts() == [15]
+
+
+def test_jobs_that_hold_connections_never_wait_for_a_turn(app):
+    jobs = JobQueue(Job, create_engine(app.url, pool_size=2, max_overflow=0))
+
+    @jobs.around
+    @contextmanager
+    def connect(ctx):
+        ctx.session.execute(select(1))
+        yield
+
+    @jobs.task(commits=True)
+    def ship(ctx, order: Locked[Order]):
+        ctx.session.commit()
+        order.receipts += 1
+
+    with app.Session.begin() as session:
+        session.add(order := Order())
+        session.enqueue_many(ship, [{"order": order}] * 10)
+    jobs.worker(burst=True).run()
+    assert app.sql("SELECT receipts FROM orders") == [10]
 
 
 def test_a_handler_cannot_swallow_the_conflict(app):

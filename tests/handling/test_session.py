@@ -337,6 +337,23 @@ def test_listeners_see_what_they_would_without_a_queue(app, in_handler):
     assert (seen, app.effects()) == ([[], [Effect]], [1])
 
 
+@pytest.mark.parametrize("vetoes", [False, True])
+def test_a_listener_that_flushes_does_not_commit_the_job(app, vetoes):
+    jobs = JobQueue(Job, app.Session)
+    app.enqueue(
+        jobs.task(name="add", max_attempts=1)(lambda ctx: ctx.session.add(Effect(number=1)))
+    )
+
+    @event.listens_for(app.Session, "before_commit")
+    def audit(session):
+        session.flush()
+        assert not vetoes
+        session.add(Effect(number=2))
+
+    jobs.worker(burst=True).run()
+    assert app.effects() == ([] if vetoes else [1, 2])
+
+
 def test_a_job_is_not_lost_when_a_listener_leaves_nothing_to_flush(app):
     quick = app.jobs.task(name="quick")(lambda: None)
     with app.Session.begin() as session:
