@@ -6,15 +6,18 @@ from typing import Any, Self
 import msgspec
 from sqlalchemy import ColumnElement, Text, cast
 
+from sqla_queue.codec.failures import Failure
 from sqla_queue.db.expressions import epoch
 from sqla_queue.db.keys import labelled_keys
-from sqla_queue.jobs.retry import Requeue
+from sqla_queue.jobs.retry import HANDED_BACK, Requeue
 from sqla_queue.schema.columns import Key, QueueColumns
 
 _KEY_AT = 8  # after one column of the caller's and seven of `claimed_columns()`
 
 
 class ClaimedJob(msgspec.Struct, eq=False, gc=False):
+    """A job that a worker holds. Only the methods below set its `requeue`."""
+
     key: Key
     token: int
     queue: str
@@ -26,25 +29,29 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     attempt: int
     max_attempts: int
     has_lapsed: bool
+    """Its last attempt ended by losing its lease, so it may have killed a worker."""
 
     lane: object = None
-    """For a batch handler's job, what tells its tenant and its limit from those of others."""
+    """The job's lane, if its handler takes batches. Lanes tell tenants and limit keys apart."""
     loaded: dict[Any, Any] | None = None
     """The values of its row arguments, if they were loaded before it started."""
     conflicts: int = 0
     """How often it has run again within this claim, because a row had changed under it."""
     has_snapshot: bool = False
-    """Its transaction could not complete the job if a heartbeat updated the job's row."""
+    """The handler's transaction has a fixed snapshot, as under REPEATABLE READ.
+
+    It could not complete the job if a lease renewal updated the job's row meanwhile.
+    """
     cancelled: bool = False
     """The handler should stop: it was asked to, or the claim is gone."""
     is_ending: bool = False
     """The handler has returned, so there is nothing left to interrupt."""
     progress: str | None = None
-    """JSON that the next heartbeat is to store."""
+    """The progress, as JSON, that the leases service has yet to store."""
     has_progress_aside: bool = False
-    """Its row was locked, so its progress goes to the registry from now on."""
+    """The job's row could not be updated, so its progress goes to the registry from now on."""
 
-    # The outcome. With no setback, the job is done.
+    # The rest is the outcome. A job that ends with no `requeue` is done.
     result: str | None = None
     requeue: Requeue | None = None
     is_stored: bool = False
@@ -58,6 +65,27 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     @property
     def id(self) -> object:
         return self.key[0] if len(self.key) == 1 else self.key
+
+    def fail(self, failure: Failure, delay: float, *, fatal: bool = False) -> None:
+        """Use up this attempt. The job runs again in `delay` seconds, unless it is now dead."""
+        self.requeue = Requeue(delay, failure, fatal=fatal)
+
+    def postpone(self, delay: float, failure: Failure | None = None) -> None:
+        """Have the job run again in `delay` seconds, without using up an attempt."""
+        self.requeue = Requeue(delay, failure, free=True)
+
+    def hand_back(self) -> None:
+        """Return the job to its old place in the queue, without using up an attempt."""
+        self.requeue = HANDED_BACK
+
+    def handed_back_copy(self) -> Self:
+        """Hand back a copy of a job that still runs, as its handler may yet change the original."""
+        return msgspec.structs.replace(self, requeue=HANDED_BACK, is_stored=False)
+
+    def forget_outcome(self) -> None:
+        """Undo what a call of the handler decided, as the call has ended in an error after all."""
+        self.result, self.requeue = None, HANDED_BACK if self.cancelled else None
+        self.is_ending = False
 
 
 def claimed_columns(c: QueueColumns, task: ColumnElement[str]) -> list[ColumnElement[Any]]:

@@ -1,4 +1,4 @@
-"""Maintenance of the live table: its statistics, indexes and stranded jobs, and samples of it."""
+"""Maintaining the live table: its statistics, its bloat, missed signals, and regular samples."""
 
 from sqlalchemy import Connection
 
@@ -6,7 +6,6 @@ from sqla_queue.db import catalog
 from sqla_queue.maintenance import bloat, samples
 from sqla_queue.maintenance.maintainer import Maintainer
 from sqla_queue.maintenance.old_snapshots import old_snapshots
-from sqla_queue.schema.columns import JobColumns
 
 _SHORT_TRANSACTION = 1.0
 
@@ -18,8 +17,8 @@ def sample(maintainer: Maintainer) -> None:
         samples.record(connection, c, samples.take(connection, c))
 
 
-def free_stranded(maintainer: Maintainer) -> bool:
-    """One step of the search for jobs that wait for a deleted one. Is there more to search?"""
+def send_missed_signals(maintainer: Maintainer) -> bool:
+    """Search one batch for jobs that wait for a deleted one. Return whether more is left."""
     if sweep := maintainer.sweep:
         with (
             maintainer.attempt("free stranded jobs"),
@@ -30,7 +29,7 @@ def free_stranded(maintainer: Maintainer) -> bool:
 
 
 def analyze(maintainer: Maintainer) -> None:
-    """Autovacuum may take a minute to notice a burst, and old plans stand until it does."""
+    """Analyze a table that has grown fast. Plans would stay bad until autovacuum noticed it."""
     with maintainer.attempt("analyze the live table"):
         with maintainer.database.statement() as connection:
             table = catalog.locate(connection, maintainer.columns.table)
@@ -41,13 +40,15 @@ def analyze(maintainer: Maintainer) -> None:
 
 
 def shrink(maintainer: Maintainer) -> None:
-    """Give the empty end of a job table back after a burst, which its autovacuum never does."""
+    """Return a job table's empty pages to the system after a burst, which its autovacuum never
+    does.
+    """
     what = "shrink the live table"
     with maintainer.attempt(what):
         with maintainer.alone() as connection:
             table = catalog.locate(connection, maintainer.columns.table)
             before = bloat.table_size(connection, table)
-            is_wanted = isinstance(maintainer.columns, JobColumns) and before.is_bloated
+            is_wanted = maintainer.job_columns is not None and before.is_bloated
             if not is_wanted or not _may_start(maintainer, connection, table, what):
                 return
         maintainer.run_long(f"VACUUM (TRUNCATE, SKIP_LOCKED) {table.sql}")

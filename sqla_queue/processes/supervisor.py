@@ -8,11 +8,11 @@ from multiprocessing.connection import wait
 
 from tenacity import wait_exponential_jitter
 
+from sqla_queue.base_queue import BaseQueue
 from sqla_queue.errors import QueueError
 from sqla_queue.jobs.backoff import delay_after
 from sqla_queue.processes.child import Child
 from sqla_queue.processes.lease_keeper import LeaseKeeper
-from sqla_queue.worker.definition import Workable, definition_of
 from sqla_queue.worker.service import logger
 from sqla_queue.worker.settings import WorkerSettings
 from sqla_queue.worker.signals import stopping_on_signals
@@ -31,7 +31,7 @@ class Supervisor:
 
     def __init__(
         self,
-        sources: Sequence[Workable],
+        queues: Sequence[BaseQueue],
         settings: WorkerSettings,
         command: Sequence[str],
         processes: int,
@@ -40,7 +40,7 @@ class Supervisor:
         self._command = command
         self._processes = self._wanted = processes
         self._children: list[Child] = []
-        definitions = [definition_of(source) for source in sources]
+        definitions = [queue._definition for queue in queues]
         self._lease_keeper = LeaseKeeper(definitions, settings.lease, lambda: list(self._children))
         self._stop_requests: list[bool] = []
         self._start_at, self._kill_at = 0.0, math.inf
@@ -85,7 +85,7 @@ class Supervisor:
 
     def _start_missing(self) -> None:
         if time.monotonic() >= self._start_at:
-            # A retiring one is replaced at once, as its last job may take long.
+            # A retiring child is replaced at once, as its last job may take long.
             missing = self._wanted - sum(not child.retiring for child in self._children)
             for _ in range(min(missing, 2 * self._processes - len(self._children))):
                 self._children.append(Child(self._command))
@@ -108,7 +108,8 @@ class Supervisor:
         if child.hello:
             self._failed_starts = 0
         if child.retiring and self._kill_at == math.inf:
-            self._wanted = max(1, self._wanted)  # in a burst, its last jobs may have enqueued more
+            # In a burst, the child's last jobs may have enqueued more, so one child must follow it.
+            self._wanted = max(1, self._wanted)
         if code != 0:
             self._lease_keeper.settle(child, child.timed_out, is_blameless=child.was_killed)
             if not child.was_killed:
@@ -120,21 +121,26 @@ class Supervisor:
 
     def _on_crash(self, child: Child) -> None:
         code, now = child.process.returncode, time.monotonic()
-        fate = f"exited with code {code}" if code > 0 else f"died ({signal.strsignal(-code)})"
-        logger.error("Process %d %s", child.process.pid, fate)
+        how_it_ended = (
+            f"exited with code {code}" if code > 0 else f"died ({signal.strsignal(-code)})"
+        )
+        logger.error("Process %d %s", child.process.pid, how_it_ended)
         self._failed_starts += not child.hello
         cannot_start = not self._has_worked and code > 0
         if cannot_start or self._failed_starts >= _MOST_FAILED_STARTS * self._processes:
             self._failure = "The worker processes cannot start: see the errors above"
             self._stop(now=False)
         elif self._kill_at < math.inf:
-            self._failure = f"A worker process {fate} while stopping"
+            self._failure = f"A worker process {how_it_ended} while stopping"
         is_early = not child.hello or now - child.started_at < _STABLE_AFTER
         self._early_deaths = self._early_deaths + 1 if is_early else 1
-        self._start_at = now + delay_after(_RESTART_BACKOFF, self._early_deaths, QueueError(fate))
+        self._start_at = now + delay_after(
+            _RESTART_BACKOFF, self._early_deaths, QueueError(how_it_ended)
+        )
 
     def _clean_up(self) -> None:
-        for child in self._children:  # only after an error of its own
+        # Children are left only if the supervisor itself has failed.
+        for child in self._children:
             child.close()
         give_up_at = time.monotonic() + _TIME_TO_SETTLE
         while self._lease_keeper.is_settling and time.monotonic() < give_up_at:

@@ -37,7 +37,6 @@ from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.queries import records
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.schema.columns import columns_of
-from sqla_queue.worker.definition import definition_of
 
 _LEASE = 3600
 
@@ -85,7 +84,7 @@ class _Drain:
         self.columns = c = columns_of(queue.model)
         self.connection = connection_for(session, c)
         self._session = session
-        self._definition = definition_of(queue)
+        self._definition = queue._definition
         self._raise_errors = raise_errors
         self._errors: list[BaseException] = []
         names = list(self._definition.handlers)
@@ -109,7 +108,8 @@ class _Drain:
             runner.run(jobs)
         elif connection.dialect.is_async:
             await_only(runner.run_async(jobs))
-        else:  # in a thread, in case the test has an event loop running
+        else:
+            # The test may have an event loop running in this thread, so the handler gets another.
             with ThreadPoolExecutor(1) as thread:
                 thread.submit(asyncio.run, runner.run_async(jobs)).result()
         outcomes.record(connection, c, [job for job in jobs if not job.is_stored])
@@ -168,6 +168,7 @@ class _Drain:
 
 def _show_changes(session: Session, *, is_async: bool) -> None:
     session.expire_all()
-    if is_async:  # where an expired attribute cannot load itself
+    # An async session cannot load an expired attribute on access, so load them all now.
+    if is_async:
         for state in map(instance_state, list(session)):
             session.get(state.mapper, state.identity)

@@ -34,13 +34,15 @@ from sqla_queue.db.expressions import (
     has_status,
     one_of,
 )
-from sqla_queue.db.keys import key_types, keys_in
+from sqla_queue.db.keys import key_parameters, key_types, keys_in
 from sqla_queue.handling.job import claimed_columns
 from sqla_queue.jobs import claim, finish, labels, limits, unique
 from sqla_queue.jobs.labels import Labelling, holds_one_task
 from sqla_queue.jobs.lanes import in_lane, is_open, lane_heads
 from sqla_queue.jobs.signals import has_signals
 from sqla_queue.schema.columns import Key, QueueColumns
+from sqla_queue.worker.fairness import Lane
+from sqla_queue.worker.settings import WorkerSettings
 
 
 class Surveyed(NamedTuple):
@@ -173,3 +175,24 @@ class WorkStatements:
         if not self._queues or self._c.as_jobs is None:
             return []
         return [one_of(source.c.queue, self._queues)]
+
+
+def lane_parameters(
+    c: QueueColumns, lanes: list[Lane], *, take: int | None = None
+) -> dict[str, Any]:
+    """The parameters of a statement on these lanes. `take` overrides each lane's own."""
+    parameters = key_parameters("lanes", c, [lane.key for lane in lanes])
+    parameters["lanes_lane_id"] = [lane.id for lane in lanes]
+    parameters["lanes_queue"] = [lane.queue for lane in lanes]
+    parameters["lanes_due"] = [lane.due for lane in lanes]
+    parameters["lanes_take"] = [take or lane.take for lane in lanes]
+    return parameters
+
+
+def claim_parameters(
+    c: QueueColumns, lanes: list[Lane], limit: int, token: int, settings: WorkerSettings
+) -> dict[str, Any]:
+    """The parameters of `WorkStatements.claim`."""
+    parameters = lane_parameters(c, lanes)
+    parameters["claim_limit"] = limit
+    return parameters | claim.lease_parameters(settings.lease, settings.name, token)

@@ -1,26 +1,28 @@
-"""Finding out which lanes of a queue have jobs for this worker."""
+"""Finding out which lanes of a queue have jobs for this worker.
+
+A survey also deals with what it finds in the way: it releases waiting jobs that have been
+signalled, and relabels jobs that are in the wrong lane.
+"""
 
 import time
-from typing import Any
 
 from sqlalchemy import Update
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.service_connection import ServiceConnection
-from sqla_queue.db.keys import key_parameters
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.db.sqlstate import is_about_locks
 from sqla_queue.jobs.labels import RELABEL_BATCH
 from sqla_queue.jobs.notify import announce_on
 from sqla_queue.jobs.signals import release_waiting
-from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
+from sqla_queue.schema.columns import JobColumns, Key
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane, Lanes
 from sqla_queue.worker.limits import Limits
 from sqla_queue.worker.pacing import FIRST_POLL, Pacing
-from sqla_queue.worker.statements import Surveyed, WorkStatements
+from sqla_queue.worker.statements import Surveyed, WorkStatements, lane_parameters
 
-_LOCKED_ADMISSION_PAUSE = 1.0
+_LOCKED_RELEASE_PAUSE = 1.0
 _LONGEST_PASSED_OVER = 2.0
 
 
@@ -33,15 +35,18 @@ class Surveyor:
         database: ServiceConnection,
     ) -> None:
         self._definition = definition
+        c = definition.columns
+        # Only job tables have signals and unique keys.
+        self._job_columns = c if isinstance(c, JobColumns) else None
         self._statements = statements
         self._limits = limits
         self._database = database
         self.lanes = Lanes(definition.aging)
         self.pacing = Pacing()
         self.has_waiting_lanes = False
-        """Whether due jobs are held back by a limit, or have yet to be sorted or released."""
+        """Whether due jobs are held back by a limit, or have yet to be relabelled or released."""
         self._is_fruitless = False
-        self._admit_at = 0.0
+        self._release_at = 0.0
         self._passed_over: dict[tuple[int, Key], float] = {}
         self._surveyed: dict[Lane, Key] = {}
 
@@ -51,7 +56,7 @@ class Surveyor:
 
     @property
     def found_nothing(self) -> bool:
-        """Is nothing due, going by a survey since the last claim and the last hint?"""
+        """Whether a survey has found nothing due, with no claimed job and no hint since."""
         is_unsure = self.lanes or self.has_waiting_lanes or self.pacing.is_hinted
         return self._is_fruitless and not is_unsure
 
@@ -59,12 +64,13 @@ class Surveyor:
         self.pacing.starting()
         self._is_fruitless = self.has_waiting_lanes = False
         try:
-            rows = self._look()
-            if has_admitted := rows[0].has_signals and self._admit():
-                rows = self._look()
-            if rows[0].has_signals:  # more than one batch, or another worker is at them
-                self._wait_for(time.monotonic() + (0 if has_admitted else FIRST_POLL / 5))
-            self._sort(rows)
+            rows = self._fetch()
+            if has_released := rows[0].has_signals and self._release_waiting():
+                rows = self._fetch()
+            # Signals remain if there was more than one batch, or another worker is taking them.
+            if rows[0].has_signals:
+                self._wait_for(time.monotonic() + (0 if has_released else FIRST_POLL / 5))
+            self._take_in(rows)
         except BaseException:
             self.pacing.hint()
             raise
@@ -78,74 +84,75 @@ class Surveyor:
         if any(taken):
             self._is_fruitless = False
             self.pacing.claimed()
-        if has_run_dry and self.lanes:  # lest lower lanes run ahead of its next jobs
+        # The lane that ran dry may have new jobs. Survey soon, so that lower lanes do not overtake
+        # it.
+        if has_run_dry and self.lanes:
             self.pacing.expect(time.monotonic())
 
-    def _look(self) -> list[Surveyed]:
+    def _fetch(self) -> list[Surveyed]:
         with self._database.statement() as connection:
             started = time.monotonic()
             rows = fetch(connection, self._statements.survey, {})
         self.pacing.surveyed(started, time.monotonic())
         return list(map(Surveyed.from_row, rows))
 
-    def _admit(self) -> bool:
-        c = self._definition.columns
-        assert isinstance(c, JobColumns)
-        if time.monotonic() < self._admit_at:
+    def _release_waiting(self) -> bool:
+        c = self._job_columns
+        if c is None or time.monotonic() < self._release_at:
             return False
         try:
             with self._database.transaction() as connection:
-                if has_admitted := release_waiting(connection, c):
+                if has_released := release_waiting(connection, c):
                     announce_on(connection, c)
         except DBAPIError as error:
             if not is_about_locks(error):
                 raise
             # Somebody has a waiting job locked. That is no reason to stop claiming the others.
-            self._admit_at = time.monotonic() + _LOCKED_ADMISSION_PAUSE
+            self._release_at = time.monotonic() + _LOCKED_RELEASE_PAUSE
             return False
-        return has_admitted
+        return has_released
 
-    def _sort(self, rows: list[Surveyed]) -> None:
+    def _take_in(self, rows: list[Surveyed]) -> None:
         now, clock = rows[0].now, time.monotonic()
-        ready, strays = [], []
+        ready, mislabelled = [], []
         for row in rows:
             if row.due is None:
                 continue
             if row.due > now:
                 self.pacing.expect(clock + row.due - now)
             elif row.is_mislabelled:
-                strays.append(self._lane(row))
+                mislabelled.append(self._lane(row))
             elif (until := self._limits.rests_until(lane := self._lane(row))) > clock:
                 self._wait_for(until)
             else:
                 ready.append(lane)
         self.lanes.replace(ready, now)
-        if jammed := self._jammed(ready, clock):
-            self._update(self._statements.free_unique_keys, jammed)
-        if strays:
-            has_moved = self._update(self._statements.relabel, strays)
+        if locked := self._with_locked_head(ready, clock):
+            self._update(self._statements.free_unique_keys, locked)
+        if mislabelled:
+            has_moved = self._update(self._statements.relabel, mislabelled)
             self._wait_for(clock + (0 if has_moved else FIRST_POLL))
 
-    def _jammed(self, lanes: list[Lane], clock: float) -> list[Lane]:
-        """The lanes whose first job claims have been passing over, as somebody has it locked."""
-        if not isinstance(self._definition.columns, JobColumns):
+    def _with_locked_head(self, lanes: list[Lane], clock: float) -> list[Lane]:
+        """Return the lanes whose first job claims have long been skipping because it is locked."""
+        if self._job_columns is None:
             return []
         read = [(lane.id, head) for lane, head in self._surveyed.items() if lane.was_read]
         since = dict.fromkeys(read, clock) | self._passed_over
         self._surveyed = {lane: lane.key for lane in lanes}
-        self._passed_over, jammed = {}, []
+        self._passed_over, locked = {}, []
         for lane in lanes:
             if (head := (lane.id, lane.key)) not in since:
                 continue
             if clock - since[head] > _LONGEST_PASSED_OVER:
-                jammed.append(lane)
+                locked.append(lane)
             else:
                 self._passed_over[head] = since[head]
                 self.pacing.expect(since[head] + _LONGEST_PASSED_OVER)
-        return jammed
+        return locked
 
     def _update(self, statement: Update, lanes: list[Lane]) -> bool:
-        parameters = lane_parameters(self._definition.columns, lanes)
+        parameters = lane_parameters(self._definition.columns, lanes, take=RELABEL_BATCH)
         with self._database.statement() as connection:
             return bool(connection.execute(statement, parameters).rowcount)
 
@@ -155,13 +162,4 @@ class Surveyor:
 
     def _lane(self, row: Surveyed) -> Lane:
         place = (row.lane_id, row.queue, row.priority, row.due, row.key)
-        return Lane(*place, self._definition.handlers[row.task], row.limit_key, take=RELABEL_BATCH)
-
-
-def lane_parameters(c: QueueColumns, lanes: list[Lane]) -> dict[str, Any]:
-    parameters = key_parameters("lanes", c, [lane.key for lane in lanes])
-    parameters["lanes_lane_id"] = [lane.id for lane in lanes]
-    parameters["lanes_queue"] = [lane.queue for lane in lanes]
-    parameters["lanes_due"] = [lane.due for lane in lanes]
-    parameters["lanes_take"] = [lane.take for lane in lanes]
-    return parameters
+        return Lane(*place, self._definition.handlers[row.task], row.limit_key)
