@@ -8,6 +8,7 @@ from sqlalchemy import event
 from sqlalchemy.orm import Session
 
 from sqla_queue.claims import held
+from sqla_queue.handling import job_session
 from sqla_queue.jobs import buffer, notify
 from sqla_queue.schema.mixins import JobMixin, QueueMixin, install_job_table, install_row_queue
 
@@ -26,10 +27,10 @@ def _listen_to_models() -> None:
 
     # A worker tells our listeners from the application's by their module. With these options,
     # SQLAlchemy registers the function itself, and not a wrapper from a module of its own.
+    unwrapped = {"propagate": True, "raw": True, "retval": True}
+    event.listen(QueueMixin, "before_delete", job_session.check_claim_before_delete, **unwrapped)
     for mixin in (JobMixin, QueueMixin):
-        event.listen(
-            mixin, "before_update", held.ignore_merged_claim, propagate=True, raw=True, retval=True
-        )
+        event.listen(mixin, "before_update", held.ignore_merged_claim, **unwrapped)
         for name in ("load", "refresh"):
             event.listen(mixin, name, held.remember_loaded, propagate=True, raw=True)
 

@@ -22,7 +22,7 @@ from sqla_queue.db.settings import CLAIM_PLANS, FRESH_PLANS, RESTORED, steered
 from sqla_queue.db.sqlstate import is_conflict
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
-from sqla_queue.internals_expressions import print_as_postgresql
+from sqla_queue.internals.expressions import print_as_postgresql
 from sqla_queue.jobs import leases
 from sqla_queue.jobs.claim import lease, lease_parameters, pick_in_order, process_name
 from sqla_queue.jobs.leases import is_expired

@@ -12,7 +12,7 @@ from sqlalchemy.orm import InstanceState, QueryContext, Session, SessionTransact
 from sqlalchemy.orm.attributes import instance_state, set_committed_value
 
 from sqla_queue.errors import ArgumentError
-from sqla_queue.internals_expressions import executed_statement, loaded_values
+from sqla_queue.internals.expressions import executed_statement, loaded_values
 from sqla_queue.schema import JobMixin, QueueColumns, QueueMixin, columns_of
 from sqla_queue.schema.columns import Key
 

@@ -8,7 +8,6 @@ from sqlalchemy import Connection, select
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_dict, instance_state, set_committed_value
 
-from sqla_queue import internals
 from sqla_queue import options as check
 from sqla_queue.claims.held import Lease, keep_readable, lease_of, transaction_end
 from sqla_queue.codec import jsonb
@@ -20,6 +19,7 @@ from sqla_queue.db.sessions import connection_for
 from sqla_queue.db.settings import steered
 from sqla_queue.durations import Duration
 from sqla_queue.errors import Abort, ArgumentError, LeaseLost
+from sqla_queue.internals import sessions as internals
 from sqla_queue.jobs import finish, retry
 from sqla_queue.jobs.backoff import Backoff, delay_after, wait_strategy
 from sqla_queue.jobs.leases import renew

@@ -1,19 +1,16 @@
 """What SQLAlchemy doesn't make alike across psycopg, psycopg2 and asyncpg.
 
 `connection` is always what a pool holds: the driver's own, or SQLAlchemy's adapter around it.
-
-Every use of asyncpg's private attributes is here. It doesn't show its socket or whether a query is
-under way, and takes its cache settings only before connecting, when no pooler has been seen yet.
 """
 
-import asyncio
-import gc
 import socket
 from typing import Any
 
 from sqlalchemy import Connection, Dialect
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.util import await_only
+
+from sqla_queue.internals import asyncpg
 
 _COMMAND_IN_PROGRESS = 1  # libpq's PQTRANS_ACTIVE
 
@@ -25,7 +22,7 @@ def connect_timeout_argument(dialect: Dialect) -> str:
 def duplicate_socket(dialect: Dialect, connection: Any) -> socket.socket:
     """Return a second handle on a connection's socket. Shutting it down wakes a waiting driver."""
     driver = dialect.get_driver_connection(connection)
-    owner = driver._transport.get_extra_info("socket") if dialect.driver == "asyncpg" else driver
+    owner = asyncpg.socket_of(driver) if dialect.driver == "asyncpg" else driver
     return socket.socket(fileno=socket.dup(owner.fileno()))
 
 
@@ -37,11 +34,7 @@ def backend_pid(driver: Any) -> int:
 def is_awaiting_reply(driver: Any) -> bool:
     """Whether a query is under way. This does no I/O, so any thread may ask."""
     if _is_asyncpg(driver):
-        # asyncpg keeps the pending reply in a C field, which only the garbage collector can see.
-        return not driver.is_closed() and any(
-            asyncio.isfuture(each) and not each.done()
-            for each in gc.get_referents(driver._protocol)
-        )
+        return not driver.is_closed() and asyncpg.is_awaiting_reply(driver)
     return not driver.closed and driver.info.transaction_status == _COMMAND_IN_PROGRESS
 
 
@@ -99,9 +92,4 @@ def stop_preparing(dialect: Dialect, connection: Any) -> None:
     if dialect.driver == "psycopg":
         driver.prepare_threshold = None
     elif dialect.driver == "asyncpg":
-        connection._prepared_statement_cache = None
-        connection._prepared_statement_name_func = lambda: ""
-        driver._stmt_cache_enabled = False
-        driver._stmt_cache.clear()
-        # While asyncpg looks types up it sets `jit` for the session, which a pooler shares.
-        driver._server_caps = driver._server_caps._replace(jit=False)
+        asyncpg.stop_preparing(connection)

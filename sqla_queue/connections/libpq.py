@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlalchemy import Engine
 
-from sqla_queue import internals
 from sqla_queue.errors import DefinitionError
+from sqla_queue.internals import engines as internals
 
 
 def arguments_like(engine: Engine, record: Any) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary, WeakSet
 from sqlalchemy import Dialect, Engine, Pool, event
 from sqlalchemy.pool import ConnectionPoolEntry, PoolProxiedConnection
 
-from sqla_queue import internals
 from sqla_queue.connections import drivers
 from sqla_queue.connections.deadline import cut
+from sqla_queue.internals import engines as internals
 
 CONNECT_TIMEOUT = 3
 

@@ -13,7 +13,7 @@ from sqlalchemy.sql.visitors import replacement_traverse
 
 from sqla_queue.db.expressions import Condition
 from sqla_queue.errors import ArgumentError
-from sqla_queue.internals_expressions import renamed, shape_of
+from sqla_queue.internals.expressions import renamed, shape_of
 
 
 @dataclass(frozen=True)

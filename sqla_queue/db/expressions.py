@@ -29,7 +29,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql import visitors
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from sqla_queue.internals_expressions import TableExpression
+from sqla_queue.internals.expressions import TableExpression
 from sqla_queue.schema.columns import QueueColumns
 
 if TYPE_CHECKING:

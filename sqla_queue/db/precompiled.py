@@ -12,7 +12,7 @@ from sqlalchemy import ClauseElement, Connection, Executable
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from sqla_queue.internals_expressions import has_expanding_parameters
+from sqla_queue.internals.expressions import has_expanding_parameters
 
 Rows = Sequence[Sequence[Any]]
 

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Engine, Table, Update, update
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 from sqlalchemy.orm import Mapper, Session, scoped_session
 
-from sqla_queue import internals
+from sqla_queue.internals import sessions as internals
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.install import require_postgresql
 

@@ -16,11 +16,11 @@ from sqlalchemy.orm import MANYTOONE, InstanceState, PassiveFlag, RelationshipPr
 from sqlalchemy.orm.attributes import History, instance_state
 from sqlalchemy.sql import ClauseElement
 
-from sqla_queue import internals
 from sqla_queue.handling.listeners import has_listeners
 from sqla_queue.handling.lost_updates import changed_columns
 from sqla_queue.handling.models import Model, is_custom, model_of
 from sqla_queue.handling.row_arguments import RowArgument
+from sqla_queue.internals import sessions as internals
 from sqla_queue.jobs import buffer
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, per_model
 
@@ -100,7 +100,9 @@ def changes_of(
 ) -> Changes:
     """Raises `NeedsFlush` if there is anything but plain writes."""
     enqueued = list(buffer.entries(session))
-    if enqueued and not (all(each.ready_for is c for each in enqueued) and _is_plain(c)):
+    if enqueued and not (
+        c.as_jobs and _is_plain(c.as_jobs) and all(e.ready_for is c for e in enqueued)
+    ):
         raise NeedsFlush
     writes = [_write(kind, instance_state(each), dialect) for kind, each in _unflushed(session)]
     handed = {row.state: row for row in rows}
@@ -259,8 +261,7 @@ def _is_listened_to(model: Model, kind: Kind) -> bool:
 
 
 @per_model
-def _is_plain(c: QueueColumns) -> bool:
+def _is_plain(c: JobColumns) -> bool:
     """Does inserting a job run none of the application's code?"""
-    assert isinstance(c, JobColumns)
     has_custom_types = any(is_custom(column.type) for column in c.table.columns)
     return not (has_custom_types or c.computes_defaults(beside=()))

@@ -9,7 +9,7 @@ from sqlalchemy.orm import InstanceState
 from sqla_queue.errors import LeaseLost
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs import fencing, finish
-from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.status import Status
 
 _LOST = "The job was cancelled or lost its lease, so its writes are undone"
@@ -70,7 +70,7 @@ class Claims:
         return set(connection.scalars(fencing.lock(self._columns, skip_locked=False), parameters))
 
     def _missing(self, job: ClaimedJob) -> None:
-        if isinstance(self._columns, JobColumns):
+        if self._columns.as_jobs:
             job.cancelled = True
         elif not (self._deleted_row and self._deleted_row.was_deleted):  # a rollback undoes that
             # If the claim holds after the rollback, this counts as a failure, so it cannot loop.

@@ -12,7 +12,6 @@ from sqla_queue.errors import ArgumentError
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs import dependencies
 from sqla_queue.jobs.headers import TICK_HEADER
-from sqla_queue.schema.columns import JobColumns
 from sqla_queue.session import AsyncQueueSession, QueueSession
 
 S = TypeVar("S", QueueSession, AsyncQueueSession)
@@ -98,8 +97,8 @@ class JobContext(Generic[S]):
             job.progress = encoded
 
     def _parent_results(self, session: Session) -> dict[int, Any]:
-        c = self._transaction.environment.columns
-        if not isinstance(c, JobColumns):
+        c = self._transaction.environment.columns.as_jobs
+        if c is None:
             return {}
         return dependencies.parent_results(connection_for(session, c), c, self.job_id)
 

@@ -5,10 +5,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from sqlalchemy import Connection, event
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 
-from sqla_queue import internals
 from sqla_queue.errors import TransactionError
+from sqla_queue.internals import sessions as internals
 
 if TYPE_CHECKING:
     from sqla_queue.handling.transaction import JobTransaction
@@ -76,6 +76,12 @@ _REFUSALS = dict.fromkeys(
     ("add", "add_all", "begin", "commit", "connection", "delete", "flush", "get_bind", "merge"),
     refuse_use,
 )
+
+
+def check_claim_before_delete(_: object, connection: Connection, state: InstanceState[Any]) -> None:
+    """A listener on queued rows, for a handler that deletes the row that is its own job."""
+    if isinstance(state.session, JobSession):
+        state.session.job_transaction.claims.note_deleting(connection, state)
 
 
 def job_session_class(application_class: type[Session]) -> type[JobSession]:

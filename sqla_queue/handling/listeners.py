@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy.orm import Session
 
-from sqla_queue import internals
+from sqla_queue.internals import sessions as internals
 
 _TRANSACTION = {"after_begin", "after_transaction_create", "after_transaction_end"}
 LOAD = frozenset(

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sqla_queue import internals
 from sqla_queue.codec.references import Reference
 from sqla_queue.db.sqlstate import SERIALIZATION_FAILURE, sqlstate
 from sqla_queue.handling import listeners, shared_loads
@@ -12,6 +11,7 @@ from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.models import model_of
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
 from sqla_queue.handling.shared_loads import Wanted
+from sqla_queue.internals import sessions as internals
 
 if TYPE_CHECKING:
     from sqla_queue.handling.transaction import JobTransaction

@@ -6,10 +6,10 @@ from contextlib import suppress
 from sqlalchemy import Engine, exc
 from sqlalchemy.pool import PoolProxiedConnection
 
-from sqla_queue import internals
 from sqla_queue.connections import engines
 from sqla_queue.handling import connection_state, guard
 from sqla_queue.handling.environment import current_job
+from sqla_queue.internals import engines as internals
 
 
 class HandlerEngine(Engine):

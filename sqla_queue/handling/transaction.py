@@ -8,12 +8,11 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from sqlalchemy import Connection, Engine, event
-from sqlalchemy.orm import Mapper, SessionTransaction, object_session
+from sqlalchemy import Connection, Engine
+from sqlalchemy.orm import SessionTransaction
 from sqlalchemy.orm.exc import StaleDataError
 from sqlalchemy.util import greenlet_spawn
 
-from sqla_queue import internals
 from sqla_queue.codec.references import Reference
 from sqla_queue.connections import tracking
 from sqla_queue.db.sessions import connection_for, engine_for, sync_session
@@ -33,8 +32,8 @@ from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
 from sqla_queue.handling.sharing import Commit
 from sqla_queue.handling.timeout import Timeout
+from sqla_queue.internals import sessions as internals
 from sqla_queue.jobs.notify import has_announced
-from sqla_queue.schema.mixins import QueueMixin
 
 _MOST_FLUSHES = 100
 
@@ -400,10 +399,3 @@ class JobTransaction:
     async def _close_after_branches(self) -> None:
         await self._branches.cancel()
         await greenlet_spawn(self.close)
-
-
-@event.listens_for(QueueMixin, "before_delete", propagate=True, raw=True, retval=True)
-def _before_delete(_: Mapper[Any], connection: Connection, state: Any) -> None:
-    session = object_session(state.object)
-    if isinstance(session, JobSession):
-        session.job_transaction.claims.note_deleting(connection, state)

@@ -17,9 +17,9 @@ from typing import Any, Protocol
 from sqlalchemy import Connection
 from sqlalchemy.orm import Mapper, Session, SessionTransaction
 
-from sqla_queue import internals
 from sqla_queue.db.sessions import connection_to_write
 from sqla_queue.errors import TransactionError
+from sqla_queue.internals import sessions as internals
 from sqla_queue.schema.columns import JobColumns
 
 _BUFFER = "sqla_queue.buffer"

@@ -31,7 +31,7 @@ from sqlalchemy.sql.selectable import FromClause
 
 from sqla_queue.db.expressions import NOW, Condition, Values, constant, from_now, update_queue
 from sqla_queue.db.keys import keys_in
-from sqla_queue.internals_expressions import system_column
+from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs.lanes import due_in_lane, is_open, lane_heads
 from sqla_queue.schema.columns import QueueColumns
 

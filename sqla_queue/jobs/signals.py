@@ -26,7 +26,7 @@ from sqlalchemy import (
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import Condition, constant
 from sqla_queue.db.locks import try_lock
-from sqla_queue.internals_expressions import system_column
+from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs import dependencies, serial
 from sqla_queue.schema.columns import JobColumns, QueueColumns, per_model
 

@@ -8,6 +8,7 @@ from alembic.operations.ops import AlterColumnOp, CreateTableOp, ModifyTableOps,
 from alembic.util import DispatchPriority
 from sqlalchemy import Column, Table
 
+from sqla_queue.internals.alembic import add_name_filter
 from sqla_queue.migration import columns, indexes, online, storage
 from sqla_queue.migration.catalog import Catalog
 from sqla_queue.migration.tables import declared_tables, queue_tables
@@ -35,8 +36,7 @@ def _choose_tables(context: AutogenContext, _: UpgradeOps, schemas: set[str | No
         return table in models if table[0] in added else table not in hidden
 
     # Partitions must be hidden before reflection, or Alembic reads each one and logs it as removed.
-    # Its only public way to add a name filter is env.py, so this uses the private list.
-    context._name_filters.append(is_compared)
+    add_name_filter(context, is_compared)
 
 
 @comparators.dispatch_for("table", qualifier="postgresql", priority=DispatchPriority.LAST)

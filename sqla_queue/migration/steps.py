@@ -12,6 +12,7 @@ from alembic.operations.ops import ExecuteSQLOp, MigrateOperation, OpContainer, 
 from sqlalchemy.dialects.postgresql.base import PGDialect
 from sqlalchemy.schema import ExecutableDDLElement
 
+from sqla_queue.internals.alembic import is_in_external_transaction
 from sqla_queue.migration.tables import QueueTable
 
 # A driver's dialect would double percent signs, and `op.execute()` would double them again. So SQL
@@ -94,9 +95,8 @@ def _render_imports(context: AutogenContext, imports: Imports) -> list[str]:
 
 @renderers.dispatch_for(Autocommit)
 def _render_autocommit(context: AutogenContext, block: Autocommit) -> list[str]:
-    # autocommit_block() fails inside a transaction that env.py opened. Alembic has no public way to
-    # ask about that beforehand, so this reads a private attribute.
-    if context.migration_context._in_external_transaction:
+    # autocommit_block() fails inside a transaction that env.py opened.
+    if is_in_external_transaction(context):
         logger.warning(
             "This revision builds indexes concurrently, which it cannot do in the transaction that "
             "env.py has open. There, use engine.connect() instead of engine.begin(), and call "

@@ -15,7 +15,7 @@ from sqla_queue.db.sqlstate import is_about_locks
 from sqla_queue.jobs.labels import RELABEL_BATCH
 from sqla_queue.jobs.notify import announce_on
 from sqla_queue.jobs.signals import release_waiting
-from sqla_queue.schema.columns import JobColumns, Key
+from sqla_queue.schema.columns import Key
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane, Lanes
 from sqla_queue.worker.limits import Limits
@@ -37,7 +37,7 @@ class Surveyor:
         self._definition = definition
         c = definition.columns
         # Only job tables have signals and unique keys.
-        self._job_columns = c if isinstance(c, JobColumns) else None
+        self._job_columns = c.as_jobs
         self._statements = statements
         self._limits = limits
         self._database = database

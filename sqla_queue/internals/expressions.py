@@ -1,7 +1,4 @@
-"""The private and undocumented names of SQLAlchemy that our statements and claims rely on.
-
-None has a public equivalent. Each has a test that fails when SQLAlchemy changes it.
-"""
+"""What building our statements and following claimed instances needs of SQLAlchemy."""
 
 from collections.abc import Sequence
 from typing import Any

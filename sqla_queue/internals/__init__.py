@@ -1,0 +1,4 @@
+"""Every use of a private name of SQLAlchemy, asyncpg or Alembic.
+
+None has a public equivalent. Each has a test in `tests/internals` that fails when it changes.
+"""

@@ -1,0 +1,46 @@
+"""A session has no public way to be told of work to flush, or of work that was written for it."""
+
+from collections.abc import Callable, Iterable, Sized
+from operator import attrgetter
+from typing import Any
+
+from sqlalchemy.orm import InstanceState, Session
+
+IS_CLEAN = "_is_clean"
+"""The method by which a session's commit asks whether there is anything left to flush."""
+
+
+def is_clean(session: Session) -> bool:
+    return session._is_clean()
+
+
+def has_own_listeners(session: Session) -> bool:
+    """Has anybody listened on this very session, rather than on its class?"""
+    return any(map(attrgetter("listeners"), vars(session.dispatch).values()))
+
+
+def class_listeners(session: Session, events: Iterable[str]) -> list[Sized]:
+    """The collections to which listeners on the session's class, or on its bases, are added."""
+    return [getattr(session.dispatch, name).parent_listeners for name in events]
+
+
+def override(session: Session, methods: dict[str, Any]) -> Callable[[], None]:
+    """Replace methods of one session, and return a function that puts them back."""
+    attributes = vars(session)
+    earlier = {name: attributes[name] for name in methods if name in attributes}
+    attributes.update(methods)
+
+    def restore() -> None:
+        for name in methods:
+            attributes.pop(name, None)
+        attributes.update(earlier)
+
+    return restore
+
+
+def mark_flushed(
+    session: Session, saved: set[InstanceState[Any]], deleted: Iterable[InstanceState[Any]]
+) -> None:
+    """Do the bookkeeping that ends a flush, for objects that were written by other means."""
+    session._remove_newly_deleted(deleted)
+    session._register_persistent(saved)
