@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
 from sqlalchemy import Connection, select
+from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db import registry
@@ -16,6 +17,7 @@ from sqla_queue.db.expressions import NOW
 from sqla_queue.db.locks import try_lock
 from sqla_queue.errors import DefinitionError
 from sqla_queue.jobs.headers import TICK_HEADER
+from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import JobColumns, QueueColumns
 from sqla_queue.task import Enqueueable, insert_job
 
@@ -81,7 +83,10 @@ def _zone(timezone: str | ZoneInfo) -> ZoneInfo:
     raise DefinitionError(f"Unknown time zone {timezone!r}: use a name such as 'Europe/Berlin'")
 
 
+logger = get_logger("sqla_queue.worker")
+
 _LOCKED_RETRY = 0.1
+_FAILED_RETRY = 5.0
 _LONGEST_SLEEP = 30.0  # in case the database's clock is stepped
 _LONGEST_GAP = timedelta(days=366 * 30)  # between two 29ths of February on the same weekday
 
@@ -101,6 +106,10 @@ class ScheduleRecord:
     """A tick has passed, and no worker has enqueued it."""
 
 
+class _TickFailed(Exception):
+    """An `on_enqueue` hook may raise anything. That must hold up only its own cron task."""
+
+
 class Cron:
     """The periodic call that enqueues the ticks of one cron task."""
 
@@ -110,11 +119,24 @@ class Cron:
         self.schedule = schedule
 
     def __call__(self, database: ServiceConnection) -> float:
+        try:
+            return self._enqueue_owed(database)
+        except _TickFailed as failed:
+            message = "Could not enqueue the cron task %s, and will try again"
+            logger.error(message, self.task.name, exc_info=failed.__cause__)
+            return _FAILED_RETRY
+
+    def _enqueue_owed(self, database: ServiceConnection) -> float:
         with database.transaction() as connection:
             if not try_lock(connection, self._columns, f"cron {self.task.name}"):
                 return _LOCKED_RETRY
             now = connection.execute(select(NOW)).scalar_one()
-            upcoming = self.advance_to(connection, now)
+            try:
+                upcoming = self.advance_to(connection, now)
+            except DBAPIError:
+                raise
+            except BaseException as error:
+                raise _TickFailed from error
         return min(_LONGEST_SLEEP, (upcoming - now).total_seconds())
 
     def advance_to(self, connection: Connection, now: datetime) -> datetime:

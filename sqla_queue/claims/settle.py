@@ -11,7 +11,7 @@ from sqlalchemy.orm.attributes import instance_dict, instance_state, set_committ
 from sqla_queue import options as check
 from sqla_queue.claims.held import Lease, keep_readable, lease_of, transaction_end
 from sqla_queue.codec import jsonb
-from sqla_queue.codec.failures import Failure
+from sqla_queue.codec.failures import Failure, unwrapped
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect
 from sqla_queue.db.keys import key_parameters, key_types, same_row
@@ -93,6 +93,7 @@ def fail(
     """
     if not isinstance(error, BaseException | str):
         raise ArgumentError(f"fail() takes an exception or a message, not {error!r:.80}")
+    error = error if isinstance(error, str) else unwrapped(error)
     strategy, failure = wait_strategy(backoff), Failure.of(error)
     raised = error if isinstance(error, BaseException) else Exception(error)
 

@@ -1,13 +1,22 @@
-"""Exceptions as the text that a job keeps of them."""
+"""Exceptions as the text that a job keeps of them.
+
+An exception of the application's may raise from `__str__`, `__bool__` or any attribute. Nothing
+here lets that out.
+"""
 
 import traceback
+from asyncio import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from sqla_queue.codec.jsonb import storable_text
+from sqla_queue.errors import Abort, Snooze
 
 MAX_MESSAGE_LENGTH = 2_000
 MAX_TRACEBACK_LENGTH = 16_000
+_MOST_NOTED = 10
+_NOTED = "_sqla_queue_noted"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,10 +28,57 @@ class Failure:
     def of(cls, error: BaseException | str) -> Self:
         if isinstance(error, str):
             return cls(storable_text(error, MAX_MESSAGE_LENGTH))
-        # The traceback module copes with exceptions whose own __str__ raises.
-        described = traceback.TracebackException.from_exception(error, compact=True)
-        message = f"{type(error).__name__}: {described}".removesuffix(": ")
+        message = f"{type(error).__name__}: {text_of(error)}".removesuffix(": ")
         return cls(
             storable_text(message, MAX_MESSAGE_LENGTH),
-            storable_text("".join(described.format()), MAX_TRACEBACK_LENGTH),
+            storable_text(_traceback_of(error, message), MAX_TRACEBACK_LENGTH),
         )
+
+
+def text_of(error: object) -> str:
+    """`str(error)`, or a placeholder if that raises."""
+    try:
+        return str.__str__(str(error))  # a plain str, even if __str__ returns a subclass
+    except BaseException:
+        return "<exception str() failed>"
+
+
+def unwrapped(error: BaseException) -> BaseException:
+    """The error that an exception group stands for, such as one from an `asyncio.TaskGroup`.
+
+    Of several, that is an `Abort`, or else the first failure, or else the longest `Snooze`. The
+    rest of the group becomes notes in its traceback.
+    """
+    pending, members, notes = [error], [], []
+    while pending:
+        if isinstance(each := pending.pop(), BaseExceptionGroup):
+            pending += reversed(each.exceptions)
+            if "TaskGroup" not in each.message:  # which says nothing of the cause
+                notes.append(f"Raised in a group: {each.message}")
+        else:
+            members.append(each)
+    chosen = min(members, key=_precedence)
+    others = [each for each in members if each is not chosen]
+    notes += [f"Raised beside it: {Failure.of(each).traceback}" for each in others[:_MOST_NOTED]]
+    with suppress(BaseException):
+        # A handler may raise the same object on every attempt, so the notes must not pile up.
+        for note in () if vars(chosen).get(_NOTED) else notes:
+            chosen.add_note(note)
+            vars(chosen)[_NOTED] = True
+    return chosen
+
+
+def _precedence(error: BaseException) -> tuple[int, float]:
+    if isinstance(error, Abort):
+        return 0, 0.0
+    if isinstance(error, Snooze):
+        return 2, -error.delay.total_seconds()
+    return (3 if isinstance(error, CancelledError) else 1), 0.0
+
+
+def _traceback_of(error: BaseException, message: str) -> str:
+    with suppress(BaseException):
+        return "".join(traceback.format_exception(error))
+    with suppress(BaseException):
+        return "".join([*traceback.format_tb(error.__traceback__), message])
+    return message

@@ -1,6 +1,5 @@
 """Retrying while the database is unreachable, and logging its errors without credentials."""
 
-import logging
 import re
 import time
 from collections.abc import Callable
@@ -8,11 +7,13 @@ from collections.abc import Callable
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
+from sqla_queue.codec.failures import text_of
 from sqla_queue.db.sqlstate import is_about_availability, is_about_locks, sqlstate
 from sqla_queue.errors import QueueError
+from sqla_queue.loggers import get_logger
 from sqla_queue.passwords import without_credentials
 
-logger = logging.getLogger("sqla_queue.worker")
+logger = get_logger("sqla_queue.worker")
 
 LONGEST_PAUSE = 1.0
 _REMIND_EVERY = 30.0
@@ -36,7 +37,7 @@ def is_transient(error: BaseException) -> bool:
 def brief(error: BaseException) -> str:
     """The first line of an error, with no statement, parameters or credentials."""
     original = error.orig if isinstance(error, DBAPIError) else error
-    line = str(original).strip().partition("\n")[0] or type(original).__name__
+    line = text_of(original).strip().partition("\n")[0] or type(original).__name__
     return without_credentials(line)
 
 

@@ -14,7 +14,10 @@ PLAN_IS_OUTDATED = "0A000"
 
 def sqlstate(error: BaseException) -> str | None:
     original = error.orig if isinstance(error, DBAPIError) else error
-    return getattr(original, "sqlstate", None) or getattr(original, "pgcode", None)
+    try:
+        return getattr(original, "sqlstate", None) or getattr(original, "pgcode", None)
+    except Exception:  # from the `__getattr__` of an application's error
+        return None
 
 
 def is_conflict(error: BaseException) -> bool:

@@ -1,6 +1,5 @@
 """Consumer groups in the database: registering, listing and removing them."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,9 +15,10 @@ from sqla_queue.durations import LONGEST
 from sqla_queue.errors import ArgumentError
 from sqla_queue.events.backlogs import backlogs
 from sqla_queue.jobs import cancel, discard
+from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import JobColumns
 
-logger = logging.getLogger("sqla_queue.events")
+logger = get_logger("sqla_queue.events")
 
 
 class Group(msgspec.Struct, frozen=True):

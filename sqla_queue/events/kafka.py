@@ -1,6 +1,5 @@
 """Relaying to Kafka, with an idempotent producer that waits for all in-sync replicas."""
 
-import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -19,8 +18,9 @@ from sqla_queue.events.broker import (
     choose,
 )
 from sqla_queue.extras import needs_extra
+from sqla_queue.loggers import get_logger
 
-logger = logging.getLogger("sqla_queue.events.kafka")
+logger = get_logger("sqla_queue.events.kafka")
 
 _POLL = 0.01
 # The only values allowed for these settings. With others, Kafka could report a message as stored

@@ -1,6 +1,5 @@
 """Batch handlers that forward their jobs to a broker. A job is done once the broker has it."""
 
-import logging
 import random
 import threading
 import time
@@ -25,9 +24,10 @@ from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs.backoff import delay_after
 from sqla_queue.jobs.headers import KEY_HEADER
+from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import JobColumns, per_model
 
-logger = logging.getLogger("sqla_queue.events")
+logger = get_logger("sqla_queue.events")
 
 DEFAULT_SIZE = 1_000
 

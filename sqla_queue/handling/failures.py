@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import exc
 
+from sqla_queue.codec.failures import text_of, unwrapped
 from sqla_queue.connections.tracking import expire_pool
 from sqla_queue.db.sqlstate import READ_ONLY_TRANSACTION, is_conflict, sqlstate
 from sqla_queue.errors import QueueError, TransactionError
@@ -44,10 +45,10 @@ def explained(error: BaseException, transaction: "JobTransaction") -> BaseExcept
         if isinstance(cause, CommitRefused):
             found = commit_refusal(may_commit_session=transaction.commits)
             found = error if cause is error else found
-        elif sqlstate(cause) and REFUSAL in str(cause):
+        elif REFUSAL in text_of(cause) and sqlstate(cause):
             found = commit_refusal(may_commit_session=transaction.commits)
     if found is None or found is error:
-        return error
+        return unwrapped(error)
     found.__cause__ = error
     return found
 
@@ -83,5 +84,5 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
         if id(error := pending.pop()) not in seen:
             seen.add(id(error))
             yield error
-            pending += filter(None, (error.__cause__, error.__context__))
+            pending += [each for each in (error.__cause__, error.__context__) if each is not None]
             pending += error.exceptions if isinstance(error, BaseExceptionGroup) else ()

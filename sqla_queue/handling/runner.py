@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 import random
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -12,7 +11,7 @@ from typing import Any
 from sqlalchemy.util import greenlet_spawn
 
 from sqla_queue.codec import jsonb
-from sqla_queue.codec.failures import Failure
+from sqla_queue.codec.failures import Failure, unwrapped
 from sqla_queue.errors import Abort, DefinitionError, Snooze
 from sqla_queue.handling import batches
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
@@ -26,8 +25,7 @@ from sqla_queue.handling.shared_loads import Wanted
 from sqla_queue.handling.timeout import Timeout
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs.backoff import delay_after
-
-logger = logging.getLogger("sqla_queue.job")
+from sqla_queue.jobs.failure_log import log_failure, logger
 
 AroundHook = Callable[[JobContext[Any]], AbstractContextManager[object]]
 """Entered before the handler and left after its commit. It sees what the handler raises."""
@@ -101,6 +99,14 @@ class Runner:
             # A task has variables of its own, so that one tenant's don't reach the next.
             parts += reversed(await (_in_task(call) if is_divided else call))
         return transaction if transaction.deferred else None
+
+    def fail(self, jobs: Jobs, error: BaseException) -> None:
+        """The last resort, for a run that has gone wrong in a way that nothing else deals with."""
+        for job in jobs:
+            if not job.is_stored:
+                job.forget_outcome()
+                if not job.cancelled:
+                    self._use_up_attempt(job, error)
 
     def _parts(self, jobs: Jobs) -> list[Jobs]:
         """The calls to make, last first."""
@@ -200,7 +206,7 @@ class Runner:
         is_itemised = isinstance(result, list) and len(result) == len(jobs)
         for job, own in zip(jobs, result if is_itemised else [result] * len(jobs), strict=True):  # type: ignore[call-overload]
             if isinstance(own, BaseException):
-                self._requeue(job, own)
+                self._requeue(job, unwrapped(own))
             elif own is not None:
                 job.result = self._encode(own)
 
@@ -215,7 +221,18 @@ class Runner:
     def _raised(
         self, jobs: Jobs, error: BaseException, transaction: JobTransaction | None
     ) -> Sequence[Jobs]:
-        """Give the jobs their setbacks, or return the parts of them to run again now."""
+        """Requeue the jobs, or return the parts of them to run again now. This never raises."""
+        try:
+            error = unwrapped(error)
+            return self._judge(jobs, error, transaction)
+        except BaseException:  # even reading an attribute of the application's error may raise
+            logger.debug("An error of %s could not be examined", self.handler.name, exc_info=True)
+            self.fail(jobs, error)
+            return ()
+
+    def _judge(
+        self, jobs: Jobs, error: BaseException, transaction: JobTransaction | None
+    ) -> Sequence[Jobs]:
         if any(job.is_stored for job in jobs):
             logger.error("An error followed the commit of %s", self.handler.name, exc_info=error)
             return ()
@@ -246,19 +263,14 @@ class Runner:
     def _requeue(self, job: ClaimedJob, error: BaseException) -> None:
         if isinstance(error, Snooze):
             job.postpone(error.delay.total_seconds())
-            return
-        is_fatal = isinstance(error, Abort | CommitRefused)
-        is_last = is_fatal or job.attempt >= job.max_attempts
-        failure = Failure.of(error)
-        logger.log(
-            logging.ERROR if is_last else logging.WARNING,
-            "Job %s (%s) failed on attempt %d of %d%s",
-            *(job.id, job.task, job.attempt, job.max_attempts, " and is dead" if is_last else ""),
-            exc_info=error,
-            extra={"job_id": job.id, "task": job.task, "queue": job.queue, "attempt": job.attempt},
-        )
+        else:
+            self._use_up_attempt(job, error)
+
+    def _use_up_attempt(self, job: ClaimedJob, error: BaseException) -> None:
+        is_fatal = issubclass(type(error), Abort | CommitRefused)
         delay = delay_after(self.handler.backoff, job.attempt, error)
-        job.fail(failure, delay, fatal=is_fatal)
+        job.fail(Failure.of(error), delay, fatal=is_fatal)
+        log_failure(job, error, is_fatal=is_fatal)
 
 
 async def _in_task(call: Coroutine[Any, Any, Sequence[Jobs]]) -> Sequence[Jobs]:
@@ -278,8 +290,14 @@ class _Explaining(AbstractContextManager[None]):
         self._transaction = transaction
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if error and (better := explained(error, self._transaction)) is not error:
+        if error is None or (better := explained(error, self._transaction)) is error:
+            return
+        context = better.__context__
+        try:
             raise better
+        finally:
+            # Raising a group's member here would replace its own context with the group.
+            BaseException.__setattr__(better, "__context__", context)
 
 
 class _NeverSwallowing(AbstractContextManager[None]):

@@ -1,14 +1,15 @@
 """How long a failed job waits for its next attempt."""
 
-import logging
+import math
 from collections.abc import Callable
 
 from tenacity import RetryCallState, Retrying, wait_exponential, wait_fixed, wait_random
 
 from sqla_queue import options as check
 from sqla_queue.durations import LONGEST, Duration
+from sqla_queue.loggers import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 WaitStrategy = Callable[[RetryCallState], float]
 Backoff = Duration | WaitStrategy
@@ -31,8 +32,11 @@ def delay_after(strategy: WaitStrategy, attempt: int, error: BaseException) -> f
     state.attempt_number = attempt
     state.set_exception((type(error), error, error.__traceback__))
     try:
-        return max(0.0, min(LONGEST, float(strategy(state))))
-    except Exception:
+        delay = float(strategy(state))
+        if math.isnan(delay):
+            raise ValueError("The delay is not a number")
+    except BaseException:
         # The failure must be recorded even if the application's strategy is broken.
         logger.exception("The backoff strategy %r failed; using the default", strategy)
         return DEFAULT_BACKOFF(state)
+    return max(0.0, min(LONGEST, delay))

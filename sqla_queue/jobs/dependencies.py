@@ -48,7 +48,10 @@ def watch(c: JobColumns) -> Update:
 
 @per_model
 def update_children(c: JobColumns) -> Executable:
-    """Pass the fate of the signalled jobs on to their children. Returns the new signals' jobs."""
+    """Pass the fate of the signalled jobs on to their children. Returns the new signals' jobs.
+
+    With each comes whether it has just died.
+    """
     fates = _parent_outcomes(c)
     children = _updated_children(c, fates)
     # A death passes down in turn, and a job with a serial key now waits for that alone.
@@ -59,10 +62,11 @@ def update_children(c: JobColumns) -> Executable:
         )
     )
     unwatched = select(fates.c.id, null()).where(~fates.c.watched)
+    died = select(children.c.id).where(children.c.finished_at == NOW)
     return (
         insert(c.signals)
         .from_select(["job_id", "serial_key"], union_all(follow_up, unwatched))
-        .returning(c.signals.c.job_id)
+        .returning(c.signals.c.job_id, c.signals.c.job_id.in_(died))
     )
 
 
@@ -131,7 +135,7 @@ def _updated_children(c: JobColumns, fates: CTE) -> CTE:
     return (
         update_queue(c, values)
         .where(looks_up(c.id, tally.c.child_id))
-        .returning(c.id, c.serial_key, c.status, c.parents_left)
+        .returning(c.id, c.serial_key, c.status, c.parents_left, c.finished_at)
         .cte("_children")
     )
 

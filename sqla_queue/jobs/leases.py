@@ -29,6 +29,7 @@ from sqla_queue.db.expressions import (
     update_queue,
 )
 from sqla_queue.db.keys import labelled_keys, same_row
+from sqla_queue.jobs.failure_log import log_deaths
 from sqla_queue.jobs.fencing import Claim, claim_parameters, claims_that_hold, fenced, held_claims
 from sqla_queue.jobs.retry import is_last_attempt, requeueing, statuses_after_requeue
 from sqla_queue.schema.columns import Key, QueueColumns, per_model
@@ -43,7 +44,9 @@ class Renewal(NamedTuple):
 
 def reclaim(connection: Connection, c: QueueColumns) -> dict[Key, Status]:
     """Take back rows whose lease ran out."""
-    return statuses_after_requeue(connection, c, connection.execute(_reclaim(c)).all())
+    statuses = statuses_after_requeue(connection, c, connection.execute(_reclaim(c)).all())
+    log_deaths(connection, c, statuses)
+    return statuses
 
 
 def renew(

@@ -27,7 +27,9 @@ from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import Condition, constant
 from sqla_queue.db.locks import try_lock
 from sqla_queue.jobs import dependencies, serial
+from sqla_queue.jobs.failure_log import log_deaths
 from sqla_queue.schema.columns import JobColumns, QueueColumns, per_model
+from sqla_queue.status import Status
 
 
 def hold_back(
@@ -56,8 +58,10 @@ def release_waiting(connection: Connection, c: JobColumns) -> bool:
     if ids and signals[0].any_dependencies:
         parameters = {"signalled_id": sorted(ids)}
         connection.execute(dependencies.watch(c), parameters)
+        again = connection.execute(dependencies.update_children(c), parameters).all()
+        log_deaths(connection, c, {(job_id,): Status.DEAD for job_id, died in again if died})
         # Parents that were locked come back as signals.
-        ids -= set(connection.scalars(dependencies.update_children(c), parameters))
+        ids -= {job_id for job_id, _ in again}
     if keys:
         connection.execute(serial.release_next(c), {"keys_key": list(keys)})
     return bool(ids or keys)

@@ -27,14 +27,18 @@ def outcomes(ctx: JobContext[Any], error: BaseException | None) -> Counter[str]:
     A batch that raised has none yet: its halves are run again.
     """
     jobs = ctx._jobs
-    if error and len(jobs) > 1 and not (ctx.timed_out or isinstance(error, Snooze | CommitRefused)):
+    if (
+        error is not None
+        and len(jobs) > 1
+        and not (ctx.timed_out or isinstance(error, Snooze | CommitRefused))
+    ):
         return Counter()
     return Counter(_outcome(job, error) for job in jobs)
 
 
 def _outcome(job: ClaimedJob, error: BaseException | None) -> str:
     requeue = job.requeue
-    if job.is_stored or not (error or requeue):
+    if job.is_stored or (error is None and requeue is None):
         return "done"
     if job.cancelled or requeue is HANDED_BACK or isinstance(error, RowChanged):
         return "interrupted"

@@ -11,7 +11,7 @@ from typing import Any
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.handling.context import JobContext
-from sqla_queue.handling.runner import logger
+from sqla_queue.jobs.failure_log import logger
 from sqla_queue.monitoring.attempts import outcomes, wrap_once
 from sqla_queue.passwords import without_passwords
 

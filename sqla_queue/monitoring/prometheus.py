@@ -1,6 +1,5 @@
 """Prometheus metrics: the queue's state from the database, and a worker's own attempts."""
 
-import logging
 import time
 from collections import Counter as Tally
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.extras import needs_extra
 from sqla_queue.handling.context import JobContext
+from sqla_queue.loggers import get_logger
 from sqla_queue.monitoring import scrape
 from sqla_queue.monitoring.attempts import outcomes, wrap_once
 from sqla_queue.monitoring.formatting import describe_error
@@ -25,7 +25,7 @@ with needs_extra("prometheus"):
 
 __all__ = ["QueueCollector", "instrument"]
 
-logger = logging.getLogger("sqla_queue.metrics")
+logger = get_logger("sqla_queue.metrics")
 
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 900, 3600)
 _LABELS = ("table", "queue", "task")

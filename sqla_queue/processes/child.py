@@ -48,6 +48,18 @@ class Child(WatchedProcess):
         self.timed_out: list[messages.Began] = []
         self.was_killed = False
 
+    @property
+    def has_exited_cleanly(self) -> bool:
+        return self.process.returncode == 0 and (self.has_said_goodbye or not self.hello)
+
+    @property
+    def how_it_ended(self) -> str:
+        if (code := self.process.returncode) >= 0:
+            return f"exited with code {code}"
+        with suppress(ValueError):  # most real-time signals have no name
+            return f"died of signal {-code} ({signal.Signals(-code).name})"
+        return f"died of signal {-code}"
+
     def tell_to_stop(self, *, now: bool) -> None:
         # Sending fails if the child has just exited.
         with suppress(OSError):

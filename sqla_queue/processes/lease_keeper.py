@@ -12,10 +12,12 @@ from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT
 from sqla_queue.db.expressions import AnySelect, from_now, has_status
 from sqla_queue.jobs import leases, presence, retry
 from sqla_queue.jobs.backoff import DEFAULT_BACKOFF, delay_after
+from sqla_queue.jobs.failure_log import log_deaths
 from sqla_queue.jobs.fencing import HeldClaim
 from sqla_queue.jobs.notify import announce_on
 from sqla_queue.jobs.retry import HANDED_BACK, Requeue
 from sqla_queue.processes import messages
+from sqla_queue.processes.crashes import requeue_crashed
 from sqla_queue.processes.watched_process import WatchedProcess
 from sqla_queue.processes.watched_worker import pulse_interval
 from sqla_queue.schema.columns import QueueColumns
@@ -29,7 +31,7 @@ _CLOSE_AFTER = 30.0
 class _DeadWorker:
     name: str
     timed_out: list[messages.Began]
-    is_blameless: bool
+    crash: str | None
     lapses_at: float
 
 
@@ -59,18 +61,16 @@ class LeaseKeeper(Service):
         return bool(self._dead_workers)
 
     def settle(
-        self, process: WatchedProcess, timed_out: list[messages.Began], *, is_blameless: bool
+        self, process: WatchedProcess, timed_out: list[messages.Began], crash: str | None
     ) -> None:
         """Free a dead worker's jobs without waiting for their leases to run out.
 
-        `is_blameless` means that the supervisor killed the worker. Then only the jobs in
-        `timed_out` use up an attempt.
+        `crash` says how the process ended, and becomes the error of its jobs. It is `None` if the
+        supervisor killed the worker. Then only the jobs in `timed_out` use up an attempt.
         """
         if process.hello:
             lapses_at = time.monotonic() + self._lease
-            self._dead_workers.append(
-                _DeadWorker(process.hello.name, timed_out, is_blameless, lapses_at)
-            )
+            self._dead_workers.append(_DeadWorker(process.hello.name, timed_out, crash, lapses_at))
             self.wake()
 
     def step(self) -> float:
@@ -116,15 +116,14 @@ class LeaseKeeper(Service):
 def _settle_in(connection: Connection, definition: QueueDefinition, dead: _DeadWorker) -> bool:
     c = definition.columns
     claims, are_all = _lock_claims(connection, c, dead.name)
-    if claims and dead.is_blameless:
-        timeouts = _timeouts(definition, dead.timed_out)
-        requeues = [timeouts.get(claim, HANDED_BACK) for claim in claims]
-        retry.requeue_all(connection, c, claims, requeues)
-    elif claims:
-        # Any of these jobs may have caused the crash, so all are treated as having lost a lease.
-        leases.renew(connection, c, claims, lease=0)
-        leases.reclaim(connection, c)
     if claims:
+        if dead.crash:
+            statuses = requeue_crashed(connection, c, claims, dead.crash)
+        else:
+            timeouts = _timeouts(definition, dead.timed_out)
+            requeues = [timeouts.get(claim, HANDED_BACK) for claim in claims]
+            statuses = retry.requeue_all(connection, c, claims, requeues)
+        log_deaths(connection, c, statuses)
         announce_on(connection, c)
     if are_all:
         presence.leave(connection, c, dead.name)
@@ -137,7 +136,9 @@ def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[H
         # After a deploy, a child may have a task that the older supervisor never loaded.
         handler = definition.handlers.get(run.task)
         backoff = handler.backoff if handler else DEFAULT_BACKOFF
-        error = TimeoutError(f"Timed out after {run.timeout:g} seconds, and its process was killed")
+        error = TimeoutError(
+            f"Timed out after {run.timeout:g} seconds, and its process was killed with SIGKILL"
+        )
         for job in run.jobs if run.table == definition.columns.table.key else ():
             delay = delay_after(backoff, job.attempt, error)
             requeues[HeldClaim(job.key, job.token)] = Requeue(delay, Failure.of(error))

@@ -55,8 +55,13 @@ class Retiring:
 
 
 @dataclass(frozen=True)
+class Goodbye:
+    """The worker has stopped in good order. Exit code 0 is no proof: a handler can cause it."""
+
+
+@dataclass(frozen=True)
 class Stop:
     now: bool
 
 
-Report = Hello | Pulse | Began | Returned | Retiring
+Report = Hello | Pulse | Began | Returned | Retiring | Goodbye

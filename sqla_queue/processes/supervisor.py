@@ -1,7 +1,6 @@
 """Keeping a number of worker processes at work."""
 
 import math
-import signal
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import wait
@@ -104,14 +103,15 @@ class Supervisor:
     def _on_exit(self, child: Child) -> None:
         self._children.remove(child)
         child.close()
-        pid, code = child.process.pid, child.process.returncode
+        pid = child.process.pid
         if child.hello:
             self._failed_starts = 0
         if child.retiring and self._kill_at == math.inf:
             # In a burst, the child's last jobs may have enqueued more, so one child must follow it.
             self._wanted = max(1, self._wanted)
-        if code != 0:
-            self._lease_keeper.settle(child, child.timed_out, is_blameless=child.was_killed)
+        if not child.has_exited_cleanly:
+            crash = None if child.was_killed else f"Process {pid} {child.how_it_ended}"
+            self._lease_keeper.settle(child, child.timed_out, crash)
             if not child.was_killed:
                 self._on_crash(child)
         elif child.retiring:
@@ -121,9 +121,7 @@ class Supervisor:
 
     def _on_crash(self, child: Child) -> None:
         code, now = child.process.returncode, time.monotonic()
-        how_it_ended = (
-            f"exited with code {code}" if code > 0 else f"died ({signal.strsignal(-code)})"
-        )
+        how_it_ended = child.how_it_ended
         logger.error("Process %d %s", child.process.pid, how_it_ended)
         self._failed_starts += not child.hello
         cannot_start = not self._has_worked and code > 0

@@ -18,7 +18,7 @@ class WatchedProcess:
         self.retiring: messages.Retiring | None = None
         self.tokens: set[int] = set()
         self.heard_at = time.monotonic()
-        self.has_hung_up = False
+        self.has_hung_up = self.has_said_goodbye = False
         self._process = psutil.Process(pid)
         self._kill_at: dict[int, tuple[float, messages.Began]] = {}
 
@@ -65,3 +65,5 @@ class WatchedProcess:
                 self._kill_at.pop(run, None)
             case messages.Retiring():
                 self.retiring = message
+            case messages.Goodbye():
+                self.has_said_goodbye = True

@@ -93,6 +93,7 @@ class SupervisedWorker(WatchedWorker):
     def run(self) -> None:
         threading.Thread(target=self._follow_orders, name="sqla_queue orders", daemon=True).start()
         super().run()
+        self._send(messages.Goodbye())
 
     def _on_signal(self, is_repeated: bool) -> None:
         """Stop gracefully, however often a signal comes.

@@ -14,9 +14,10 @@ from queue import SimpleQueue
 import msgspec
 
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.handling.runner import Runner, logger
+from sqla_queue.handling.runner import Runner
 from sqla_queue.handling.sharing import Load
 from sqla_queue.handling.transaction import JobTransaction
+from sqla_queue.jobs.failure_log import logger
 from sqla_queue.worker.consumer import Consumer
 
 
@@ -80,10 +81,12 @@ class ThreadExecutor:
             if not idle and self._threads < self._most_threads:
                 self._grow()
             # Each run gets a copy of the context variables, so that none leak to the next job.
-            if run.declined:
-                unfinished = _variables_of(run.declined).run(run.runner.run, run.jobs, run.declined)
-            else:
-                unfinished = variables.copy().run(run.runner.run, run.jobs)
+            try:
+                own = _variables_of(run.declined) if run.declined else variables.copy()
+                unfinished = own.run(run.runner.run, run.jobs, run.declined)
+            except BaseException as error:
+                unfinished = None
+                run.runner.fail(run.jobs, error)
             idle.append(None)
             if unfinished:
                 _commit_later(run, unfinished, self._on_end, self.submit)
@@ -128,7 +131,11 @@ class LoopExecutor:
                 task.cancel()
 
     async def _work(self, run: Run) -> None:
-        unfinished = await run.runner.run_async(run.jobs, run.declined)
+        try:
+            unfinished = await run.runner.run_async(run.jobs, run.declined)
+        except BaseException as error:
+            unfinished = None
+            run.runner.fail(run.jobs, error)
         del self._tasks[run]
         if unfinished:
             _commit_later(run, unfinished, self._on_end, self.submit)
@@ -177,7 +184,7 @@ def _commit_later(run: Run, transaction: JobTransaction, on_end: OnEnd, start: S
             return
         try:
             request.changes.variables.run(transaction.complete)
-        except Exception:
+        except BaseException:
             logger.exception("An error followed the commit of %s", run.runner.handler.name)
         on_end(run)
 

@@ -27,6 +27,7 @@ from sqla_queue.db.sqlstate import is_about_data, is_about_locks
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs import fencing, outcomes
 from sqla_queue.jobs.backoff import DEFAULT_BACKOFF, delay_after
+from sqla_queue.jobs.failure_log import log_failure
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.completer import Write
 from sqla_queue.worker.service import logger
@@ -193,4 +194,5 @@ class HeldJobs:
             self._jobs.discard(job)
             return []
         job.fail(Failure.of(error), delay_after(DEFAULT_BACKOFF, job.attempt, error))
+        log_failure(job, error)
         return [job]

@@ -1,6 +1,5 @@
 """The loop that every background service runs."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -12,6 +11,7 @@ from types import MappingProxyType
 
 from sqlalchemy import Engine
 
+from sqla_queue.codec.failures import Failure
 from sqla_queue.connections.retrying import brief, reconnecting
 from sqla_queue.connections.service_connection import (
     STATEMENT_TIMEOUT,
@@ -19,8 +19,9 @@ from sqla_queue.connections.service_connection import (
     run_blocking,
 )
 from sqla_queue.errors import QueueError
+from sqla_queue.loggers import get_logger
 
-logger = logging.getLogger("sqla_queue.worker")
+logger = get_logger("sqla_queue.worker")
 
 Siblings = dict[Engine, list[ServiceConnection]]
 """The connections that a worker's services have to each engine. Each adds itself when made."""
@@ -107,7 +108,7 @@ class Service:
             on_prepared(None)
             while not self._is_stopping:
                 try:
-                    pause = self.step()
+                    pause = self._step()
                 except QueueError:
                     raise
                 except Exception as error:
@@ -118,6 +119,15 @@ class Service:
         finally:
             for database in self.databases.values():
                 database.close()
+
+    def _step(self) -> float:
+        """A step may call the application's listeners, whose `sys.exit()` must not end it."""
+        try:
+            return self.step()
+        except Exception:
+            raise
+        except BaseException as error:
+            raise RuntimeError(Failure.of(error).message) from error
 
     def _recover(self, error: Exception) -> float:
         """Retry `step()` with backoff until it succeeds or the service is stopped.
@@ -130,7 +140,7 @@ class Service:
             try:
                 if first_errors:
                     raise first_errors.pop()
-                return 0.0 if self._is_stopping else self.step()
+                return 0.0 if self._is_stopping else self._step()
             except Exception as latest:
                 self.trouble = brief(latest)
                 if self._is_stopping and not isinstance(latest, QueueError):

@@ -43,6 +43,7 @@ def test_hard_timeout_is_recorded_and_costs_the_neighbours_nothing(
 
     assert supervisor.exit_code() == 0
     assert "TimeoutError: Timed out after 0.2 seconds" in app.get(culprit).last_error
+    assert f"Job {culprit} (overrun) is dead: TimeoutError" in supervisor.output
     spared = app.get(neighbour)
     assert (spared.status, spared.attempts, spared.last_error) == ("done", 1, None)
     assert app.effects() == [1]
@@ -53,6 +54,7 @@ def test_job_that_kills_its_process_ends_dead_and_its_neighbours_do_not(app, tas
     app.enqueue_many(tasks.bystander, numbers(3))
 
     assert run("worker", "--processes", 1, "--burst").exit_code() == 0
+    assert "died of signal 9 (SIGKILL)" in app.get(poison).last_error
     assert (app.get(poison).status, app.get(poison).attempts) == ("dead", 2)
     assert app.effects() == [0, 1, 2]
 

@@ -84,6 +84,10 @@ def define(engine):
         os.kill(os.getpid(), signal.SIGKILL)
 
     @jobs.task(max_attempts=1)
+    def crash(code: int):
+        os.kill(os.getpid(), -code) if code < 0 else os._exit(code)
+
+    @jobs.task(max_attempts=1)
     async def bystander(ctx: AsyncContext, number: int):
         await asyncio.sleep(0.3)
         ctx.session.add(Effect(number=number))
