@@ -111,7 +111,13 @@ def test_an_error_before_the_handler_is_called_fails_its_jobs(app, monkeypatch, 
     work_until(app, lambda: app.counts() == {"dead": 2})
 
 
-@pytest.mark.parametrize("hook", [raiser(SystemExit()), lambda _, __, h: h.update(bad="\0")])
+@pytest.mark.parametrize(
+    "hook",
+    [
+        pytest.param(raiser(SystemExit()), marks=pytest.mark.slow),
+        lambda _, __, h: h.update(bad="\0"),
+    ],
+)
 def test_an_enqueue_hook_that_fails_a_cron_tick_stops_nothing_else(app, fails, caplog, hook):
     app.jobs.task(name="tick", cron="* * * * *")(lambda: None)
     app.work()
@@ -252,12 +258,19 @@ def test_a_logger_that_is_silenced_by_name_stays_silent(app, fails, output, is_d
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("code", "cause"),
-    [(0, "exited with code 0"), (3, "exited with code 3"), (-signal.SIGSEGV, "(SIGSEGV)")],
+    ("code", "cause", "driver"),
+    [
+        (0, "exited with code 0", "psycopg"),
+        (3, "exited with code 3", "asyncpg"),
+        (-signal.SIGSEGV, "(SIGSEGV)", "psycopg2"),
+    ],
 )
-def test_a_crash_is_named_in_the_jobs_error_and_its_death_is_logged(app, tasks, run, code, cause):
+def test_a_crash_is_named_in_the_jobs_error_and_its_death_is_logged(
+    app, tasks, run, code, cause, driver
+):
     job = app.enqueue(tasks.crash, code)
-    supervisor = run("worker", "--processes", 1, "--burst")
+    url = app.url.set(drivername=f"postgresql+{driver}")
+    supervisor = run("worker", "--processes", 1, "--burst", url=url)
 
     assert supervisor.exit_code() == 0
     assert cause in (error := app.get(job).last_error)

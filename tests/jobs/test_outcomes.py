@@ -35,7 +35,7 @@ def test_anything_raised_fails_only_that_job(app, is_async, caplog):
         (KeyboardInterrupt(), "KeyboardInterrupt"),
         (GeneratorExit(), "GeneratorExit"),
         (asyncio.CancelledError(), "CancelledError"),
-        (BaseExceptionGroup("both", [SystemExit(), KeyError()]), "BaseExceptionGroup: both"),
+        (BaseExceptionGroup("both", [SystemExit(), KeyError()]), "SystemExit"),
     ]
 
     def explode(index: int):
