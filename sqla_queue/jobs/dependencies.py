@@ -31,8 +31,10 @@ from sqlalchemy.sql.selectable import CTE, TableValuedAlias
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, constant, update_queue
 from sqla_queue.db.keys import looks_up
+from sqla_queue.jobs.failure_log import log_deaths
 from sqla_queue.jobs.retry import failure_values
 from sqla_queue.schema.columns import JobColumns, per_model
+from sqla_queue.status import Status
 
 
 def waiting_for(parents: Sequence[int]) -> dict[str, Any]:
@@ -61,7 +63,9 @@ def update_children(connection: Connection, c: JobColumns, parents: set[int]) ->
     """
     parameters = {"signalled_id": sorted(parents)}
     connection.execute(_watch(c), parameters)
-    return set(connection.scalars(_update_children(c), parameters))
+    signalled = connection.execute(_update_children(c), parameters).all()
+    log_deaths(connection, c, {(job_id,): Status.DEAD for job_id, died in signalled if died})
+    return {job_id for job_id, _ in signalled}
 
 
 @per_model
@@ -78,7 +82,10 @@ def _watch(c: JobColumns) -> Update:
 
 @per_model
 def _update_children(c: JobColumns) -> Executable:
-    """Apply the outcomes of the signalled jobs to their children, and return new signals."""
+    """Apply the outcomes of the signalled jobs to their children, and return new signals.
+
+    With each signal comes whether its job has just died.
+    """
     outcomes = _parent_outcomes(c)
     children = _children(c, outcomes)
     # Two kinds of child need a signal of their own: a dead one, whose children must die too, and
@@ -90,10 +97,11 @@ def _update_children(c: JobColumns) -> Executable:
         )
     )
     unwatched = select(outcomes.c.id, null()).where(~outcomes.c.watched)
+    died = select(children.c.id).where(children.c.finished_at == NOW)
     return (
         insert(c.signals)
         .from_select(["job_id", "serial_key"], union_all(follow_up, unwatched))
-        .returning(c.signals.c.job_id)
+        .returning(c.signals.c.job_id, c.signals.c.job_id.in_(died))
     )
 
 
@@ -162,7 +170,7 @@ def _children(c: JobColumns, outcomes: CTE) -> CTE:
     return (
         update_queue(c, values)
         .where(looks_up(c.id, tally.c.child_id))
-        .returning(c.id, c.serial_key, c.status, c.parents_left)
+        .returning(c.id, c.serial_key, c.status, c.parents_left, c.finished_at)
         .cte("_children")
     )
 
