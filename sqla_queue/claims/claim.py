@@ -32,7 +32,7 @@ from sqla_queue.db.sessions import connection_for, routed_as_write
 from sqla_queue.db.sqlstate import is_conflict
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
-from sqla_queue.jobs import leases
+from sqla_queue.jobs import history_period, leases
 from sqla_queue.jobs.claim import lease, lease_values, pick_in_order, process_name
 from sqla_queue.jobs.leases import is_expired
 from sqla_queue.jobs.signals import has_signals, release_waiting
@@ -108,6 +108,8 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
     session.flush()  # first, as the filter may name an instance that has no key yet
     where, limit = split(options.get("where")), _limit(options)
     connection, holders = connection_for(session, c), held.claimed_instances(session, c)
+    if isinstance(c, JobColumns):
+        history_period.record_now_and_then(connection, c)
     loads = not (loaders or holders) and _loads_from_returning(c)
     statement = _statement(c, limit, where, loads)
 

@@ -18,6 +18,8 @@ class Kind(StrEnum):
     GROUP = "group"
     """A consumer group of a topic."""
     REMOVED_GROUP = "removed_group"
+    HISTORY_PERIOD = "history_period"
+    """How long a service chose to keep history."""
     SAMPLE = "sample"
     """Earlier readings, from which monitoring works out trends."""
 

@@ -35,6 +35,7 @@ from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect, constant, json_text, one_of
 from sqla_queue.db.registry import Kind
 from sqla_queue.events.groups import Group
+from sqla_queue.jobs import history_period
 from sqla_queue.jobs.buffer import Connect
 from sqla_queue.jobs.multirow import chunks, shared_parameters, shared_value
 from sqla_queue.jobs.notify import announcement_of
@@ -71,6 +72,7 @@ class NewEvent:
 def _write(session: Session, connect: Connect, events: Sequence[NewEvent]) -> None:
     for route, neighbours in groupby(events, attrgetter("route")):
         connection = connect(route.columns.mapper)
+        history_period.record_now_and_then(connection, route.columns)
         if _deliver(connection, route, list(neighbours)):
             announcement_of(session, connection, route.columns).send()
 

@@ -27,7 +27,7 @@ from sqla_queue.db.expressions import AnySelect, constant, from_now
 from sqla_queue.db.keys import key_types, labelled_keys, same_row
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import ArgumentError
-from sqla_queue.jobs import dependencies, enqueue, signals
+from sqla_queue.jobs import dependencies, enqueue, history_period, signals
 from sqla_queue.jobs.finish import after_leaving, flow_columns
 from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.insert import notifying
@@ -53,6 +53,7 @@ def enqueue_many(
     session.flush()
     c = template.columns
     connection = connection_for(session, c)
+    history_period.record_now_and_then(connection, c)
     # Unique keys and Python defaults differ from job to job, so such jobs can't share their values.
     needs_own_rows = template.is_unique or c.computes_defaults(beside=template.values)
     batch, parents = JobBatch(), template.parent_ids()

@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec.arguments import Snapshot
+from sqla_queue.jobs import history_period
 from sqla_queue.jobs.buffer import Connect
 from sqla_queue.jobs.dependencies import waiting_for
 from sqla_queue.jobs.handles import JobHandle
@@ -49,6 +50,7 @@ class NewJob:
 def _write_buffered(session: Session, connect: Connect, jobs: Sequence[NewJob]) -> None:
     for c, same_table in groupby(jobs, lambda job: job.template.columns):
         connection = connect(c.mapper)
+        history_period.record_now_and_then(connection, c)
         insert(connection, c, same_table, announcement_of(session, connection, c))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from sqlalchemy import Connection
 
+from sqla_queue.jobs import history_period
 from sqla_queue.maintenance import expired_rows, partitions, partman
 from sqla_queue.maintenance.maintainer import Maintainer
 from sqla_queue.maintenance.partitions import History
@@ -17,10 +18,13 @@ Change = Callable[[Maintainer, Connection, History], bool]
 
 
 def cover_now(maintainer: Maintainer) -> None:
+    _record_period(maintainer)
     _apply(maintainer, "make the partition for now", _create_current)
 
 
 def keep_partitions(maintainer: Maintainer) -> None:
+    _record_period(maintainer)
+    _lengthen_partman_period(maintainer)
     for what, change in [
         ("make partitions", _create_missing),
         ("drop expired partitions", _drop_expired),
@@ -35,13 +39,45 @@ def delete_expired_rows(maintainer: Maintainer) -> bool:
     return _apply(maintainer, "delete expired rows", _delete_expired)
 
 
+def shorten(maintainer: Maintainer, c: JobColumns) -> None:
+    """Make this model's period the table's, whatever longer one was chosen before."""
+    with maintainer.attempt("shorten history"), maintainer.alone() as connection:
+        history_period.replace(connection, c)
+        history = partitions.read(connection, c)
+        if partman.manages(connection, history):
+            partman.set_period(connection, history)
+        maintainer.report.done.append(f"{history.table.name} now has this model's period")
+
+
 def hand_over_to_partman(maintainer: Maintainer, c: JobColumns) -> None:
     what = "hand history over to pg_partman"
     with maintainer.attempt(what), maintainer.alone() as connection:
         history = partitions.read(connection, c)
-        if maintainer.may_change(history.table, what, creates=True):
+        if (names := history.publications.names) and not partman.manages(connection, history):
+            maintainer.report.refused.append(
+                f"Cannot {what}: that would stop the subscribers of publication {names[0]}"
+            )
+        elif maintainer.may_change(history.table, what, creates=True):
             partman.hand_over(connection, history)
             maintainer.report.done.append(f"pg_partman manages {history.table.name}")
+
+
+def _record_period(maintainer: Maintainer) -> None:
+    # This takes no maintenance lock, as whoever holds it may be about to drop what we keep.
+    if c := maintainer.job_columns:
+        what = "record how long history is kept"
+        with maintainer.attempt(what), maintainer.database.transaction() as connection:
+            history_period.record(connection, c)
+
+
+def _lengthen_partman_period(maintainer: Maintainer) -> None:
+    """pg_partman goes by a period of its own, which a service may since have outgrown."""
+    if c := maintainer.job_columns:
+        with maintainer.attempt("lengthen pg_partman's period"), maintainer.alone() as connection:
+            history = partitions.read(connection, c)
+            if partman.drops_chosen_history(connection, history):
+                partman.set_period(connection, history)
+                maintainer.report.done.append(f"pg_partman now keeps {history.table.name} longer")
 
 
 def _apply(maintainer: Maintainer, what: str, change: Change) -> bool:
@@ -64,7 +100,7 @@ def _create_missing(maintainer: Maintainer, connection: Connection, history: His
 
 
 def _empty_default(maintainer: Maintainer, connection: Connection, history: History) -> bool:
-    if not history.table.is_ours or not history.retention.period:
+    if not history.table.is_ours or not history.retention.period or history.publications.names:
         return False
     spans = partitions.spans_in_default(connection, history, _most_moved(maintainer))
     return _create_first(maintainer, connection, history, spans)
@@ -73,7 +109,9 @@ def _empty_default(maintainer: Maintainer, connection: Connection, history: Hist
 def _create_first(
     maintainer: Maintainer, connection: Connection, history: History, spans: list[Span]
 ) -> bool:
-    if not spans or not maintainer.may_change(history.table, "make partitions", creates=True):
+    if not spans or history.publications.by_partition:
+        return False
+    if not maintainer.may_change(history.table, "make partitions", creates=True):
         return False
     name = partitions.create(connection, history, spans[0], most_moved=_most_moved(maintainer))
     if name:
@@ -95,9 +133,9 @@ def _delete_expired(maintainer: Maintainer, connection: Connection, history: His
             f"Cannot delete expired rows: a foreign key points at {history.table.name}. Drop it"
         )
         return False
-    if deleted := expired_rows.delete_batch(connection, history):
+    if deleted := maintainer.expiry.delete_batch(connection, history):
         maintainer.report.done.append(f"Deleted {deleted:,} expired rows from {history.table.name}")
-    return deleted >= expired_rows.BATCH_SIZE
+    return not maintainer.expiry.is_finished
 
 
 def _most_moved(maintainer: Maintainer) -> int:

@@ -4,6 +4,7 @@ A job that finishes when there is no partition for that time lands in the defaul
 row has to be moved out before the missing partition can be attached.
 """
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -11,7 +12,10 @@ from sqlalchemy import Connection, select, text
 
 from sqla_queue.db.catalog import Relation, locate, quoted, run
 from sqla_queue.db.expressions import NOW, epoch
-from sqla_queue.maintenance.retention import Retention, Span, gaps, moment
+from sqla_queue.jobs import history_period
+from sqla_queue.maintenance import publications
+from sqla_queue.maintenance.publications import Publications
+from sqla_queue.maintenance.retention import DAY, Retention, Span, gaps, moment
 from sqla_queue.schema.columns import JobColumns
 from sqla_queue.schema.naming import suffixed
 
@@ -50,6 +54,7 @@ class History:
     now: float
     partitions: list[Partition]
     default: Partition | None
+    publications: Publications
 
     @property
     def expired(self) -> list[Partition]:
@@ -77,7 +82,22 @@ def read(connection: Connection, c: JobColumns) -> History:
         else:
             partitions.append(Partition(schema, name, span, size or 0))
     now = connection.execute(select(epoch(NOW))).scalar_one()
-    return History(c, table, Retention.of(c), now, partitions, default)
+    retention = Retention(_period(connection, c, partitions))
+    published = publications.of(connection, table)
+    return History(c, table, retention, now, partitions, default, published)
+
+
+def _period(connection: Connection, c: JobColumns, partitions: list[Partition]) -> float:
+    """The longest period that this model or any other service's asks for."""
+    recorded = history_period.recorded(connection, c)
+    if recorded is not None:
+        return max(recorded, history_period.declared(c))
+    # A service on an older version records nothing. But partitions wider than the default's show
+    # that it chose a longer period, so a model that chose none keeps everything.
+    is_wide = (p.span.upper - p.span.lower > DAY for p in partitions if OUR_NAME.search(p.name))
+    if history_period.chosen(c) is None and any(is_wide):
+        return math.inf
+    return history_period.declared(c)
 
 
 def spans_in_default(connection: Connection, history: History, most: int) -> list[Span]:
@@ -104,9 +124,11 @@ def create(connection: Connection, history: History, span: Span, *, most_moved: 
     """Make the partition for `span`, move its rows out of the default one, and return its name.
 
     Moving rows blocks writers. If there are over `most_moved`, they stay where they are, and the
-    new partition covers only the part of `span` that is still to come.
+    new partition covers only the part of `span` that is still to come. Published rows always stay.
     """
     parent, default = history.table, history.default
+    is_published = bool(history.publications.names)
+    most_moved = 0 if is_published else most_moved
     is_in_use = span.lower - _IN_FLIGHT < history.now < span.upper + _IN_FLIGHT
     # An insert already routed to the default partition would fail once the new one is attached, so
     # the lock waits for such inserts.
@@ -114,18 +136,19 @@ def create(connection: Connection, history: History, span: Span, *, most_moved: 
         run(connection, f"LOCK TABLE ONLY {parent.sql}")
     if default:
         run(connection, f"LOCK TABLE {default.sql}")
-        excess = f"SELECT FROM {default.sql} WHERE {_within(span)} OFFSET {most_moved} LIMIT 1"
-        if span.lower <= history.now and run(connection, excess):
+        if span.lower <= history.now and run(connection, _any_row(default, span, most_moved)):
             span = Span(connection.execute(select(epoch(NOW))).scalar_one(), span.upper)
             if span.lower >= span.upper:
                 return None
+        if is_published and run(connection, _any_row(default, span)):
+            return None
     name = suffixed(parent.name, f"{moment(span.lower):%Y%m%d_%H%M%S}")
     table = quoted(parent.schema, name)
     place = f" TABLESPACE {quoted(parent.tablespace)}" if parent.tablespace else ""
     like = f"LIKE {parent.sql} INCLUDING ALL EXCLUDING INDEXES"
     run(connection, f"CREATE TABLE {table} ({like}){place}")
     run(connection, f"ALTER TABLE {table} OWNER TO {quoted(parent.owner)}")
-    if default:
+    if default and not is_published:
         move_rows(connection, parent, default.sql, table, span)
     # Unlike CREATE TABLE ... PARTITION OF, this lets writers to other partitions carry on.
     bounds = f"FROM ({_literal(span.lower)}) TO ({_literal(span.upper)})"
@@ -147,6 +170,10 @@ def move_rows(
     where = _within(span) if span else "true"
     moved = f"WITH moved AS (DELETE FROM {source} WHERE {where} RETURNING {columns})"
     run(connection, f"{moved} INSERT INTO {target} ({columns}) SELECT * FROM moved")
+
+
+def _any_row(partition: Partition, span: Span, beyond: int = 0) -> str:
+    return f"SELECT FROM {partition.sql} WHERE {_within(span)} OFFSET {beyond} LIMIT 1"
 
 
 def _within(span: Span) -> str:

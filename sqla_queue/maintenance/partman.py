@@ -8,6 +8,7 @@ from sqlalchemy import Connection, TextClause, text
 
 from sqla_queue.db.catalog import quoted, run
 from sqla_queue.errors import SchemaError
+from sqla_queue.jobs import history_period
 from sqla_queue.maintenance import partitions
 from sqla_queue.maintenance.partitions import OUR_NAME, History, Partition
 from sqla_queue.maintenance.retention import moment
@@ -53,22 +54,50 @@ def manages(connection: Connection, history: History) -> bool:
 
 
 def hand_over(connection: Connection, history: History) -> None:
-    """Register history with pg_partman, unless that is done, and give it the retention period."""
+    """Register history with pg_partman, unless that is done. Its period is never shortened."""
+    partman = _require(connection)
+    if not manages(connection, history):
+        _register(connection, partman, history)
+    elif _period(connection, partman, history) > history.retention.period:
+        return
+    set_period(connection, history)
+
+
+def drops_chosen_history(connection: Connection, history: History) -> bool:
+    """Is pg_partman's period shorter than one that a service has recorded?"""
+    partman = find(connection)
+    if partman is None or not partman.is_readable:
+        return False
+    chosen = history_period.recorded(connection, history.columns) or 0
+    return _period(connection, partman, history) < chosen
+
+
+def set_period(connection: Connection, history: History) -> None:
+    period = history.retention.period
+    configure = _require(connection).statement("""
+        UPDATE {partman}.part_config
+        SET retention = :period, retention_keep_table = false, infinite_time_partitions = true
+        WHERE parent_table = :parent""")
+    kept_for = None if math.isinf(period) else f"{math.ceil(period)} seconds"
+    connection.execute(configure, {"period": kept_for, "parent": _parent(history)})
+
+
+def _period(connection: Connection, partman: Partman, history: History) -> float:
+    period = partman.statement("""
+        SELECT date_part('epoch', CAST(retention AS interval))
+        FROM {partman}.part_config WHERE parent_table = :parent""")
+    seconds: float | None = connection.scalar(period, {"parent": _parent(history)})
+    return math.inf if seconds is None else seconds
+
+
+def _require(connection: Connection) -> Partman:
     partman = find(connection)
     if partman is None:
         raise SchemaError(
             "pg_partman is not installed in this database. "
             "Run CREATE SCHEMA partman; CREATE EXTENSION pg_partman SCHEMA partman"
         )
-    if not manages(connection, history):
-        _register(connection, partman, history)
-    period = history.retention.period
-    configure = partman.statement("""
-        UPDATE {partman}.part_config
-        SET retention = :period, retention_keep_table = false, infinite_time_partitions = true
-        WHERE parent_table = :parent""")
-    kept_for = None if math.isinf(period) else f"{math.ceil(period)} seconds"
-    connection.execute(configure, {"period": kept_for, "parent": _parent(history)})
+    return partman
 
 
 def _register(connection: Connection, partman: Partman, history: History) -> None:

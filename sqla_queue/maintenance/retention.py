@@ -1,13 +1,9 @@
 """Which stretches of time history should have partitions for. No I/O: times are epoch seconds."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import NamedTuple, Self
-
-from sqla_queue.schema.columns import JobColumns, columns_of
-from sqla_queue.schema.mixins import JobMixin
+from typing import NamedTuple
 
 DAY = 86_400
 _WIDTHS = (60, 600, 3600, 6 * 3600, DAY, 7 * DAY, 28 * DAY)
@@ -28,19 +24,6 @@ class Span(NamedTuple):
 class Retention:
     period: float
     """Zero if history is switched off, and infinite if it is kept for ever."""
-
-    @classmethod
-    def of(cls, c: JobColumns) -> Self:
-        """Subclasses share the table's history, so the longest of their periods holds."""
-        models = (mapper.class_ for mapper in c.mapper.base_mapper.self_and_descendants)
-        family = (columns_of(model) for model in models if issubclass(model, JobMixin))
-        return cls(
-            max(
-                (each.history_seconds or math.inf) if each.keeps_history else 0
-                for each in family
-                if isinstance(each, JobColumns) and each.table is c.table
-            )
-        )
 
     @property
     def width(self) -> int:

@@ -79,6 +79,7 @@ def _complete_revision(context: AutogenContext, upgrade: UpgradeOps, _: set[str 
         return
     catalog = Catalog(context)
     tables = queue_tables(context, upgrade)
+    altered = [table for table in tables if table.create or table.changes]
     for table in tables:
         # Each goes right after the table's creation, so the partition comes last and inherits.
         storage.complete_partitions(catalog, upgrade, table)
@@ -86,3 +87,5 @@ def _complete_revision(context: AutogenContext, upgrade: UpgradeOps, _: set[str 
     columns.complete_types(context, upgrade, tables)
     for table in tables:
         online.rearrange(catalog, upgrade, table)
+    for table in altered:
+        storage.record_history_period(upgrade, table)

@@ -2,9 +2,11 @@
 
 from alembic.operations.ops import DropTableOp, UpgradeOps
 
+from sqla_queue.jobs import history_period
 from sqla_queue.migration.catalog import Catalog
-from sqla_queue.migration.steps import PREPARER, Step, after_creating, execute
+from sqla_queue.migration.steps import DIALECT, PREPARER, Step, after_creating, execute
 from sqla_queue.migration.tables import QueueTable
+from sqla_queue.schema.install import QUEUE
 from sqla_queue.schema.storage import (
     HOLD_PAYLOADS,
     CompressPayloads,
@@ -31,6 +33,15 @@ def complete_partitions(catalog: Catalog, upgrade: UpgradeOps, history: QueueTab
     elif catalog.lacks_default_partition(table):
         drop_default = DropTableOp(default_partition_name(table), schema=table.schema)
         upgrade.ops.append(Step([create_default], [drop_default]))
+
+
+def record_history_period(upgrade: UpgradeOps, jobs: QueueTable) -> None:
+    """Record the model's period, in case another service's worker is the first to start."""
+    c = jobs.table.info.get(QUEUE) if jobs.role == "jobs" else None
+    if c and (period := history_period.chosen(c)):
+        statement = history_period.recording(c, period)
+        sql = statement.compile(dialect=DIALECT, compile_kwargs={"literal_binds": True})
+        upgrade.ops.append(Step([execute(" ".join(str(sql).splitlines()))]))
 
 
 def complete_settings(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:

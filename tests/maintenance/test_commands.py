@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from sqla_queue.cli import main
-from tests.support.maintaining import finished, open_transaction, partitions
+from tests.support.maintaining import count, finished, open_transaction, partitions, queue_keeping
 
 
 @pytest.fixture
@@ -47,6 +47,16 @@ def test_maintain_fails_if_it_had_to_put_something_off(app, run):
         result = run("maintain", "clinic:jobs", "--json")
     assert result.exit_code == 1
     assert json.loads(result.output)["jobs"]["put_off"]
+
+
+def test_maintain_shortens_what_another_service_chose_only_when_told_to(app, run):
+    queue_keeping(app.engine, True)
+    finished(app, days_ago=60)
+    assert (run("maintain", "clinic").exit_code, count(app, "jobs_history")) == (0, 1)
+    assert "kept for ever" in run("doctor", "clinic:jobs").output
+    assert run("maintain", "clinic", "--shorten-history").exit_code == 0
+    assert count(app, "jobs_history") == 0
+    assert "kept for ever" not in run("doctor", "clinic:jobs").output
 
 
 def test_maintain_hands_over_to_partman(app, run, install):

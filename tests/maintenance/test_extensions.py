@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import text
 
 from sqla_queue import Context, SchemaError
-from sqla_queue.maintenance.history import hand_over_to_partman
+from sqla_queue.maintenance.history import hand_over_to_partman, shorten
 from sqla_queue.schema import columns_of
 from tests.support.app import Effect
 from tests.support.maintaining import (
@@ -20,6 +20,7 @@ from tests.support.maintaining import (
     maintain,
     old_partition,
     partitions,
+    queue_keeping,
     size,
 )
 from tests.support.roles import as_plain_role
@@ -70,7 +71,42 @@ def test_nothing_that_partman_keeps_is_touched_even_by_a_role_that_cannot_ask_it
     assert (partitions(app), count(app, "jobs_history")) == (before, 1)
 
     hand_over(app)
+    assert app.sql("SELECT retention::interval FROM partman.part_config") == [timedelta(days=30)]
+    with a_maintainer(app.jobs) as maintainer:
+        shorten(maintainer, columns_of(app.jobs.model))
     assert app.sql("SELECT retention::interval FROM partman.part_config") == [timedelta(days=7)]
+
+
+@pytest.mark.parametrize("chooses_first", [True, False])
+def test_partman_keeps_the_history_that_another_service_chose(app, install, chooses_first):
+    install("pg_partman", "partman")
+    finished(app, days_ago=20)
+    if not chooses_first:
+        hand_over(app)
+    queue_keeping(app.engine, True)
+    if chooses_first:
+        hand_over(app)
+    else:
+        assert "history_dropped_early" in findings(app)
+        maintain(app.jobs)
+    app.sql("SELECT partman.run_maintenance()")
+    assert count(app, "jobs_history") == 1
+
+
+def test_published_history_is_not_handed_to_partman(app, install):
+    install("pg_partman", "partman")
+    app.sql("CREATE PUBLICATION everything FOR ALL TABLES")
+    with a_maintainer(app.jobs) as maintainer:
+        hand_over_to_partman(maintainer, columns_of(app.jobs.model))
+    assert "subscribers of publication everything" in maintainer.report.refused[0]
+    assert partitions(app) == ["jobs_history_default"]
+
+
+def test_doctor_finds_that_partman_will_stop_a_later_publication(app, install):
+    install("pg_partman", "partman")
+    hand_over(app)
+    app.sql("CREATE PUBLICATION everything FOR ALL TABLES")
+    assert "partitions_stop_replication" in findings(app)
 
 
 def test_workers_take_history_back_once_partman_forgets_it(app, install):

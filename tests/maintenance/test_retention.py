@@ -5,33 +5,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sqlalchemy import create_engine
-from sqlalchemy.orm import DeclarativeBase
 
-from sqla_queue import JobMixin, JobQueue
+from sqla_queue import JobQueue
+from sqla_queue.maintenance import expired_rows
+from sqla_queue.maintenance.history import delete_expired_rows
 from sqla_queue.maintenance.retention import Span, gaps
 from tests.support.maintaining import (
+    a_maintainer,
     count,
     finished,
     maintain,
     old_partition,
     open_transaction,
     partitions,
+    queue_keeping,
 )
 from tests.support.roles import as_plain_role
 from tests.support.waiting import wait_until
-
-
-def queue_keeping(engine, period, name="jobs", **table_options):
-    class Base(DeclarativeBase):
-        pass
-
-    class Job(JobMixin, Base):
-        __tablename__ = name
-        __table_args__ = table_options
-        __keep_history__ = period
-
-    Base.metadata.create_all(engine)
-    return JobQueue(Job, engine)
 
 
 def quick(app):
@@ -87,6 +77,20 @@ def test_too_many_strays_stay_put_while_new_jobs_get_a_partition(app):
     assert count(app, "jobs_history_default") == 20_001
     maintain(app.jobs, statement_timeout=20)
     assert (count(app, "jobs_history_default"), count(app, "jobs_history")) == (0, 20_002)
+
+
+def test_expiry_reaches_the_end_of_a_large_default_partition_a_few_pages_at_a_time(
+    app, monkeypatch
+):
+    monkeypatch.setattr(expired_rows, "PAGES_PER_BATCH", 10)
+    finished(app, days_ago=1, count=5000)
+    finished(app, days_ago=20, count=10)
+    with a_maintainer(app.jobs) as maintainer:
+        assert delete_expired_rows(maintainer)
+        assert count(app, "jobs_history") == 5010
+        wait_until(lambda: not delete_expired_rows(maintainer))
+        assert count(app, "jobs_history") == 5000
+        assert not delete_expired_rows(maintainer)
 
 
 def test_ddl_gives_way_to_a_long_reader_and_jobs_finish_meanwhile(app):
@@ -186,6 +190,7 @@ def test_subclass_does_not_expire_the_history_that_its_parent_keeps(app):
 
 def test_period_can_change_under_existing_partitions(app):
     for period in (3600, timedelta(days=7), True, 60):
+        app.sql("DELETE FROM jobs_registry")
         assert maintain(queue_keeping(app.engine, period)).refused == []
     for days in (0, -0.01, -0.5, -3, -6.9):
         finished(app, days_ago=days)

@@ -3,7 +3,9 @@
 from contextlib import closing, contextmanager
 
 from sqlalchemy import text
+from sqlalchemy.orm import DeclarativeBase
 
+from sqla_queue import JobMixin, JobQueue
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.maintenance.maintainer import Maintainer
 from sqla_queue.monitoring.doctor import Thresholds, diagnose
@@ -12,6 +14,20 @@ from sqla_queue.worker import maintenance
 from tests.support.waiting import wait_until
 
 INVALID_INDEXES = "SELECT indexrelid::regclass::text FROM pg_index WHERE NOT indisvalid"
+
+
+def queue_keeping(engine, period, name="jobs", *, creates=True, **table_options):
+    class Base(DeclarativeBase):
+        pass
+
+    class Job(JobMixin, Base):
+        __tablename__ = name
+        __table_args__ = table_options
+        __keep_history__ = period
+
+    if creates:
+        Base.metadata.create_all(engine)
+    return JobQueue(Job, engine)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option
 from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT, ServiceConnection
-from sqla_queue.maintenance.history import hand_over_to_partman
+from sqla_queue.maintenance.history import hand_over_to_partman, shorten
 from sqla_queue.maintenance.maintainer import DEFAULT_STATEMENT_TIMEOUT, PURPOSE, Maintainer, Report
 from sqla_queue.monitoring.sessions import monitoring_engine
 from sqla_queue.schema.columns import JobColumns, columns_of
@@ -27,9 +27,18 @@ from sqla_queue.worker.maintenance import maintain
     help="The longest that one statement may keep finishing jobs waiting.",
 )
 @click.option("--partman", is_flag=True, help="Hand history's partitions over to pg_partman.")
+@click.option(
+    "--shorten-history",
+    is_flag=True,
+    help="Keep history for this model's period, even if a longer one was chosen before.",
+)
 @json_option
 def maintain_command(
-    queues: list[BaseQueue], statement_timeout: float, partman: bool, as_json: bool
+    queues: list[BaseQueue],
+    statement_timeout: float,
+    partman: bool,
+    shorten_history: bool,
+    as_json: bool,
 ) -> None:
     """Make and drop history partitions, and rebuild bloated indexes.
 
@@ -43,7 +52,8 @@ def maintain_command(
       sqla-queue maintain shop:jobs --partman
     """
     reports = {
-        queue.table.fullname: _maintain(queue, statement_timeout, partman) for queue in queues
+        queue.table.fullname: _maintain(queue, statement_timeout, partman, shorten_history)
+        for queue in queues
     }
     if as_json:
         print_json(reports)
@@ -55,12 +65,16 @@ def maintain_command(
         sys.exit(1)
 
 
-def _maintain(queue: BaseQueue, statement_timeout: float, partman: bool) -> Report:
+def _maintain(
+    queue: BaseQueue, statement_timeout: float, partman: bool, shorten_history: bool
+) -> Report:
     engine, c = monitoring_engine(queue), columns_of(queue.model)
     with closing(
         ServiceConnection(engine, PURPOSE, timeout=STATEMENT_TIMEOUT + statement_timeout)
     ) as database:
         maintainer = Maintainer(engine, database, c, statement_timeout, on_request=True)
+        if shorten_history and maintainer.job_columns:
+            shorten(maintainer, maintainer.job_columns)
         report = maintain(maintainer)
         if partman and isinstance(c, JobColumns):
             hand_over_to_partman(maintainer, c)

@@ -1,5 +1,7 @@
 """Whether history has its partitions, and loses them on time."""
 
+import math
+
 from sqlalchemy import exists, select
 
 from sqla_queue.maintenance import partitions, partman
@@ -20,6 +22,11 @@ def partitioning(exam: Examination) -> None:
     size = sum(each.bytes for each in [*history.partitions, history.default] if each)
     count = len(history.partitions)
     summary = f"{format_bytes(size)} in {count} partitions, managed by {manager}"
+    period = history.retention.period
+    if not by_partman:
+        summary += f", kept for {'ever' if math.isinf(period) else format_duration(period)}"
+    if publishers := ", ".join(history.publications.by_partition):
+        summary += f", published partition by partition in {publishers}"
     exam.add_reading(
         "history", "History", summary, {"size": size, "partitions": count, "by": manager}
     )
@@ -38,7 +45,19 @@ def partitioning(exam: Examination) -> None:
             f"CREATE TABLE ... PARTITION OF {table.sql} DEFAULT",
             critical=is_uncovered,
         )
-    if is_uncovered and _is_in_use(exam, c, history):
+    if by_partman and publishers:
+        exam.add_finding(
+            "partitions_stop_replication",
+            f"The next partition that pg_partman makes will stop the subscribers of {publishers}",
+            f"Delete {table.name} from pg_partman's part_config, so that workers maintain it",
+        )
+    if partman.drops_chosen_history(exam.connection, history):
+        exam.add_finding(
+            "history_dropped_early",
+            f"pg_partman keeps {table.name} for less time than a service chose",
+            f"Run `sqla-queue maintain` as {table.owner}",
+        )
+    if is_uncovered and not publishers and _is_in_use(exam, c, history):
         exam.add_finding("missing_partition", f"{table.name} has no partition for now", remedy)
     if history.expired and not by_partman:
         overdue = history.retention.expired_before(history.now) - history.expired[0].span.upper
