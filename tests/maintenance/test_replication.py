@@ -64,7 +64,7 @@ def catch_up(app, replica):
     "tables",
     [
         "ALL TABLES",
-        "ALL TABLES" + VIA_ROOT,
+        pytest.param("ALL TABLES" + VIA_ROOT, marks=pytest.mark.slow),
         pytest.param("TABLES IN SCHEMA public", marks=pytest.mark.slow),
         pytest.param("TABLES IN SCHEMA public" + VIA_ROOT, marks=pytest.mark.slow),
         pytest.param("TABLE orders, jobs, jobs_history", marks=pytest.mark.slow),

@@ -183,6 +183,7 @@ def test_importing_the_library_loads_no_tool_and_no_driver():
     assert not {"alembic", "click", "rich", "psutil", "psycopg", "asyncpg"} & set(loaded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("period", "seconds"), [("True", None), ("3_000_000", 3_000_000)])
 def test_revision_records_how_long_the_model_keeps_history(project, app, period, seconds):
     Base.metadata.drop_all(app.engine)
