@@ -23,7 +23,7 @@ from sqla_queue.db.sqlstate import is_conflict
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
 from sqla_queue.internals.expressions import print_as_postgresql
-from sqla_queue.jobs import leases
+from sqla_queue.jobs import history_period, leases
 from sqla_queue.jobs.claim import lease, lease_parameters, pick_in_order, process_name
 from sqla_queue.jobs.leases import is_expired
 from sqla_queue.jobs.signals import has_signals, release_waiting
@@ -101,6 +101,8 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
     session.flush()
     where, limit = split(options.get("where")), _limit(options)
     connection, earlier = connection_for(session, c), held.claimed_instances(session, c)
+    if c.as_jobs:
+        history_period.record_now_and_then(connection, c.as_jobs)
     loads = not (loaders or earlier) and _loads_from_returning(c)
     statement = _statement(c, limit, where, loads)
 
