@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from cronsim import CronSim, CronSimError
 from sqlalchemy import Connection, select
 
+from sqla_queue import cron_spelling
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db import registry
 from sqla_queue.db.expressions import NOW
@@ -22,16 +23,6 @@ from sqla_queue.task import Enqueueable, insert_job
 CATCH_UP = timedelta(minutes=1)
 """Every tick this recent is run. Of the older ones that were missed, only the last is."""
 
-_ALIASES = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
-
 
 @dataclass(frozen=True)
 class Schedule:
@@ -41,7 +32,7 @@ class Schedule:
     @classmethod
     def parse(cls, expression: str, timezone: str | ZoneInfo) -> Self:
         spaced = " ".join(str(expression).split())
-        schedule = cls(_ALIASES.get(spaced.lower(), spaced), _zone(timezone))
+        schedule = cls(cron_spelling.ALIASES.get(spaced.lower(), spaced), _zone(timezone))
         try:
             schedule.next_after(datetime.now(UTC))
         except (CronSimError, StopIteration) as error:
@@ -62,12 +53,16 @@ class Schedule:
         recent = [tick for tick in takewhile(now.__ge__, self._ticks(start)) if tick > start]
         if recent or self.next_after(since) > now:
             return recent
-        return [next(tick for tick in self._ticks(now, reverse=True) if tick <= now)]
+        # Searching backwards goes by the wall clock, so in autumn's repeated hour it misses a tick
+        # of that hour's first pass. Going forwards again finds it.
+        earlier = next(tick for tick in self._ticks(now, reverse=True) if tick <= now)
+        return [max([earlier, *takewhile(now.__ge__, self._ticks(earlier))])]
 
     def _ticks(self, moment: datetime, *, reverse: bool = False) -> Iterator[datetime]:
         # Python compares times in one zone by the wall clock, which is wrong when clocks go back.
         # So ticks are returned in UTC.
-        local = CronSim(self.expression, moment.astimezone(self.zone), reverse=reverse)
+        expression = cron_spelling.standard(self.expression)
+        local = CronSim(expression, moment.astimezone(self.zone), reverse=reverse)
         return (tick.astimezone(UTC) for tick in local)
 
 

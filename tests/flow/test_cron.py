@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from sqla_queue import Context, DefinitionError, JobQueue
+from sqla_queue.schedules import Schedule
 from tests.support.app import Job
 from tests.support.waiting import wait_until
 
@@ -92,9 +93,36 @@ def test_spellings_mean_the_same(app, spelling):
 
 
 @pytest.mark.parametrize(
+    ("spelling", "meaning"),
+    [
+        ("0 8 * * SAT-SUN", "0 8 * * 0,6"),
+        ("0 0 ? * MON", "0 0 * * 1"),
+        ("0 0 0 15 * ?", "0 0 15 * *"),
+        ("0 22-2 * * fri-mon", "0 0,1,2,22,23 * * 0,1,5,6"),
+        ("0 21-3/2 * * 7-2", "0 1,3,21,23 * * 0,1,2"),
+        ("0 0 30-2 November-Feb *", "0 0 1,2,30,31 1,2,11,12 *"),
+        ("0 0 * * Tues,Thursday#2", "0 0 * * 2,4#2"),
+    ],
+)
+def test_spellings_of_other_schedulers(spelling, meaning):
+    given, meant = Schedule.parse(spelling, "UTC"), Schedule.parse(meaning, "UTC")
+    moment = utc("2030-01-01 00:00")
+    for _ in range(50):
+        assert given.next_after(moment) == (moment := meant.next_after(moment))
+
+
+def test_catching_up_in_the_repeated_hour_runs_the_tick_of_today(app):
+    visits = [utc("2030-10-26 12:00"), utc("2030-10-27 01:10")]
+    ticks = ticks_after_visits(app, visits, cron="30 2 * * *", timezone=BERLIN)
+    assert ticks == [utc("2030-10-27 00:30")]
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"cron": "61 * * * *"}, "Bad minute"),
+        ({"cron": "0 25-2 * * *"}, "Bad hour"),
+        ({"cron": "0 0 * * MONKEY"}, "Bad day-of-week"),
         ({"cron": "* * *"}, "Wrong number of fields"),
         ({"cron": "0 0 30 2 *"}, "Bad cron expression"),
         ({"cron": "0 3 * * *", "timezone": "Berlin"}, "Unknown time zone"),
