@@ -2,15 +2,21 @@
 
 import math
 import re
+from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
+from sqla_queue.codec import models
+
 DEFAULT_MAX_SIZE = 1024 * 1024
 MAX_DEPTH = 100
 
 _UNSTORABLE_CHARACTER = re.compile("[\x00\ud800-\udfff]")
+_MAY_HOLD_LARGE_FLOAT = re.compile(rb"e\+?[0-9]{2,3}[],}]")
+_TEXT_OR_LARGE_FLOAT = re.compile(rb'"(?:[^"\\]+|\\.)*+"|(?<![0-9.])([0-9.]++e\+?[0-9]+)')
 
 
 class Unstorable(ValueError):
@@ -21,14 +27,17 @@ class TooLarge(Unstorable):
     pass
 
 
-def encode(value: object, max_size: int = DEFAULT_MAX_SIZE) -> bytes:
+def encode(value: object, max_size: int = DEFAULT_MAX_SIZE, *, is_argument: bool = False) -> bytes:
     """Encode `value`, or raise `Unstorable` where the server would abort the transaction."""
+    writer = argument_encoder if is_argument else encoder
     try:
-        encoded = encoder.encode(value)
+        encoded = writer.encode(value)
+        if is_argument and _MAY_HOLD_LARGE_FLOAT.search(encoded):
+            encoded = _TEXT_OR_LARGE_FLOAT.sub(_with_fraction, encoded)
         if len(encoded) > max_size:
             raise TooLarge(f"takes {len(encoded):,} bytes as JSON, over the {max_size:,} allowed")
-        if needs_checking(encoded, max_size):
-            _inspect(msgspec.to_builtins(value, enc_hook=_to_builtin))
+        if _needs_checking(encoded):
+            _inspect(msgspec.to_builtins(value, enc_hook=writer.enc_hook))
     except Unstorable:
         raise
     except UnicodeEncodeError:
@@ -40,16 +49,37 @@ def encode(value: object, max_size: int = DEFAULT_MAX_SIZE) -> bytes:
     return encoded
 
 
-def needs_checking(encoded: bytes, max_size: int, *, values: int = 1) -> bool:
+def encode_lines(many: Sequence[object], max_size: int) -> bytes:
+    """Encode the arguments of many calls, one a line. Raises as `encode` or msgspec does."""
+    lines = argument_encoder.encode_lines(many)
+    if lines.count(b"\n") > len(many):
+        raise Unstorable("holds raw JSON with a line break")
+    if len(lines) > max_size or _needs_checking(lines, values=len(many)):
+        for value, line in zip(many, lines.split(b"\n"), strict=False):
+            if len(line) > max_size or _needs_checking(line):
+                encode(value, max_size, is_argument=True)
+    if _MAY_HOLD_LARGE_FLOAT.search(lines):
+        return b"".join(encode(value, max_size, is_argument=True) + b"\n" for value in many)
+    return lines
+
+
+def _needs_checking(encoded: bytes, *, values: int = 1) -> bool:
     """Whether encoded JSON may hold something that JSONB refuses or changes.
 
     This cheap test clears most values. NaN and infinities are encoded as null, so any null needs a
     closer look. `values` is the number of objects in `encoded`.
     """
-    if len(encoded) > max_size or b"null" in encoded or b"\\u0000" in encoded:
+    if b"null" in encoded or b"\\u0000" in encoded:
         return True
-    nested = encoded.count(b"[") + encoded.count(b"{") - values
-    return nested >= MAX_DEPTH
+    return encoded.count(b"[") + encoded.count(b"{") - values >= MAX_DEPTH
+
+
+def _with_fraction(found: re.Match[bytes]) -> bytes:
+    """JSONB writes 6e23 out in digits, which read as an int, but it keeps a given `.0`."""
+    if found[1] is None:
+        return found[0]
+    digits = f"{Decimal(found[1].decode()):f}".encode()
+    return digits if b"." in digits else digits + b".0"
 
 
 def storable_text(text: str, max_length: int) -> str:
@@ -62,11 +92,6 @@ def storable_text(text: str, max_length: int) -> str:
 
 def is_storable_text(text: str) -> bool:
     return _UNSTORABLE_CHARACTER.search(text) is None
-
-
-def decoder(annotation: Any) -> msgspec.json.Decoder[Any]:
-    """A decoder that rebuilds and validates values of the annotated type."""
-    return msgspec.json.Decoder(annotation, dec_hook=_from_builtin)
 
 
 def _inspect(value: object, depth: int = 0) -> None:
@@ -88,14 +113,16 @@ def _inspect(value: object, depth: int = 0) -> None:
 
 
 def _to_builtin(value: Any) -> object:
-    if hasattr(value, "model_dump_json"):  # pydantic, without importing it
-        dumped = value.model_dump_json(by_alias=True, round_trip=True)
-        if dict(type(value).model_validate_json(dumped)) != dict(value):
+    if models.is_model(value):
+        dumped, is_equal = models.dump(value)
+        if not is_equal:
             raise TypeError(
                 f"{type(value).__name__} changes on its way through JSON, "
                 "as secret, excluded and NaN fields do; pass plain values"
             )
         return msgspec.json.decode(dumped)
+    if isinstance(value, tuple | frozenset):  # msgspec asks about these only as keys
+        raise TypeError(f"a {type(value).__name__} cannot be a dict's key; pass a list of pairs")
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, str):
@@ -103,18 +130,31 @@ def _to_builtin(value: Any) -> object:
     for builtin in (int, float):
         if isinstance(value, builtin):
             return builtin(value)
+    if getattr(value, "shape", None) == () and type(item := value.item()) in (bool, int, float):
+        return item  # a scalar of numpy
+    if hasattr(value, "__index__") and not hasattr(value, "shape"):
+        return value.__index__()
     raise TypeError(
         f"{type(value).__name__} is not supported; pass plain values, a dataclass, "
         "a msgspec or pydantic model, or a mapped instance as an argument of its own"
     )
 
 
-def _from_builtin(annotation: Any, value: Any) -> object:
-    if hasattr(annotation, "model_validate_json"):
-        return annotation.model_validate_json(encoder.encode(value))
+def _argument_to_builtin(value: Any) -> object:
+    # Arguments are compared with what arrives later on, and more exactly than `==` does.
+    if models.is_model(value):
+        return msgspec.json.decode(models.dump(value)[0])
+    return _to_builtin(value)
+
+
+def from_builtin(annotation: Any, value: Any) -> object:
+    """Rebuild a value of a type that msgspec doesn't know."""
+    if models.is_model(annotation):
+        return models.load(annotation, encoder.encode(value))
     if issubclass(annotation, PurePath | str | int | float):
         return annotation(value)
     return value
 
 
 encoder = msgspec.json.Encoder(enc_hook=_to_builtin)
+argument_encoder = msgspec.json.Encoder(enc_hook=_argument_to_builtin)

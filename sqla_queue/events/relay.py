@@ -13,6 +13,7 @@ from tenacity import wait_exponential
 
 from sqla_queue import options as check
 from sqla_queue.codec.failures import Failure
+from sqla_queue.codec.reader import without_notes
 from sqla_queue.connections.retrying import brief
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect
@@ -150,7 +151,7 @@ class TaskRelay(_Relaying):
         parcels = []
         for job_id, job in zip(ids, jobs, strict=True):
             headers = _headers(job.headers or "{}")
-            name, body = f"{self._id_prefix}{job_id}", job.payload.encode()
+            name, body = f"{self._id_prefix}{job_id}", without_notes(job.payload.encode())
             parcels.append((job, Message(name, self.name, keys.get(job_id), body, headers)))
         return {"parcels": parcels}
 

@@ -4,13 +4,12 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from inspect import Parameter
-from types import SimpleNamespace
-from typing import Annotated, Any, TypedDict, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypedDict, get_args, get_origin
 
 from sqlalchemy.orm import Mapper
 
 from sqla_queue import options as check
-from sqla_queue.codec import jsonb
+from sqla_queue.codec import hints, jsonb
 from sqla_queue.codec.arguments import ArgumentCodec
 from sqla_queue.codec.references import Locked, Reference, is_locked
 from sqla_queue.durations import Duration
@@ -63,10 +62,11 @@ class Handler:
         if self.commits is not None:
             check.flag(self.commits, "commits")
         self.max_payload_size = max_payload_size
-        self.is_async = inspect.iscoroutinefunction(function)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        body = hints.body_of(function)
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(body)
+        if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
             raise self._refusal("is a generator, whose body would never run; remove the yield")
-        self._parameters = list(inspect.signature(function).parameters.values())
+        self._parameters = hints.parameters_of(function)
         self.takes_context = bool(self._parameters) and self._is_context(self._parameters[0])
         del self._parameters[: self.takes_context]
         self._check_parameters()
@@ -82,7 +82,9 @@ class Handler:
 
     @cached_property
     def needs_context(self) -> bool:
-        return bool(self.takes_context or self.loads_instances or self.timeout or self.batch_size)
+        # A starting worker asks this. `loads_instances` comes first because it resolves the
+        # annotations, so a bad one is reported then, and not by every job.
+        return bool(self.loads_instances or self.takes_context or self.timeout or self.batch_size)
 
     @property
     def requires_arguments(self) -> bool:
@@ -113,7 +115,8 @@ class Handler:
             annotation = self._resolve(first)
         except DefinitionError:
             # The context's type may be imported for type checkers only, so go by its name.
-            named = str(first.annotation).strip("'\"").rpartition(".")[2]
+            written = getattr(first.annotation, "__forward_arg__", first.annotation)
+            named = str(written).strip("'\"").rpartition(".")[2]
             annotation = {"Context": Context, "AsyncContext": AsyncContext}.get(named)
         right, wrong = (AsyncContext, Context) if self.is_async else (Context, AsyncContext)
         if annotation is wrong:
@@ -137,11 +140,9 @@ class Handler:
     def _resolve(self, parameter: Parameter) -> Any:
         if parameter.annotation is Parameter.empty:
             return Parameter.empty
-        annotated = SimpleNamespace(__annotations__={"value": parameter.annotation})
-        namespace = getattr(inspect.unwrap(self.function), "__globals__", {})
         try:
-            return get_type_hints(annotated, namespace, include_extras=True)["value"]
-        except NameError as error:
+            return hints.resolve(parameter.annotation, hints.globals_of(self.function))
+        except (NameError, AttributeError, SyntaxError, TypeError) as error:
             raise self._refusal(
                 f"annotates {parameter.name!r} with a type that cannot be found at run time "
                 f"({error}); import or define it at the top level of the module"

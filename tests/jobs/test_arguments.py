@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from sqla_queue import ArgumentError, AsyncContext, Context, DefinitionError, JobQueue
 from tests.support.app import Job, Order
+from tests.support.tasks import task_taking
 
 
 class Colour(enum.Enum):
@@ -50,15 +51,6 @@ class Login(pydantic.BaseModel):
 
 
 NOW = datetime.now(UTC)
-
-
-def task_taking(app, annotation, seen=None):
-    def take(value):
-        seen.append(value)
-
-    if annotation is not None:
-        take.__annotations__ = {"value": annotation}
-    return app.jobs.task(name=f"take{len(app.jobs.tasks) or ''}")(take)
 
 
 def nested(depth):

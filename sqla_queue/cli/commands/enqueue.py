@@ -152,7 +152,7 @@ def _arguments_for(
             raise codec.refusal(name, f"takes an id: {error}") from None
         except Abort:
             raise codec.refusal(name, f"names a row that does not exist: {key}") from None
-    return arguments
+    return {name: codec.from_json(name, value) for name, value in arguments.items()}
 
 
 def _annotation(codec: ArgumentCodec, name: str) -> Any:

@@ -1,0 +1,316 @@
+"""An argument arrives equal, of the same type and time zone, or is refused at the call."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, is_dataclass
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from decimal import Decimal
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import msgspec
+import pydantic
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from sqla_queue import ArgumentError
+from sqla_queue.codec.reader import without_notes
+from tests.support.tasks import task_taking
+
+BERLIN = ZoneInfo("Europe/Berlin")
+EVE_OF_SUMMER = datetime(2027, 3, 27, 9, tzinfo=BERLIN)
+REPEATED = datetime(2027, 10, 31, 2, 30, tzinfo=BERLIN, fold=1)
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+@dataclass(frozen=True)
+class Options:
+    size: int
+
+
+@dataclass(frozen=True)
+class RemoteOptions(Options):
+    region: str
+
+
+class Mail(pydantic.BaseModel):
+    to: str
+
+
+class Sms(pydantic.BaseModel):
+    to: str
+
+
+class Meeting(pydantic.BaseModel, frozen=True):
+    at: datetime = pydantic.Field(validation_alias="startsAt")
+    room: int = pydantic.Field(0, serialization_alias="roomNumber")
+
+
+@dataclass
+class Notice:
+    by: Mail | Sms
+    then: "Notice | None" = None
+
+
+class Slot(NamedTuple):
+    at: datetime
+    by: Mail | Sms
+
+
+class Form(TypedDict):
+    by: Mail | Sms
+
+
+class Alarm(msgspec.Struct, frozen=True, rename="camel"):
+    rings_at: datetime
+
+
+class Int64:
+    """Like numpy's integers, this is no subclass of int."""
+
+    shape = ()
+
+    def item(self):
+        return 3
+
+    def __eq__(self, other):
+        return other == 3
+
+
+class Nameless(tzinfo):
+    def utcoffset(self, moment):
+        return moment and timedelta(hours=1)
+
+
+def exactly(value):
+    """A form in which types and zones count."""
+    if isinstance(value, datetime | time):
+        return value.isoformat(), value.fold, getattr(value.tzinfo, "key", None)
+    if isinstance(value, dict):
+        return dict, frozenset(map(exactly, value.items()))
+    if isinstance(value, set | frozenset):
+        return type(value), frozenset(map(exactly, value))
+    if isinstance(value, list | tuple):
+        return type(value), tuple(map(exactly, value))
+    if isinstance(value, msgspec.Struct):
+        return type(value), exactly(msgspec.structs.asdict(value))
+    if is_dataclass(value) or isinstance(value, pydantic.BaseModel):
+        return type(value), exactly([vars(value), getattr(value, "model_fields_set", None)])
+    return type(value), value
+
+
+def arrivals(app, cases):
+    """Send each value by `enqueue` and by `enqueue_many`, and return what handlers get."""
+    seen = []
+    for annotation, value in cases:
+        task = task_taking(app, annotation, seen)
+        app.enqueue(task, value)
+        app.enqueue_many(task, [{"value": value}])
+    app.work(concurrency=1)
+    assert exactly(seen[::2]) == exactly(seen[1::2])
+    return seen[::2]
+
+
+INTACT = {
+    "large floats": [(None, 6.022e23), (dict, {"1e30]": [-1e16, 10**30]}), (int | float, 1e300)],
+    "zones": [
+        (datetime, EVE_OF_SUMMER),
+        (time, time(9, tzinfo=BERLIN)),
+        (dict[datetime, set[datetime]], {REPEATED: {REPEATED, EVE_OF_SUMMER}}),
+        (Alarm, Alarm(REPEATED)),
+    ],
+    "unions": [
+        (Mail | Sms, Sms(to="a")),
+        (Options | RemoteOptions, RemoteOptions(1, "eu")),
+        (list[str | UUID], [UUID(int=1), str(UUID(int=1))]),
+        (Notice, Notice(Mail(to="a"), Notice(Sms(to="b")))),
+        (Slot, Slot(REPEATED, Sms(to="a"))),
+        (Form, {"by": Sms(to="a")}),
+    ],
+    "aliases": [(Meeting, Meeting(startsAt=REPEATED, room=2)), (Meeting, Meeting(startsAt=0))],
+    "collections": [(None, {"a": (1, [2])}), (Sequence[int], (1, 2)), (Any, {(1, 2)})],
+}
+
+
+@pytest.mark.parametrize("kind", INTACT)
+def test_value_arrives_intact(app, kind):
+    assert exactly(arrivals(app, INTACT[kind])) == exactly([value for _, value in INTACT[kind]])
+
+
+def test_lossless_conversions(app):
+    cases = [(int, Int64()), (float, 5), (set[float], {1}), (list[int], (1,)), (Any, UUID(int=0))]
+    assert exactly(arrivals(app, cases)) == exactly([3, 5.0, {1.0}, [1], str(UUID(int=0))])
+
+
+REFUSED = {
+    "subclass": (Options, RemoteOptions(1, "eu"), "as Options.*name RemoteOptions in the annot"),
+    "nested subclass": (list[Options], [RemoteOptions(1, "eu")], "holds RemoteOptions at '0'"),
+    "unknown field": (Options, {"size": 1, "region": "eu"}, "'region', which would be lost"),
+    "keys": (dict, {1: 2}, r"holds int as a key.*dict\[int, ...\]"),
+    "dataclass under Any": (Any, Options(1), "would arrive as dict"),
+    "text for a date": (date, "2027-01-01", "would arrive as date"),
+    "rounding": (float, 2**53 + 1, "would arrive as float"),
+    "zone": (datetime, datetime(2027, 1, 1, tzinfo=Nameless()), "use a ZoneInfo"),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_value_that_would_change_is_refused(app, kind):
+    annotation, value, message = REFUSED[kind]
+    task, topic = task_taking(app, annotation), app.jobs.topic("news", annotation)
+    with app.Session() as session:
+        with pytest.raises(ArgumentError, match=message):
+            session.enqueue(task, value)
+        with pytest.raises(ArgumentError, match=message):
+            session.enqueue_many(task, [{"value": value}])
+        with pytest.raises(ArgumentError, match=message):
+            session.publish(topic, value)
+
+
+def test_items_and_events_keep_their_zone_and_suit_their_subscriber(app):
+    seen, topic = {}, app.jobs.topic("times", Sequence[datetime])
+
+    @app.jobs.batch_task
+    def batch(items: list[datetime]):
+        seen["batch"] = items
+
+    @topic.subscriber(group="same")
+    def same(event):
+        seen["same"] = event
+
+    @topic.subscriber(group="text")
+    def text(event: list[str]):
+        seen["text"] = event
+
+    with app.Session.begin() as session:
+        session.enqueue(batch, REPEATED)
+        session.publish(topic, (REPEATED,))
+    app.work()
+    expected = {"batch": [REPEATED], "same": (REPEATED,), "text": [REPEATED.isoformat()]}
+    assert exactly(seen) == exactly(expected)
+
+
+def test_payloads_written_by_hand(app):
+    seen = []
+    task = task_taking(app, Options | RemoteOptions | datetime, seen)
+    for payload in (
+        '{"value": {"size": 1, "region": "eu"}}',
+        '{"value": "2027-01-01T00:00:00Z", "$exact": {"value": {"zone": "Nowhere"}}}',
+    ):
+        app.sql("INSERT INTO jobs (task, payload) VALUES (:t, :p)", t=task.name, p=payload)
+    app.work()
+    assert (seen, app.counts()) == ([RemoteOptions(1, "eu")], {"done": 1, "dead": 1})
+    assert without_notes(payload.encode()) == b'{"value":"2027-01-01T00:00:00Z"}'
+
+
+def test_unique_keys_of_unsortable_and_look_alike_values(app):
+    numbers, message = (
+        task_taking(app, dict[int, str], unique=True),
+        task_taking(app, Mail | Sms, unique=True),
+    )
+    ids = [app.enqueue(numbers, each) for each in ({1: "a", 2: "b"}, {2: "b", 1: "a"}, {1: "b"})]
+    assert ids[0] == ids[1] != ids[2]
+    ids = [app.enqueue(message, each) for each in (Sms(to="a"), Sms(to="a"), Mail(to="a"))]
+    assert ids[0] == ids[1] != ids[2]
+
+
+def test_unique_keys_stay_as_waiting_jobs_hold_them(app):
+    cases = [(None, [6e23, (1,)]), (datetime, REPEATED), (Mail, Mail(to="a")), (set[int], {2, 1})]
+    canonical = ["[6e23,[1]]", '"2027-10-31T02:30:00+01:00"', '{"to":"a"}', "[1,2]"]
+    for annotation, value in cases:
+        app.enqueue(task_taking(app, annotation, unique=True), value)
+    keys = [sha256(f'{{"value":{each}}}'.encode()).hexdigest() for each in canonical]
+    assert app.sql("SELECT unique_key FROM jobs ORDER BY id") == keys
+
+
+def test_notes_leave_the_unique_key_alone(app):
+    task = task_taking(app, datetime, unique=True)
+    as_offset = EVE_OF_SUMMER.astimezone(timezone(timedelta(hours=1)))
+    assert app.enqueue(task, as_offset) == app.enqueue(task, EVE_OF_SUMMER)
+
+
+TEXT = st.text(st.characters(min_codepoint=1, exclude_categories=["Cs"]), max_size=4)
+ZONES = st.sampled_from([None, UTC, BERLIN, ZoneInfo("Australia/Lord_Howe")])
+MOMENTS = st.just(REPEATED) | st.datetimes(datetime(1990, 1, 1), timezones=ZONES)
+FLOATS = st.floats(allow_nan=False, allow_infinity=False)
+PLAIN = st.recursive(
+    st.none() | st.booleans() | st.integers() | FLOATS | TEXT,
+    lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(TEXT, inner),
+    max_leaves=4,
+)
+KEYS = [(str, TEXT), (int, st.integers()), (UUID, st.uuids()), (datetime, MOMENTS)]
+MESSAGES = st.builds(Mail, to=TEXT) | st.builds(Sms, to=TEXT)
+LEAVES = [
+    *KEYS,
+    (float, FLOATS),
+    (bytes, st.binary(max_size=4)),
+    (Decimal, st.decimals(allow_nan=False)),
+    (timedelta, st.timedeltas()),
+    (Colour, st.just(Colour.RED)),
+    (Any, PLAIN),
+    (int | float, st.integers() | FLOATS),
+    (date | datetime, st.dates() | MOMENTS),
+    (Path | str, st.just(Path("a")) | TEXT),
+    (Mail | Sms, MESSAGES),
+    (Meeting, st.builds(lambda at: Meeting(startsAt=at), MOMENTS)),
+    (Alarm, st.builds(Alarm, MOMENTS)),
+    (Notice, st.builds(Notice, MESSAGES)),
+    (frozenset[datetime], st.frozensets(MOMENTS, max_size=2)),
+]
+
+
+def containers(key, inner):
+    (key_type, keys), (item, items) = key, inner
+    return st.sampled_from(
+        [
+            (list[item], st.lists(items, max_size=2)),
+            (Sequence[item], st.tuples(items)),
+            (tuple[key_type, item], st.tuples(keys, items)),
+            (dict[key_type, item], st.dictionaries(keys, items, max_size=2)),
+            (item | None, items | st.none()),
+        ]
+    )
+
+
+KINDS = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: st.tuples(st.sampled_from(KEYS), inner).flatmap(lambda two: containers(*two)),
+    max_leaves=3,
+)
+STRANGERS = st.sampled_from(
+    [RemoteOptions(1, "eu"), {1: 2}, REPEATED, UUID(int=1), b"text", "text", 6e23, Colour.RED]
+)
+FITTING = KINDS.flatmap(lambda kind: st.tuples(st.just(kind[0]), kind[1], st.just(True)))
+STRICT = st.sampled_from([None, str, bytes, UUID, Options, dict[str, int], date | str, Mail | Sms])
+
+
+@settings(
+    derandomize=True,
+    deadline=None,
+    max_examples=200,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(FITTING | st.tuples(STRICT, STRANGERS, st.just(False)))
+def test_any_value_arrives_intact_or_is_refused(app, case):
+    annotation, value, must_arrive = case
+    task = task_taking(app, annotation)
+    for send in (
+        lambda session: session.enqueue(task, value),
+        lambda session: session.enqueue_many(task, [{"value": value}]),
+    ):
+        try:
+            with app.Session.begin() as session:
+                send(session)
+        except ArgumentError:
+            assert not must_arrive
+        else:
+            (stored,) = app.sql("DELETE FROM jobs RETURNING payload::text")
+            assert exactly(task._handler.codec.decode(stored)["value"]) == exactly(value)
