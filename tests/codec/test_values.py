@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from sqla_queue import ArgumentError
 from sqla_queue.codec.reader import without_notes
-from tests.support.tasks import task_taking
+from tests.support.tasks import sent_both_ways, task_taking
 
 BERLIN = ZoneInfo("Europe/Berlin")
 EVE_OF_SUMMER = datetime(2027, 3, 27, 9, tzinfo=BERLIN)
@@ -107,13 +107,8 @@ def exactly(value):
 
 
 def arrivals(app, cases):
-    """Send each value by `enqueue` and by `enqueue_many`, and return what handlers get."""
-    seen = []
-    for annotation, value in cases:
-        task = task_taking(app, annotation, seen)
-        app.enqueue(task, value)
-        app.enqueue_many(task, [{"value": value}])
-    app.work(concurrency=1)
+    """What a handler gets for each value, which must not depend on how it was enqueued."""
+    seen = sent_both_ways(app, cases)
     assert exactly(seen[::2]) == exactly(seen[1::2])
     return seen[::2]
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from sqla_queue import ArgumentError, AsyncContext, Context, DefinitionError, JobQueue
 from tests.support.app import Job, Order
-from tests.support.tasks import task_taking
+from tests.support.tasks import sent_both_ways, task_taking
 
 
 class Colour(enum.Enum):
@@ -82,12 +82,7 @@ def test_values_are_rebuilt_from_annotations(app):
         (list[Customer] | None, [Customer(id=uuid4(), fullName="Ada")]),
         (None, {"plain": [1, None]}),
     ]
-    seen = []
-    for annotation, value in cases:
-        task = task_taking(app, annotation, seen)
-        app.enqueue(task, value)
-        app.enqueue_many(task, [{"value": value}])
-    app.work(concurrency=1)
+    seen = sent_both_ways(app, cases)
     expected = [value for _, value in cases for _ in range(2)]
     assert seen == expected
     assert list(map(type, seen)) == list(map(type, expected))
