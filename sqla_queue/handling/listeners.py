@@ -29,6 +29,7 @@ END = frozenset({"get_bind", "close", "persistent_to_detached", "deleted_to_deta
 
 _METHODS = ("execute", "flush", "commit", "get_bind", "close")
 _EVENTS = sorted((LOAD | FLUSH | COMMIT | END).difference(_METHODS))
+_own_listeners = internals.own_listeners(_EVENTS)
 # SQLModel overrides execute() only to deprecate it.
 _OUR_CLASSES = ("sqlalchemy.", "sqla_queue.", "sqlmodel.")
 _HARMLESS = ("sqla_queue.", "sqlalchemy.ext.mutable", "sqlalchemy.orm.descriptor_props")
@@ -45,7 +46,7 @@ def has_listeners(dispatch: Any, events: Iterable[str]) -> bool:
 
 def observed(session: Session) -> frozenset[str]:
     """The events above that the application listens to, and the methods that it overrides."""
-    if internals.has_own_listeners(session):
+    if any(_own_listeners(session)):
         return _observed(session)
     known = _known.get(type(session)) or _known.setdefault(type(session), _Known())
     if not known.listeners:

@@ -14,9 +14,10 @@ def is_clean(session: Session) -> bool:
     return session._is_clean()
 
 
-def has_own_listeners(session: Session) -> bool:
-    """Has anybody listened on this very session, rather than on its class?"""
-    return any(map(attrgetter("listeners"), vars(session.dispatch).values()))
+def own_listeners(events: Iterable[str]) -> Callable[[Session], Iterable[Sized]]:
+    """A function that finds the listeners on one session, as opposed to those on its class."""
+    of_dispatch = attrgetter(*(f"{name}.listeners" for name in events))
+    return lambda session: of_dispatch(session.dispatch)
 
 
 def class_listeners(session: Session, events: Iterable[str]) -> list[Sized]:

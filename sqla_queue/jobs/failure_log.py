@@ -7,7 +7,7 @@ from typing import Protocol
 from sqlalchemy import Connection, select
 
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.expressions import AnySelect, constant, queue_in
+from sqla_queue.db.expressions import AnySelect
 from sqla_queue.db.keys import key_parameters, key_types, same_row
 from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import Key, QueueColumns, per_model
@@ -50,6 +50,5 @@ def log_deaths(connection: Connection, c: QueueColumns, statuses: Mapping[Key, S
 
 @per_model
 def _described(c: QueueColumns) -> AnySelect:
-    task = c.as_jobs.task if c.as_jobs else constant(c.mapper.class_.__name__)
-    described = select(*c.keys, task, queue_in(c, c.table), c.attempts, c.last_error)
+    described = select(*c.keys, c.task_in(c.table), c.queue_in(c.table), c.attempts, c.last_error)
     return described.where(same_row(c, unnest("dead", key_types(c))))

@@ -399,3 +399,18 @@ def test_sharing_the_session_among_tasks_fails_only_that_job(app, driver, misuse
         job = app.enqueue(good)
         wait_until(lambda: app.get(job).status == "done")
     assert (app.effects(), app.get(job).result) == ([1], 1)
+
+
+@pytest.mark.parametrize("name", ["before_flush", "after_flush", "before_commit", "after_commit"])
+def test_listener_that_a_handler_adds_to_its_session_is_called(shop, name):
+    heard = []
+
+    @shop.task
+    def write(ctx, number: int):
+        event.listen(ctx.session, name, lambda *_: heard.append(number))
+        ctx.session.add(Effect(number=number))
+
+    for number in range(5):
+        shop.enqueue(write, number)
+    shop.work()
+    assert sorted(heard) == list(range(5))

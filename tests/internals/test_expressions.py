@@ -6,7 +6,7 @@ from sqlalchemy.dialects import postgresql
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from sqlalchemy.orm.attributes import instance_state
 
-from sqla_queue import internals_expressions as internals
+from sqla_queue.internals import expressions as internals
 
 metadata = MetaData()
 apples, pears = (Table(name, metadata, Column("id", Integer)) for name in ("apples", "pears"))

@@ -24,11 +24,11 @@ def test_listeners_on_a_class_are_told_from_those_on_a_session():
 
     session = Ours()
     [listeners] = sessions.class_listeners(session, ["after_flush"])
-    before = len(listeners)
+    before, own = len(listeners), sessions.own_listeners(["after_flush", "after_commit"])
     event.listen(Ours, "after_flush", lambda *_: None)
-    assert (len(listeners), sessions.has_own_listeners(session)) == (before + 1, False)
+    assert (len(listeners), any(own(session))) == (before + 1, False)
     event.listen(session, "after_flush", lambda *_: None)
-    assert sessions.has_own_listeners(session)
+    assert list(map(len, own(session))) == [1, 0]
 
 
 def test_objects_that_are_marked_as_flushed_need_no_flush():
