@@ -58,7 +58,7 @@ def is_free(error: BaseException, transaction: "JobTransaction") -> bool:
 
     A job may itself be what breaks its connection, so an attempt gets only a few free retries.
     """
-    if transaction.is_completing and is_conflict(error):
+    if transaction.completion.has_begun and is_conflict(error):
         return True
     is_read_only = sqlstate(error) == READ_ONLY_TRANSACTION
     if is_read_only and transaction.engine:  # its pool still leads to the former primary

@@ -78,7 +78,7 @@ class Runner:
                 copy_context().run(self._call, transaction, not parts)
             except BaseException as error:
                 parts += reversed(self._raised(part, error, transaction))
-        return transaction if transaction.deferred else None
+        return transaction if transaction.completion.deferred else None
 
     async def run_async(
         self, jobs: Jobs, declined: JobTransaction | None = None
@@ -98,7 +98,7 @@ class Runner:
             call = self._try_async(transaction, not parts)
             # A task has variables of its own, so that one tenant's don't reach the next.
             parts += reversed(await (_in_task(call) if is_divided else call))
-        return transaction if transaction.deferred else None
+        return transaction if transaction.completion.deferred else None
 
     def fail(self, jobs: Jobs, error: BaseException) -> None:
         """The last resort, for a run that has gone wrong in a way that nothing else deals with."""
@@ -123,13 +123,13 @@ class Runner:
         current_job.set(transaction)
         try:
             with self._around(context), _Explaining(transaction):
-                if transaction.deferred:
-                    transaction.complete()
+                if transaction.completion.deferred:
+                    transaction.completion.complete()
                     return
                 first = (context,) if self.handler.takes_context else ()
                 result = self.handler.function(*first, **self._arguments(transaction))
                 if self._end(transaction, result, is_last):
-                    transaction.complete()
+                    transaction.completion.complete()
         finally:
             transaction.close()
 
@@ -147,13 +147,13 @@ class Runner:
         context = AsyncContext(transaction)
         try:
             with self._around(context), _Explaining(transaction):
-                if transaction.deferred:
-                    await greenlet_spawn(transaction.complete)
+                if transaction.completion.deferred:
+                    await greenlet_spawn(transaction.completion.complete)
                     return
                 call = self._await_handler(transaction, context)
                 result = await (transaction.timeout.bound(call) if self.handler.timeout else call)
                 if self._end(transaction, result, is_last):
-                    await greenlet_spawn(transaction.complete)
+                    await greenlet_spawn(transaction.completion.complete)
         finally:
             await transaction.close_async()
 
@@ -171,7 +171,8 @@ class Runner:
         return self.handler.arguments(transaction.jobs, loading)
 
     def _around(self, context: JobContext[Any]) -> AbstractContextManager[object]:
-        if not self._hooks or context._transaction.deferred:  # they have been left already
+        # A run that comes back with a deferred commit has already left its hooks.
+        if not self._hooks or context._transaction.completion.deferred:
             return nullcontext()
         with ExitStack() as stack:
             for hook in self._hooks:
@@ -183,7 +184,7 @@ class Runner:
             raise TimeoutError
         self._returned(transaction.jobs, result)
         # The application's hooks are left only after the commit.
-        return transaction.end(may_defer=is_last and not self.environment.has_hooks)
+        return transaction.completion.begin(may_defer=is_last and not self.environment.has_hooks)
 
     def _returned(self, jobs: Jobs, result: object) -> None:
         if result is not None:
@@ -239,7 +240,7 @@ class Runner:
         for job in jobs:
             job.forget_outcome()
         timed_out = bool(
-            transaction and transaction.timeout.has_passed and not transaction.is_completing
+            transaction and transaction.timeout.has_passed and not transaction.completion.has_begun
         )
         if timed_out:
             cause, error = error, TimeoutError(f"Timed out after {self.handler.timeout:g} seconds")

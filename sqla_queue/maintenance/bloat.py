@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, text
 
 from sqla_queue.db.catalog import Relation, quoted
-from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.indexes import OURS
 
 SMALLEST_BLOAT = 32 * 2**20
@@ -77,7 +77,7 @@ def indexes(connection: Connection, table: Relation) -> list[IndexState]:
 def rebuildable(c: QueueColumns, found: list[IndexState]) -> list[IndexState]:
     """Return our own indexes, except the unique one, whose rebuild can fail an `ON CONFLICT`."""
     ours = {index.name for index in c.table.indexes if OURS in index.info and not index.unique}
-    is_job_table = isinstance(c, JobColumns)
+    is_job_table = c.as_jobs is not None
     return [each for each in found if each.name in ours or (each.is_primary and is_job_table)]
 
 

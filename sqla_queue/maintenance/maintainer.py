@@ -16,7 +16,7 @@ from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, sqlstate
 from sqla_queue.maintenance import bloat
 from sqla_queue.maintenance.expired_rows import Expiry
 from sqla_queue.maintenance.missed_signals import Sweep
-from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.schema.columns import QueueColumns
 
 DEFAULT_STATEMENT_TIMEOUT = 1.0
 PURPOSE = "maintenance"
@@ -60,7 +60,7 @@ class Maintainer:
         self.columns = c
         self.statement_timeout = statement_timeout
         self.report = Report()
-        self.job_columns = c if isinstance(c, JobColumns) else None
+        self.job_columns = c.as_jobs
         """`None` for a row queue, which has no history and no signals to maintain."""
         self.sweep = Sweep(self.job_columns) if self.job_columns else None
         self.expiry = Expiry()

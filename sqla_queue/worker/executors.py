@@ -173,7 +173,7 @@ def _start_loaded(runs: list[Run], request: Load, start: Submit) -> None:
 
 def _commit_later(run: Run, transaction: JobTransaction, on_end: OnEnd, start: Submit) -> None:
     """Pass a run's commit to the committer. The run keeps its slot, but not its thread or task."""
-    request, sharing = transaction.deferred, transaction.environment.sharing
+    request, sharing = transaction.completion.deferred, transaction.environment.sharing
     assert request
     assert sharing
 
@@ -183,7 +183,7 @@ def _commit_later(run: Run, transaction: JobTransaction, on_end: OnEnd, start: S
             start([run])
             return
         try:
-            request.changes.variables.run(transaction.complete)
+            request.changes.variables.run(transaction.completion.complete)
         except BaseException:
             logger.exception("An error followed the commit of %s", run.runner.handler.name)
         on_end(run)
@@ -192,8 +192,8 @@ def _commit_later(run: Run, transaction: JobTransaction, on_end: OnEnd, start: S
 
 
 def _variables_of(declined: JobTransaction) -> Context:
-    assert declined.deferred
-    return declined.deferred.changes.variables.copy()
+    assert declined.completion.deferred
+    return declined.completion.deferred.changes.variables.copy()
 
 
 @contextmanager
