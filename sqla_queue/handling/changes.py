@@ -208,7 +208,10 @@ def _add_defaults(model: Model, kind: Kind, values: dict[str, Any]) -> None:
 
 
 class _NoStatement:
-    """Stands in for the execution context, which few defaults look at."""
+    """Passed to a callable column default in place of SQLAlchemy's execution context.
+
+    Few defaults use that argument. One that does raises `NeedsFlush`, so the session flushes.
+    """
 
     def __getattr__(self, name: str) -> Any:
         raise NeedsFlush

@@ -96,7 +96,8 @@ class ConnectionState:
         if names := [name for name in names if name not in self._before]:
             reads = ", ".join(f"current_setting('{name}', true)" for name in names)
             for name, value in zip(names, _query(self._raw, f"SELECT {reads}")[0], strict=True):
-                if value is not None or "." in name:  # or else there is no such setting
+                # NULL means no such setting, but a custom one (with a dot) exists once it is set.
+                if value is not None or "." in name:
                     self._before[name] = value
 
     def note_raw_use(self) -> None:

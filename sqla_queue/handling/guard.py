@@ -91,9 +91,8 @@ class Guard:
             return
         self.state.note_raw_use()
         name = f"sqla_queue_guard_{next(_numbers)}"
-        with suppress(
-            self.connection.dialect.loaded_dbapi.Error
-        ):  # a failed transaction can't commit
+        # If DECLARE fails, the transaction has failed too. It cannot commit, so it needs no guard.
+        with suppress(self.connection.dialect.loaded_dbapi.Error):
             failing = f"SELECT current_setting('{REFUSAL}: see commits=True')"
             self.raw.cursor().execute(f"DECLARE {name} CURSOR WITH HOLD FOR {failing}")
             if self.connection.get_nested_transaction() is None:

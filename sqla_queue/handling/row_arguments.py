@@ -129,7 +129,10 @@ class RowArguments:
         self._written.clear()
 
     def note_rollback(self, savepoint: SessionTransaction | None) -> None:
-        """It has undone the writes since the savepoint, or all, and let go of their locks."""
+        """Forget the writes that a rollback undid: those since `savepoint`, or all if it is `None`.
+
+        Their locks are gone, so later checks compare with what was read before those writes.
+        """
 
         def is_undone(inner: SessionTransaction | None) -> bool:
             return inner is savepoint or (inner is not None and is_undone(inner.parent))

@@ -109,7 +109,7 @@ class Runner:
                     self._use_up_attempt(job, error)
 
     def _parts(self, jobs: Jobs) -> list[Jobs]:
-        """The calls to make, last first."""
+        """Split a batch into one handler call per tenant. Reversed, as the caller pops them."""
         if len(jobs) == 1 or self.handler.mixes_tenants:
             return [jobs]
         return [*reversed(batches.by_tenant(jobs, self.environment.trace_headers))]

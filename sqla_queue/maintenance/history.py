@@ -71,7 +71,7 @@ def _record_period(maintainer: Maintainer) -> None:
 
 
 def _lengthen_partman_period(maintainer: Maintainer) -> None:
-    """pg_partman goes by a period of its own, which a service may since have outgrown."""
+    """Raise pg_partman's retention if a service has recorded a longer `__keep_history__`."""
     if c := maintainer.job_columns:
         with maintainer.attempt("lengthen pg_partman's period"), maintainer.alone() as connection:
             history = partitions.read(connection, c)
