@@ -1,8 +1,8 @@
 """Unique jobs: while a job waits under a key, another of that task and key is a duplicate.
 
-A partial unique index covers the jobs that have not started, or with `unique_until="finished"`
-those that have not ended. The INSERT skips duplicates with ON CONFLICT DO NOTHING, and their
-handles get the id of the existing job.
+A partial unique index, in `schema/indexes.py`, covers the jobs that have not started, or with
+`unique_until="finished"` those that have not ended. The INSERT skips duplicates with ON CONFLICT DO
+NOTHING, and their handles get the id of the existing job.
 """
 
 from sqlalchemy import Connection, FromClause, Text, Update, select, true
