@@ -74,8 +74,6 @@ def note_for(given: Any, rebuilt: Any, hint: Any, alternatives: Alternatives) ->
         if isinstance(given, set | frozenset) and isinstance(rebuilt, list):
             sent = parts.parts(list(given)) or {}
     elif not isinstance(given, dict):
-        if hints.is_any(hint):
-            return {}  # with no class to rebuild, a record arrives as the dict of its fields
         note = _note_for_record(given, rebuilt, hint)
     if inner := _notes_for_parts(given, sent, rebuilt, hint, alternatives):
         note["parts"] = inner

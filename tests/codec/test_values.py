@@ -144,15 +144,11 @@ def test_lossless_conversions(app):
     assert exactly(arrivals(app, cases)) == exactly([3, 5.0, {1.0}, [1], str(UUID(int=0))])
 
 
-def test_record_under_any_arrives_as_json(app):
-    cases = [(Any, Options(1)), (dict[str, Any], {"options": Options(2)})]
-    assert arrivals(app, cases) == [{"size": 1}, {"options": {"size": 2}}]
-
-
 REFUSED = {
     "subclass": (Options, RemoteOptions(1, "eu"), "as Options.*name RemoteOptions in the annot"),
     "nested subclass": (list[Options], [RemoteOptions(1, "eu")], "holds RemoteOptions at '0'"),
     "unknown field": (Options, {"size": 1, "region": "eu"}, "'region', which would be lost"),
+    "dataclass under Any": (Any, Options(1), "would arrive as dict"),
     "keys": (dict, {1: 2}, r"holds int as a key.*dict\[int, ...\]"),
     "text for a date": (date, "2027-01-01", "would arrive as date"),
     "rounding": (float, 2**53 + 1, "would arrive as float"),
