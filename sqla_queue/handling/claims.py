@@ -8,6 +8,7 @@ from sqlalchemy.orm import InstanceState
 
 from sqla_queue.errors import LeaseLost
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.waiting import wait_for
 from sqla_queue.jobs import fencing, finish
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.status import Status
@@ -26,7 +27,7 @@ class Claims:
         if any(job.cancelled for job in self._jobs):
             raise LeaseLost(_LOST)
 
-    def pin(self, connection: Connection) -> None:
+    def pin(self, connection: Connection, *, is_async: bool) -> None:
         """Keep the claims without heartbeats, for a transaction that has one snapshot throughout.
 
         Such a transaction cannot complete a job whose row was updated after it began. That is
@@ -34,6 +35,10 @@ class Claims:
         """
         for job in self._jobs:
             job.has_snapshot = True
+        # A heartbeat that is already under way has to commit before the snapshot is taken.
+        for job in self._jobs:
+            if job.renewal:
+                wait_for(job.renewal, is_async=is_async)
         parameters = fencing.claim_parameters(self._columns, self._jobs)
         connection.execute(fencing.pin(self._columns), parameters).close()
 

@@ -1,6 +1,7 @@
 """A job between its claim and the write of its outcome."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, Self
 
 import msgspec
@@ -42,6 +43,8 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
 
     It could not complete the job if a lease renewal updated the job's row meanwhile.
     """
+    renewal: Future[None] | None = None
+    """The latest heartbeat for this job, which may still be under way."""
     cancelled: bool = False
     """The handler should stop: it was asked to, or the claim is gone."""
     is_ending: bool = False

@@ -171,7 +171,7 @@ class JobTransaction:
         if tracking.is_pooled(guard.raw) and not is_borrowed:
             guard.name_backend()
         if guard.has_snapshot and not guard.is_read_only and self._is_queues(connection):
-            self.claims.pin(connection)
+            self.claims.pin(connection, is_async=self.environment.is_async)
         if self.rows:
             self.rows.lock(connection)  # again, after the handler's own commit or rollback
 

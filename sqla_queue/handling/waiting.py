@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import Future
 
 from sqlalchemy.util import await_only
 
@@ -26,6 +27,13 @@ class Waiter:
             self._lock.acquire()
         else:
             await_only(self._future)
+
+
+def wait_for(future: Future[None], *, is_async: bool) -> None:
+    if not future.done():
+        waiter = Waiter(is_async=is_async)
+        future.add_done_callback(lambda _: wake([waiter]))
+        waiter.wait()
 
 
 def wake(waiters: Iterable[Waiter]) -> None:

@@ -1,6 +1,7 @@
 """The service that keeps a worker's claims alive, from a thread that no handler can block."""
 
 import time
+from concurrent.futures import Future
 
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs import leases, progress
@@ -45,11 +46,19 @@ class Leases(Service):
         locked = self._locked.pop(consumer, ())
         held = consumer.held.snapshot()
         jobs = [job for job in held if everything or job.progress or job in locked]
+        if not jobs:
+            return
+        # Set before `has_snapshot` is read, so that a job which is taking one now waits for this.
+        renewal: Future[None] = Future()
         by_snapshot: dict[bool, list[ClaimedJob]] = {}
         for job in jobs:
+            job.renewal = renewal
             by_snapshot.setdefault(job.has_snapshot, []).append(job)
-        for has_snapshot, alike in by_snapshot.items():
-            self._renew_alike(consumer, alike, has_snapshot)
+        try:
+            for has_snapshot, alike in by_snapshot.items():
+                self._renew_alike(consumer, alike, has_snapshot)
+        finally:
+            renewal.set_result(None)
 
     def _renew_alike(self, consumer: Consumer, jobs: list[ClaimedJob], has_snapshot: bool) -> None:
         c, reported = consumer.columns, [job.progress for job in jobs]
