@@ -61,11 +61,16 @@ class Schedule:
         return [max([earlier, *takewhile(now.__ge__, self._ticks(earlier))])]
 
     def _ticks(self, moment: datetime, *, reverse: bool = False) -> Iterator[datetime]:
-        # Python compares times in one zone by the wall clock, which is wrong when clocks go back.
-        # So ticks are returned in UTC.
+        """The ticks from about `moment` on. The first few may lie on the wrong side of it."""
         expression = cron_spelling.standard(self.expression)
-        local = CronSim(expression, moment.astimezone(self.zone), reverse=reverse)
-        return (tick.astimezone(UTC) for tick in local)
+        seconds = sorted(CronSim(expression, moment).seconds, reverse=reverse)
+        # cronsim allows for the clocks changing only in five fields, so seconds are added here.
+        start = moment if reverse else moment - timedelta(minutes=1)
+        five_fields = " ".join(expression.split()[-5:])
+        for minute in CronSim(five_fields, start.astimezone(self.zone), reverse=reverse):
+            # In UTC, because Python compares times in one zone by the wall clock, which is wrong
+            # when clocks go back.
+            yield from (minute.astimezone(UTC) + timedelta(seconds=each) for each in seconds)
 
 
 def _zone(timezone: str | ZoneInfo) -> ZoneInfo:

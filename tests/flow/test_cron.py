@@ -138,3 +138,21 @@ def test_bad_schedule_is_an_error_at_definition(app, options, message):
 def test_cron_task_cannot_need_arguments(app):
     with pytest.raises(DefinitionError, match="no arguments"):
         app.jobs.task(name="tick", cron="@daily")(lambda day: None)
+
+
+@pytest.mark.parametrize(
+    ("cron", "day", "expected"),
+    [
+        ("15 30 2 * * *", "2030-10-27", ["00:30:15"]),
+        ("15,45 30 2 * * *", "2030-10-27", ["00:30:15", "00:30:45"]),
+        ("15 30 2 * * *", "2030-03-31", ["01:00:15"]),
+        ("15 30 * * * *", "2030-10-27", ["00:30:15", "01:30:15", "02:30:15"]),
+    ],
+)
+def test_a_field_for_seconds_follows_the_same_rule_when_the_clocks_change(cron, day, expected):
+    schedule, ticks = Schedule.parse(cron, BERLIN), []
+    moment, end = utc(f"{day} 00:00"), utc(f"{day} 03:00")
+    while (moment := schedule.next_after(moment)) < end:
+        ticks.append(moment)
+    assert ticks == [utc(f"{day} {time}") for time in expected]
+    assert schedule.owed(utc(f"{day} 00:00"), end) == ticks[-1:]
