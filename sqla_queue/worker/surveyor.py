@@ -7,22 +7,18 @@ signalled, and relabels jobs that are in the wrong lane.
 import time
 
 from sqlalchemy import Update
-from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.precompiled import fetch
-from sqla_queue.db.sqlstate import is_about_locks
 from sqla_queue.jobs.labels import RELABEL_BATCH
-from sqla_queue.jobs.notify import announce_on
-from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.schema.columns import Key
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane, Lanes
 from sqla_queue.worker.limits import Limits
 from sqla_queue.worker.pacing import FIRST_POLL, Pacing
+from sqla_queue.worker.releaser import Releaser
 from sqla_queue.worker.statements import Surveyed, WorkStatements, lane_parameters
 
-_LOCKED_RELEASE_PAUSE = 1.0
 _LONGEST_PASSED_OVER = 2.0
 
 
@@ -36,7 +32,7 @@ class Surveyor:
     ) -> None:
         self._definition = definition
         c = definition.columns
-        # Only job tables have signals and unique keys.
+        # Only job tables have unique keys.
         self._job_columns = c.as_jobs
         self._statements = statements
         self._limits = limits
@@ -46,7 +42,7 @@ class Surveyor:
         self.has_waiting_lanes = False
         """Whether due jobs are held back by a limit, or have yet to be relabelled or released."""
         self._is_fruitless = False
-        self._release_at = 0.0
+        self._releaser = Releaser(c, database)
         self._passed_over: dict[tuple[int, Key], float] = {}
         self._surveyed: dict[Lane, Key] = {}
 
@@ -65,11 +61,11 @@ class Surveyor:
         self._is_fruitless = self.has_waiting_lanes = False
         try:
             rows = self._fetch()
-            if has_released := rows[0].has_signals and self._release_waiting():
+            if has_released := rows[0].has_signals and self._releaser.release():
                 rows = self._fetch()
             # Signals remain if there was more than one batch, or another worker is taking them.
             if rows[0].has_signals:
-                self._wait_for(time.monotonic() + (0 if has_released else FIRST_POLL / 5))
+                self._wait_for(self._releaser.next_try(has_released=has_released))
             self._take_in(rows)
         except BaseException:
             self.pacing.hint()
@@ -92,25 +88,9 @@ class Surveyor:
     def _fetch(self) -> list[Surveyed]:
         with self._database.statement() as connection:
             started = time.monotonic()
-            rows = fetch(connection, self._statements.survey, {})
+            rows = fetch(connection, self._statements.survey, self._releaser.parameters)
         self.pacing.surveyed(started, time.monotonic())
         return list(map(Surveyed.from_row, rows))
-
-    def _release_waiting(self) -> bool:
-        c = self._job_columns
-        if c is None or time.monotonic() < self._release_at:
-            return False
-        try:
-            with self._database.transaction() as connection:
-                if has_released := release_waiting(connection, c):
-                    announce_on(connection, c)
-        except DBAPIError as error:
-            if not is_about_locks(error):
-                raise
-            # Somebody has a waiting job locked. That is no reason to stop claiming the others.
-            self._release_at = time.monotonic() + _LOCKED_RELEASE_PAUSE
-            return False
-        return has_released
 
     def _take_in(self, rows: list[Surveyed]) -> None:
         now, clock = rows[0].now, time.monotonic()
