@@ -1,5 +1,7 @@
 """What kind of error the server reported, whatever the driver."""
 
+from typing import Any
+
 from sqlalchemy.exc import DBAPIError
 
 SERIALIZATION_FAILURE = "40001"
@@ -10,6 +12,9 @@ QUERY_CANCELED = "57014"
 NO_SUCH_STATEMENT = "26000"
 PLAN_IS_OUTDATED = "0A000"
 """"Feature not supported", also sent when a prepared statement's result has changed its type."""
+
+# RAISE in PL/pgSQL, and the check of a row against a policy or a view.
+_REFUSING_ROUTINES = ("exec_stmt_raise", "ExecWithCheckOptions")
 
 
 def sqlstate(error: BaseException) -> str | None:
@@ -34,6 +39,29 @@ def is_about_availability(error: BaseException) -> bool:
     return (sqlstate(error) or "").startswith(("08", "53", "57", "25P03", READ_ONLY_TRANSACTION))
 
 
-def is_about_data(error: BaseException) -> bool:
-    """Was it a value, a constraint or a trigger, so that the same rows would fail again?"""
-    return (sqlstate(error) or "").startswith(("22", "23", "27", "54", "P0"))
+def is_refusal(error: BaseException) -> bool:
+    """Was it a value, a constraint, a policy or a trigger, so that other rows may still be written?
+
+    The SQLSTATE alone cannot tell. A trigger may raise any, and 42501 stands for a row that a
+    policy rejects as well as for a missing privilege. So the error's origin counts too.
+    """
+    if not (code := sqlstate(error)):
+        return False
+    routine, context = _origin(error)
+    if routine in _REFUSING_ROUTINES:
+        return True
+    if is_about_availability(error) or is_about_locks(error):
+        return False
+    # Only an error from within a function, such as a trigger's, has a context.
+    return code.startswith(("22", "23", "27", "54", "P0")) or bool(context)
+
+
+def _origin(error: BaseException) -> tuple[str | None, str | None]:
+    """The server's routine that raised the error, and the call stack of SQL functions."""
+    original: Any = error.orig if isinstance(error, DBAPIError) else error
+    if diagnostics := getattr(original, "diag", None):
+        return diagnostics.source_function, diagnostics.context
+    # SQLAlchemy's adapter for asyncpg raises an error of its own from the driver's.
+    if not hasattr(original, "server_source_function"):
+        original = original.__cause__
+    return getattr(original, "server_source_function", None), getattr(original, "context", None)

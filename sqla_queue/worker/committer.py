@@ -5,6 +5,8 @@ It never waits for more jobs: those that come while it is busy make up its next 
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from types import MappingProxyType
 from typing import TypeVar
 
@@ -12,7 +14,8 @@ from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.retrying import is_transient
-from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, sqlstate
+from sqla_queue.db.narrowing import narrow
+from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, is_refusal, sqlstate
 from sqla_queue.handling import shared_loads, shared_writes
 from sqla_queue.handling.sharing import Commit, Load, Sharing, answer
 from sqla_queue.schema.columns import QueueColumns
@@ -57,21 +60,22 @@ class Committer(Service):
         return 1.0
 
     def _serve_all(self, serve: Callable[[list[R]], None], requests: list[R]) -> None:
-        """After an error, halving finds the requests that caused it. Those are declined."""
+        """The requests that cause an error are declined, and in an outage all that are left."""
+        with suppress(Exception):
+            narrow(requests, partial(self._attempt, serve), _is_no_outage)
+        answer(requests)
+
+    def _attempt(self, serve: Callable[[list[R]], None], requests: list[R]) -> None:
         try:
             serve(requests)
         except Exception as error:
             logger.debug("%d jobs could not share a transaction", len(requests), exc_info=error)
             code = sqlstate(error) or ""
             # Too slow, or a statement that these tables or this role will never take.
-            if code == QUERY_CANCELED or (code.startswith("42") and len(requests) == 1):
+            is_unfit = code.startswith("42") and len(requests) == 1 and not is_refusal(error)
+            if code == QUERY_CANCELED or is_unfit:
                 self.sharing.avoid(requests)
-            is_outage = is_transient(error) and not is_about_locks(error)
-            if len(requests) > 1 and not is_outage:
-                half = len(requests) // 2
-                self._serve_all(serve, requests[:half])
-                self._serve_all(serve, requests[half:])
-                return
+            raise
         answer(requests)
 
     def _load(self, loads: list[Load]) -> None:
@@ -95,8 +99,8 @@ class Committer(Service):
                 self._note_duration(passed, time.monotonic() - began)
                 written = passed
         except Exception as error:
-            is_refusal = isinstance(error, DBAPIError) and not error.connection_invalidated
-            if not written or (is_refusal and sqlstate(error)):
+            is_answer = isinstance(error, DBAPIError) and not error.connection_invalidated
+            if not written or (is_answer and sqlstate(error)):
                 raise
             for each in written:
                 each.lost_reply = error
@@ -111,6 +115,10 @@ class Committer(Service):
         self._slow_in_a_row = self._slow_in_a_row + 1 if is_slow else 0
         if self._slow_in_a_row >= _SLOW_TIMES:
             self.sharing.avoid(commits)
+
+
+def _is_no_outage(error: Exception) -> bool:
+    return is_refusal(error) or is_about_locks(error) or not is_transient(error)
 
 
 def _one_for_each_row(commits: list[Commit]) -> tuple[list[Commit], list[Commit]]:

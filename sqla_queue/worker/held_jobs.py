@@ -22,8 +22,10 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.codec.failures import Failure
+from sqla_queue.connections.retrying import brief
 from sqla_queue.connections.service_connection import ServiceConnection
-from sqla_queue.db.sqlstate import is_about_data, is_about_locks
+from sqla_queue.db.narrowing import narrow
+from sqla_queue.db.sqlstate import is_about_locks, is_refusal
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs import fencing, outcomes
 from sqla_queue.jobs.backoff import DEFAULT_BACKOFF, delay_after
@@ -134,7 +136,7 @@ class HeldJobs:
             with block as connection:
                 result = write(connection, batch)
         except DBAPIError as error:
-            if not (batch and (is_about_locks(error) or is_about_data(error))):
+            if not (batch and (is_about_locks(error) or is_refusal(error))):
                 raise
             self._set_aside.extend(batch)
             batch.clear()
@@ -156,13 +158,15 @@ class HeldJobs:
 
     def _retry_set_aside(self) -> None:
         jobs = list(self._set_aside)
-        self._set_aside.extend(self._write_unlocked(jobs))
+        for job, error in narrow(jobs, self._write_unlocked, is_refusal):
+            self._refused(job, error)
+        self._set_aside.extend(job for job in jobs if job in self._jobs)
         for _ in jobs:
             self._set_aside.popleft()
         self._retry_at = time.monotonic() + RETRY_LOCKED_AFTER
 
-    def _write_unlocked(self, jobs: list[ClaimedJob]) -> list[ClaimedJob]:
-        """Write the jobs whose rows nobody has locked, and return those still to be written."""
+    def _write_unlocked(self, jobs: list[ClaimedJob]) -> None:
+        """Write the jobs whose rows nobody has locked. The others are still held afterwards."""
         c = self._columns
         try:
             with self._database.transaction() as connection:
@@ -171,28 +175,21 @@ class HeldJobs:
                 holding = set(connection.scalars(fencing.holding(c), parameters))
                 self._record(connection, [jobs[position - 1] for position in ours])
         except DBAPIError as error:
-            if is_about_locks(error):
-                return jobs
-            if not is_about_data(error):
-                raise
-            if len(jobs) > 1:  # halve the batch to find the row at fault
-                half = len(jobs) // 2
-                return self._write_unlocked(jobs[:half]) + self._write_unlocked(jobs[half:])
-            return self._refused(jobs[0], error)
+            if is_about_locks(error) and not is_refusal(error):
+                return
+            raise
         waiting = [jobs[position - 1] for position in holding - ours]
         self._jobs.difference_update(set(jobs).difference(waiting))
-        return waiting
 
-    def _refused(self, job: ClaimedJob, error: DBAPIError) -> list[ClaimedJob]:
+    def _refused(self, job: ClaimedJob, error: Exception) -> None:
         """Deal with an outcome that a constraint or trigger of the application rejects.
 
-        A rejected completion becomes a failure, and the job is returned to be written again.
+        A rejected completion becomes a failure, which is written later.
         """
-        logger.error("The outcome of job %s (%s) was refused: %s", job.id, job.task, error.orig)
+        logger.error("The outcome of job %s (%s) was refused: %s", job.id, job.task, brief(error))
         # Not even a failure can be written, so the job is left until its lease runs out.
         if job.requeue:
             self._jobs.discard(job)
-            return []
+            return
         job.fail(Failure.of(error), delay_after(DEFAULT_BACKOFF, job.attempt, error))
         log_failure(job, error)
-        return [job]

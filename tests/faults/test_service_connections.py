@@ -12,7 +12,7 @@ from sqla_queue.connections.retrying import brief, is_transient
 from sqla_queue.connections.service_connection import ServiceConnection, run_blocking
 from sqla_queue.db.expressions import constant
 from sqla_queue.db.precompiled import fetch
-from sqla_queue.db.sqlstate import is_about_data
+from sqla_queue.db.sqlstate import is_refusal
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_kept_statements_outlast_a_rollback_and_fail_like_any_other(with_databas
             assert divide(database, 2) == 3
         with pytest.raises(DBAPIError) as raised:
             divide(database, 0)
-        assert is_about_data(raised.value)
+        assert is_refusal(raised.value)
         assert divide(database, 3) == 2
 
     with_database(use)

@@ -1,0 +1,33 @@
+"""Finding the items that make a batch fail, so that they hold up no others."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def narrow(
+    batch: Sequence[T],
+    action: Callable[[list[T]], object],
+    is_refusal: Callable[[Exception], bool],
+) -> list[tuple[T, Exception]]:
+    """Apply `action` to the batch, and to both halves of whatever is refused, in order.
+
+    Return the items that were refused on their own, each with its error. One such item among n
+    costs about 2 log n calls. `action` has to undo its work when it fails, as a transaction or a
+    savepoint does. An error that is no refusal is raised at once, and the parts that have succeeded
+    by then stay done.
+    """
+    if not batch:
+        return []
+    try:
+        action(list(batch))
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+        if len(batch) == 1:
+            return [(batch[0], error)]
+    else:
+        return []
+    half = len(batch) // 2
+    return narrow(batch[:half], action, is_refusal) + narrow(batch[half:], action, is_refusal)
