@@ -50,5 +50,27 @@ class Snooze(Exception):
         self.delay = timedelta(seconds=to_seconds(delay, "Snooze's delay"))
 
 
+class Retry(Exception):
+    """Raise from a handler to fail this attempt, and have the next one after `delay`.
+
+    Without a delay, the task's backoff applies. The last attempt leaves the job dead.
+    """
+
+    def __init__(self, delay: Duration | None = None, reason: str | None = None) -> None:
+        super().__init__(delay, reason)
+        if isinstance(delay, str | BaseException):
+            raise TypeError(
+                f"Retry takes a delay first, not {delay!r:.80}: write Retry(reason=...) from error"
+            )
+        seconds = None if delay is None else to_seconds(delay, "Retry's delay")
+        self.delay = None if seconds is None else timedelta(seconds=seconds)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        if self.reason is None and self.__cause__ is not None:
+            return f"{type(self.__cause__).__name__}: {self.__cause__}".removesuffix(": ")
+        return "" if self.reason is None else str(self.reason)
+
+
 class Abort(Exception):
     """Raise from a handler to make the job dead now, whatever attempts it has left."""

@@ -16,12 +16,30 @@ MAX_NAME_LENGTH = 200
 MAX_PRIORITY = 32_767
 MAX_COUNT = 2**31 - 1
 
+# What Celery and Dramatiq call our options, and what to write here.
+_OTHER_SPELLINGS = {
+    ("max_retries", "retries", "retry_kwargs"): "max_attempts=, which counts the first attempt too",
+    ("autoretry_for", "retry_for", "retry_when"): "retry_on=(SomeError, ...)",
+    ("dont_autoretry_for", "throws"): "retry_on= for the errors to retry, or raise Abort",
+    ("default_retry_delay", "retry_backoff", "retry_backoff_max", "retry_jitter"): "backoff=",
+    ("min_backoff", "max_backoff"): "backoff=",
+    ("time_limit", "soft_time_limit"): "timeout=, in seconds",
+    ("countdown",): "delay=",
+    ("eta",): "run_at=",
+}
+
 
 def known(given: Mapping[str, object], options: type, kind: str) -> None:
     """Refuse keyword arguments that the `options` TypedDict doesn't have."""
     for unknown in given.keys() - options.__annotations__.keys():
         names = ", ".join(options.__annotations__)
-        raise ArgumentError(f"Unknown {kind} option {unknown!r}. The options are {names}")
+        ours = (fix for theirs, fix in _OTHER_SPELLINGS.items() if unknown in theirs)
+        advice = "".join(f"Use {fix}. " for fix in ours if _applies(fix, options))
+        raise ArgumentError(f"Unknown {kind} option {unknown!r}. {advice}The options are {names}")
+
+
+def _applies(fix: str, options: type) -> bool:
+    return fix.partition("=")[0] in options.__annotations__
 
 
 def name(value: object, option: str) -> str:

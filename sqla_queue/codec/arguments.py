@@ -18,6 +18,13 @@ from sqla_queue.errors import Abort, ArgumentError, DefinitionError
 _TOO_LARGE = "; store it in a table and pass the row, or raise max_payload_size"
 
 
+class UnknownArgument(ArgumentError):
+    """During a deployment it may come from newer code, so a newer worker may yet run the job."""
+
+
+UnknownArgument.__name__ = ArgumentError.__name__  # which is the name that users know
+
+
 @dataclass(slots=True)
 class Snapshot:
     """Arguments as they were at the call. Instances wait for a flush to give them their keys."""
@@ -136,10 +143,8 @@ class ArgumentCodec:
             return self._reader.read(payload)
         except (msgspec.DecodeError, RecursionError) as error:
             message = f"The payload does not fit the arguments of task {self._task!r}: {error}"
-            # An unknown argument may have been enqueued by newer code during a deployment, so a
-            # newer worker may yet be able to run the job.
             is_newer = str(error).startswith("Object contains unknown field")
-            raise (ArgumentError if is_newer else Abort)(message) from None
+            raise (UnknownArgument if is_newer else Abort)(message) from None
 
     def decode_keys(self, payload: str) -> dict[str, Any]:
         """The part of `decode` that holds keys, or nothing if the payload doesn't fit."""

@@ -6,12 +6,13 @@ here lets that out.
 
 import traceback
 from asyncio import CancelledError
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from sqla_queue.codec.jsonb import storable_text
-from sqla_queue.errors import Abort, Snooze
+from sqla_queue.errors import Abort, Retry, Snooze
 
 MAX_MESSAGE_LENGTH = 2_000
 MAX_TRACEBACK_LENGTH = 16_000
@@ -43,11 +44,13 @@ def text_of(error: object) -> str:
         return "<exception str() failed>"
 
 
-def unwrapped(error: BaseException) -> BaseException:
+def unwrapped(
+    error: BaseException, is_fatal: Callable[[BaseException], bool] = lambda _: False
+) -> BaseException:
     """The error that an exception group stands for, such as one from an `asyncio.TaskGroup`.
 
-    Of several, that is an `Abort`, or else the first failure, or else the longest `Snooze`. The
-    rest of the group becomes notes in its traceback.
+    Of several, that is an `Abort`, or else the first that `is_fatal`, the longest `Retry`, the
+    first failure or the longest `Snooze`. The rest of the group becomes notes in its traceback.
     """
     pending, members, notes = [error], [], []
     while pending:
@@ -57,7 +60,7 @@ def unwrapped(error: BaseException) -> BaseException:
                 notes.append(f"Raised in a group: {each.message}")
         else:
             members.append(each)
-    chosen = min(members, key=_precedence)
+    chosen = min(members, key=lambda each: _precedence(each, is_fatal(each)))
     others = [each for each in members if each is not chosen]
     notes += [f"Raised beside it: {Failure.of(each).traceback}" for each in others[:_MOST_NOTED]]
     with suppress(BaseException):
@@ -68,12 +71,16 @@ def unwrapped(error: BaseException) -> BaseException:
     return chosen
 
 
-def _precedence(error: BaseException) -> tuple[int, float]:
+def _precedence(error: BaseException, is_fatal: bool) -> tuple[int, float]:
     if isinstance(error, Abort):
         return 0, 0.0
+    if is_fatal:
+        return 1, 0.0
+    if isinstance(error, Retry):
+        return 2, 1.0 if error.delay is None else -error.delay.total_seconds()
     if isinstance(error, Snooze):
-        return 2, -error.delay.total_seconds()
-    return (3 if isinstance(error, CancelledError) else 1), 0.0
+        return 4, -error.delay.total_seconds()
+    return (5 if isinstance(error, CancelledError) else 3), 0.0
 
 
 def _traceback_of(error: BaseException, message: str) -> str:

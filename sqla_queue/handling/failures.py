@@ -48,7 +48,7 @@ def explained(error: BaseException, transaction: "JobTransaction") -> BaseExcept
         elif REFUSAL in text_of(cause) and sqlstate(cause):
             found = commit_refusal(may_commit_session=transaction.commits)
     if found is None or found is error:
-        return unwrapped(error)
+        return unwrapped(error, transaction.retry_on.excludes)
     found.__cause__ = error
     return found
 
@@ -60,17 +60,21 @@ def is_free(error: BaseException, transaction: "JobTransaction") -> bool:
     """
     if transaction.completion.has_begun and is_conflict(error):
         return True
+    if sqlstate(error) == READ_ONLY_TRANSACTION and transaction.engine:
+        expire_pool(transaction.engine)  # its pool still leads to the former primary
+    if not is_database_trouble(error, transaction):
+        return False
+    job = transaction.jobs[0]
+    return next(_free_retries(transaction.environment, job.key, job.attempt)) < MOST_FREE_RETRIES
+
+
+def is_database_trouble(error: BaseException, transaction: "JobTransaction") -> bool:
     is_read_only = sqlstate(error) == READ_ONLY_TRANSACTION
-    if is_read_only and transaction.engine:  # its pool still leads to the former primary
-        expire_pool(transaction.engine)
     is_lost = isinstance(error, exc.DBAPIError) and error.connection_invalidated
     is_unreachable = not isinstance(error, QueueError) and any(
         cause is transaction.connect_error for cause in _causes(error)
     )
-    if not (is_lost or is_unreachable or is_read_only or is_conflict(error)):
-        return False
-    job = transaction.jobs[0]
-    return next(_free_retries(transaction.environment, job.key, job.attempt)) < MOST_FREE_RETRIES
+    return is_lost or is_unreachable or is_read_only or is_conflict(error)
 
 
 @lru_cache(maxsize=10_000)

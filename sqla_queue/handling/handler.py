@@ -16,6 +16,7 @@ from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.retry_on import ErrorClasses, RetryOn
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs.backoff import DEFAULT_MAX_ATTEMPTS, Backoff, wait_strategy
 from sqla_queue.jobs.limits import Limit
@@ -28,6 +29,8 @@ class HandlerOptions(TypedDict, total=False):
     max_attempts: int
     backoff: Backoff
     """A fixed duration, or a tenacity wait strategy. Exponential by default."""
+    retry_on: ErrorClasses
+    """Any other exception makes the job dead at once. All are retried by default."""
     timeout: Duration
     commits: bool
     """Let the handler commit `ctx.session` itself. What it commits may repeat on a retry."""
@@ -54,6 +57,7 @@ class Handler:
             options.get("max_attempts", DEFAULT_MAX_ATTEMPTS), "max_attempts"
         )
         self.backoff = wait_strategy(options.get("backoff"))
+        self.retry_on = RetryOn(options.get("retry_on"))
         timeout = options.get("timeout")
         self.timeout = None if timeout is None else check.seconds(timeout, "timeout", positive=True)
         self.commits = options.get("commits")

@@ -12,7 +12,7 @@ from sqlalchemy.util import greenlet_spawn
 
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure, unwrapped
-from sqla_queue.errors import Abort, DefinitionError, Snooze
+from sqla_queue.errors import DefinitionError, Retry, Snooze
 from sqla_queue.handling import batches
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
 from sqla_queue.handling.environment import Environment, current_job
@@ -21,6 +21,7 @@ from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.loading import Loader
 from sqla_queue.handling.lost_updates import RowChanged
+from sqla_queue.handling.retry_on import ends_any_job
 from sqla_queue.handling.shared_loads import Wanted
 from sqla_queue.handling.timeout import Timeout
 from sqla_queue.handling.transaction import JobTransaction
@@ -106,7 +107,7 @@ class Runner:
             if not job.is_stored:
                 job.forget_outcome()
                 if not job.cancelled:
-                    self._use_up_attempt(job, error)
+                    self._use_up_attempt(job, error, is_fatal=ends_any_job(error))
 
     def _parts(self, jobs: Jobs) -> list[Jobs]:
         """Split a batch into one handler call per tenant. Reversed, as the caller pops them."""
@@ -116,7 +117,14 @@ class Runner:
 
     def _begin(self, jobs: Jobs) -> JobTransaction:
         timeout = Timeout(self.handler.timeout)
-        return JobTransaction(self.environment, jobs, timeout, self._loader, commits=self._commits)
+        return JobTransaction(
+            self.environment,
+            jobs,
+            timeout,
+            self._loader,
+            commits=self._commits,
+            retry_on=self.handler.retry_on,
+        )
 
     def _call(self, transaction: JobTransaction, is_last: bool) -> None:
         context = Context(transaction)
@@ -207,7 +215,7 @@ class Runner:
         is_itemised = isinstance(result, list) and len(result) == len(jobs)
         for job, own in zip(jobs, result if is_itemised else [result] * len(jobs), strict=True):  # type: ignore[call-overload]
             if isinstance(own, BaseException):
-                self._requeue(job, unwrapped(own))
+                self._requeue(job, unwrapped(own, self.handler.retry_on.excludes), None)
             elif own is not None:
                 job.result = self._encode(own)
 
@@ -224,7 +232,7 @@ class Runner:
     ) -> Sequence[Jobs]:
         """Requeue the jobs, or return the parts of them to run again now. This never raises."""
         try:
-            error = unwrapped(error)
+            error = unwrapped(error, self.handler.retry_on.excludes)
             return self._judge(jobs, error, transaction)
         except BaseException:  # even reading an attribute of the application's error may raise
             logger.debug("An error of %s could not be examined", self.handler.name, exc_info=True)
@@ -249,7 +257,9 @@ class Runner:
         if isinstance(error, RowChanged):
             return [going] if going else ()
         is_blameless = transaction is not None and is_free(error, transaction)
-        concerns_all = timed_out or is_blameless or isinstance(error, Snooze | CommitRefused)
+        concerns_all = (
+            timed_out or is_blameless or isinstance(error, Snooze | Retry | CommitRefused)
+        )
         if len(jobs) > 1 and not concerns_all:
             # Halving finds one bad item among n in about 2 log n calls.
             half = len(going) // 2
@@ -258,17 +268,19 @@ class Runner:
             if is_blameless:
                 job.postpone(random.uniform(0, 0.5), Failure.of(error))
             else:
-                self._requeue(job, error)
+                self._requeue(job, error, transaction)
         return ()
 
-    def _requeue(self, job: ClaimedJob, error: BaseException) -> None:
+    def _requeue(
+        self, job: ClaimedJob, error: BaseException, transaction: JobTransaction | None
+    ) -> None:
         if isinstance(error, Snooze):
             job.postpone(error.delay.total_seconds())
         else:
-            self._use_up_attempt(job, error)
+            is_fatal = self.handler.retry_on.is_fatal(error, transaction)
+            self._use_up_attempt(job, error, is_fatal=is_fatal)
 
-    def _use_up_attempt(self, job: ClaimedJob, error: BaseException) -> None:
-        is_fatal = issubclass(type(error), Abort | CommitRefused)
+    def _use_up_attempt(self, job: ClaimedJob, error: BaseException, *, is_fatal: bool) -> None:
         delay = delay_after(self.handler.backoff, job.attempt, error)
         job.fail(Failure.of(error), delay, fatal=is_fatal)
         log_failure(job, error, is_fatal=is_fatal)

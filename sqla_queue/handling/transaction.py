@@ -29,6 +29,7 @@ from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.job_session import JobSession, refuse_use
 from sqla_queue.handling.loading import Loader
 from sqla_queue.handling.lost_updates import RowChanged
+from sqla_queue.handling.retry_on import RetryOn
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
 from sqla_queue.handling.timeout import Timeout
 from sqla_queue.internals import sessions as internals
@@ -43,11 +44,13 @@ class JobTransaction:
         loader: Loader,
         *,
         commits: bool,
+        retry_on: RetryOn,
     ) -> None:
         self.environment = environment
         self.jobs = jobs
         self.timeout = timeout
         self.commits = commits
+        self.retry_on = retry_on
         self.guards: list[Guard] = []
         """One for each connection that the session holds."""
         self.engine: Engine | None = None

@@ -7,6 +7,7 @@ from tenacity import RetryCallState, Retrying, wait_exponential, wait_fixed, wai
 
 from sqla_queue import options as check
 from sqla_queue.durations import LONGEST, Duration
+from sqla_queue.errors import Retry
 from sqla_queue.loggers import get_logger
 
 logger = get_logger(__name__)
@@ -32,6 +33,8 @@ def delay_after(strategy: WaitStrategy, attempt: int, error: BaseException) -> f
     state.attempt_number = attempt
     state.set_exception((type(error), error, error.__traceback__))
     try:
+        if isinstance(error, Retry) and error.delay is not None:
+            return error.delay.total_seconds()
         delay = float(strategy(state))
         if math.isnan(delay):
             raise ValueError("The delay is not a number")

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.errors import Abort, Snooze
+from sqla_queue.errors import Retry, Snooze
 from sqla_queue.handling.context import JobContext
 from sqla_queue.handling.failures import CommitRefused
 from sqla_queue.handling.job import ClaimedJob
@@ -30,13 +30,15 @@ def outcomes(ctx: JobContext[Any], error: BaseException | None) -> Counter[str]:
     if (
         error is not None
         and len(jobs) > 1
-        and not (ctx.timed_out or isinstance(error, Snooze | CommitRefused))
+        and not (ctx.timed_out or isinstance(error, Snooze | Retry | CommitRefused))
     ):
         return Counter()
-    return Counter(_outcome(job, error) for job in jobs)
+    transaction, failure = ctx._transaction, TimeoutError() if ctx.timed_out else error
+    is_fatal = failure is not None and transaction.retry_on.is_fatal(failure, transaction)
+    return Counter(_outcome(job, error, is_fatal) for job in jobs)
 
 
-def _outcome(job: ClaimedJob, error: BaseException | None) -> str:
+def _outcome(job: ClaimedJob, error: BaseException | None, is_fatal: bool) -> str:
     requeue = job.requeue
     if job.is_stored or (error is None and requeue is None):
         return "done"
@@ -44,5 +46,5 @@ def _outcome(job: ClaimedJob, error: BaseException | None) -> str:
         return "interrupted"
     if isinstance(error, Snooze) or (requeue and requeue.free):
         return "snoozed"
-    is_fatal = isinstance(error, Abort | CommitRefused) or (requeue and requeue.fatal)
+    is_fatal |= bool(requeue and requeue.fatal)
     return "dead" if is_fatal or job.attempt >= job.max_attempts else "failed"

@@ -139,9 +139,12 @@ def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[H
         error = TimeoutError(
             f"Timed out after {run.timeout:g} seconds, and its process was killed with SIGKILL"
         )
+        is_fatal = bool(handler and handler.retry_on.excludes(error))
         for job in run.jobs if run.table == definition.columns.table.key else ():
             delay = delay_after(backoff, job.attempt, error)
-            requeues[HeldClaim(job.key, job.token)] = Requeue(delay, Failure.of(error))
+            requeues[HeldClaim(job.key, job.token)] = Requeue(
+                delay, Failure.of(error), fatal=is_fatal
+            )
     return requeues
 
 

@@ -37,6 +37,13 @@ def charge(order: Locked[Order]) -> None:
 @jobs.task
 async def fetch(ctx: AsyncContext, url: str) -> None: ...
 
+@jobs.task(retry_on=(OSError, KeyError))
+def poll(error: OSError) -> None:
+    jobs.task(retry_on=OSError)
+    jobs.task(retry_on=(error,))  # wrong
+    Retry("soon")  # wrong
+    raise Retry(5, reason="busy") from error
+
 def produce(session: QueueSession, other: Session, ctx: Context, order: Order) -> None:
     assert_type(session.enqueue(send, order=order), JobHandle)
     session.enqueue(send.using(priority=1, delay=5), order, 2)
