@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from sqlalchemy import Connection
@@ -12,9 +13,10 @@ from sqla_queue.jobs import buffer, bulk
 from sqla_queue.jobs.enqueue import NewJob, insert
 from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.headers import EnqueueHook, headers_for
+from sqla_queue.jobs.key_function import key_function
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.jobs.notify import Announcement
-from sqla_queue.jobs.options import JobOptions, build_template
+from sqla_queue.jobs.options import JobOptions, build_template, overridden
 
 if TYPE_CHECKING:
     from sqla_queue.handling.handler import Handler
@@ -39,6 +41,7 @@ class Enqueueable(Generic[P]):
         self._hooks = hooks
         self._options = options
         self._template = build_template(labelling, handler.name, options)
+        self._key_of = key_function(handler, options.get("unique"))
 
     @property
     def name(self) -> str:
@@ -52,14 +55,12 @@ class Enqueueable(Generic[P]):
 
     def using(self, **options: Unpack[JobOptions]) -> Self:
         """The same task with other options, for one enqueue or many."""
-        merged = self._options | options
-        merged["columns"] = {**self._options.get("columns", {}), **options.get("columns", {})}
-        for given, other in (("delay", "run_at"), ("run_at", "delay")):
-            if given in options and other not in options:
-                merged.pop(other, None)  # type: ignore[misc]
+        merged = overridden(self._options, options)
         changed = copy.copy(self)
         changed._options = merged
         changed._template = build_template(self._labelling, self.name, merged)
+        if "unique" in options:
+            changed._key_of = key_function(self._handler, options["unique"])
         # `after` may have been an iterator, which the template has now used up.
         merged["after"] = changed._template.after
         return changed
@@ -91,12 +92,16 @@ def add_job(
     """Put one job in the session's buffer."""
     handler, template = task._handler, task._template
     template.check_columns()
-    arguments = handler.codec.snapshot(handler.bind(args, kwargs))
+    call = handler.bind(args, kwargs)
+    arguments = handler.codec.snapshot(call)
     if arguments.instances:
         arguments.check_session(session)
     if template.after:
         template.check_parents(reversed(buffer.entries(session)))
     job = NewJob(template, arguments, JobHandle(handler.name), task._headers())
+    if task._key_of:
+        # The function may read the id of a row, which a new one only gets in the flush.
+        job.key = task._key_of(call) if arguments.has_keys else partial(task._key_of, call)
     buffer.add(session, job)
     return job.handle
 
@@ -115,12 +120,14 @@ def add_jobs(
         arguments.check_session(session)
         return arguments
 
-    return bulk.enqueue_many(session, template, handler.codec, calls, snapshot, task._headers())
+    headers, key_of = task._headers(), task._key_of
+    return bulk.enqueue_many(session, template, handler.codec, calls, snapshot, headers, key_of)
 
 
 def insert_job(connection: Connection, task: Enqueueable[[]], headers: dict[str, str]) -> None:
     """Insert one job without arguments, at once and without a session."""
     arguments = task._handler.codec.snapshot({})
     job = NewJob(task._template, arguments, JobHandle(task.name), (task._headers() or {}) | headers)
+    job.key = task._key_of({}) if task._key_of else None
     c = task._template.columns
     insert(connection, c, [job], Announcement(connection, c))

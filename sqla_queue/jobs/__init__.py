@@ -3,6 +3,6 @@
 - Getting in: `enqueue`, `bulk` and `rows`, with `options`, `buffer`, `insert` and `notify`.
 - Running: `lanes`, `claim`, `fencing`, `leases` and `progress`.
 - Ending: `finish`, `retry` with `backoff`, `cancel` and `discard`.
-- Flow control: `unique`, `limits`, `pause`, and `labels` for fair shares and batches.
+- Flow control: `unique`, `debounce`, `limits`, `pause`, and `labels` for fair shares and batches.
 - Waiting for other jobs: `serial` and `dependencies`, both through `signals`.
 """

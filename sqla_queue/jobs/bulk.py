@@ -6,7 +6,7 @@ parameter, a line each, and the values that all its jobs share are sent once.
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, repeat, tee
 from typing import Any
 
 import msgspec
@@ -33,9 +33,11 @@ from sqla_queue.db.keys import labelled_keys, looks_up
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import ArgumentError
 from sqla_queue.jobs import dependencies, enqueue, history_period, signals
+from sqla_queue.jobs.debounce import DEBOUNCE_MAX
 from sqla_queue.jobs.finish import after_leaving, flow_columns
 from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.insert import DELAY, notifying
+from sqla_queue.jobs.key_function import KeyOf
 from sqla_queue.jobs.multirow import (
     MOST_BYTES,
     chunks,
@@ -59,6 +61,7 @@ def enqueue_many(
     calls: Iterable[Arguments],
     snapshot: Callable[[Arguments], Snapshot],
     headers: dict[str, str] | None,
+    key_of: KeyOf | None,
 ) -> JobBatch:
     """Insert all the jobs or, if one is refused, none."""
     session.flush()
@@ -69,11 +72,22 @@ def enqueue_many(
     needs_own_rows = template.is_unique or c.computes_defaults(beside=template.values)
     batch, parents = JobBatch(), template.parent_ids()
     inserted = array("q")
+    if not isinstance(calls, Sequence):  # a generator may yield the same dict again and again
+        calls = (call.copy() if type(call) is dict else call for call in calls)
+    keys: Iterator[str | None] = repeat(None)
+    if key_of:
+        calls, again = tee(calls)
+        keys = map(key_of, again)
+    payloads: Iterable[bytearray] = _payload_chunks(_slices(session, codec, calls, snapshot))
+    if DEBOUNCE_MAX in template.values:
+        # Arguments that were replaced cannot be taken back, so every call is checked first.
+        payloads = list(payloads)
+        keys = iter(list(keys)) if key_of else keys
     try:
-        for chunk in _payload_chunks(_slices(session, codec, calls, snapshot)):
+        for chunk in payloads:
             announcement = announcement_of(session, connection, c)
             if needs_own_rows:
-                jobs = _new_jobs(template, codec, chunk, headers)
+                jobs = _new_jobs(template, codec, chunk, headers, keys)
                 enqueue.insert(connection, c, jobs, announcement)
                 handles = [job.handle for job in jobs]
                 batch.ids.extend(each.id for each in handles if each.id)
@@ -102,8 +116,6 @@ def _slices(
     Payloads may be large, so slices start short, and grow as far as the sizes seen allow.
     """
     remaining, size, seen = iter(calls), _FIRST_SLICE, 0
-    if not isinstance(calls, Sequence):  # a generator may yield the same dict again and again
-        remaining = (call.copy() if type(call) is dict else call for call in remaining)
     while some := list(islice(remaining, size)):
         lines = codec.encode_plain(some)
         if lines is None:
@@ -135,10 +147,11 @@ def _new_jobs(
     codec: ArgumentCodec,
     payloads: bytearray,
     headers: dict[str, str] | None,
+    keys: Iterator[str | None],
 ) -> list[enqueue.NewJob]:
     task = template.values["task"]
     return [
-        enqueue.NewJob(template, Snapshot(codec, payload, {}), JobHandle(task), headers)
+        enqueue.NewJob(template, Snapshot(codec, payload, {}), JobHandle(task), headers, next(keys))
         for payload in bytes(payloads).split(b"\n")
     ]
 

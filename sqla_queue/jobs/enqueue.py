@@ -5,7 +5,7 @@ flush inserts it here, records what it waits for, and wakes the workers.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -16,6 +16,7 @@ from sqlalchemy.orm import Session
 from sqla_queue.codec.arguments import Snapshot
 from sqla_queue.jobs import history_period
 from sqla_queue.jobs.buffer import Connect
+from sqla_queue.jobs.debounce import DEBOUNCE_MAX, insert_or_put_off
 from sqla_queue.jobs.dependencies import waiting_for
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.insert import PAYLOAD, insert_plain
@@ -32,6 +33,8 @@ class NewJob:
     arguments: Snapshot
     handle: JobHandle
     headers: dict[str, str] | None = None
+    key: str | Callable[[], str] | None = None
+    """What a `unique=` function made of the arguments, or will once its rows have been saved."""
 
     @property
     def writer(self) -> Any:
@@ -44,7 +47,9 @@ class NewJob:
     def parameters(self) -> dict[str, Any]:
         payload = self.arguments.payload()
         parameters = {**self.template.values, PAYLOAD: payload.decode()}
-        if self.template.unique_by_arguments:
+        if self.key is not None:
+            parameters["unique_key"] = self.key() if callable(self.key) else self.key
+        elif self.template.unique_by_arguments:
             parameters["unique_key"] = self.arguments.codec.digest(payload)
         if self.headers:
             parameters["headers"] = self.headers
@@ -72,8 +77,10 @@ def insert(
             lineage = hashlib.sha256(repr(parents).encode()).hexdigest()
             for _, row in rows:
                 row["unique_key"] += f" after {lineage}"
-        for names, alike in groupby(rows, lambda row: tuple(row[1])):
-            if "unique_key" in names:
+        for (names, _), alike in groupby(rows, lambda row: ((*row[1],), row[1].get(DEBOUNCE_MAX))):
+            if DEBOUNCE_MAX in names:
+                insert_or_put_off(connection, c, list(alike))
+            elif "unique_key" in names:
                 insert_unless_duplicate(connection, c, list(alike))
             else:
                 insert_plain(connection, c, list(alike), notifies=announcement.take())

@@ -1,6 +1,6 @@
 """A job's options, checked and turned into the values of its row."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -12,6 +12,7 @@ from sqla_queue import options as check
 from sqla_queue.codec import jsonb
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
+from sqla_queue.jobs.debounce import debounce_values
 from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.insert import DELAY
 from sqla_queue.jobs.labels import Labelling
@@ -19,6 +20,7 @@ from sqla_queue.schema import JobColumns, JobMixin
 from sqla_queue.schema.columns import DEFAULT_QUEUE
 
 Parent = JobHandle | JobBatch | int
+Unique = check.FlowKey | bool | Callable[..., check.FlowKey]
 
 
 class JobOptions(TypedDict, total=False):
@@ -30,9 +32,14 @@ class JobOptions(TypedDict, total=False):
     run_at: datetime | None
     columns: Mapping[str, Any]
     """Values for the job model's own columns."""
-    unique: check.FlowKey | bool
-    """One waiting job per task and key. `True` makes the arguments the key."""
+    unique: Unique
+    """One waiting job per task and key. `True` makes the arguments the key. A function makes it
+    from those that it names."""
     unique_until: Literal["started", "finished"]
+    debounce: Duration | None
+    """Run this long after the latest request for the key, with that request's arguments."""
+    debounce_max: Duration | None
+    """But no later than this after the first request."""
     serial: check.FlowKey
     """Jobs with one key run one at a time, in order."""
     after: Parent | Iterable[Parent]
@@ -47,6 +54,7 @@ class JobTemplate:
     values: Mapping[str, Any]
     """Parameters of the INSERT: column values, and perhaps `DELAY`."""
     unique_by_arguments: bool = False
+    """Whether each job's key comes from its arguments, as their digest or through a function."""
     after: tuple[Parent, ...] = ()
 
     @property
@@ -92,6 +100,21 @@ class JobTemplate:
         ]
 
 
+def overridden(options: JobOptions, given: JobOptions) -> JobOptions:
+    """`options` with those `given` to `using()`, less any that those take the place of."""
+    if given.get("debounce") is not None and (given.get("delay") or given.get("run_at")):
+        raise ArgumentError("debounce= sets the time, so give it without delay= and run_at=")
+    replaced = set()
+    if given.keys() & {"delay", "run_at"} or given.get("debounce") is not None:
+        replaced |= {"delay", "run_at"}
+    if given.get("unique") is False or given.get("debounce", 0) is None:
+        replaced |= {"debounce", "debounce_max"}
+    kept: Any = {name: value for name, value in options.items() if name not in replaced}
+    merged: JobOptions = kept | given
+    merged["columns"] = {**options.get("columns", {}), **given.get("columns", {})}
+    return merged
+
+
 def build_template(labelling: Labelling, task: str, options: JobOptions) -> JobTemplate:
     check.known(options, JobOptions, "job")
     c = labelling.columns
@@ -103,7 +126,8 @@ def build_template(labelling: Labelling, task: str, options: JobOptions) -> JobT
     if "max_attempts" in options:
         values["max_attempts"] = check.count(options["max_attempts"], "max_attempts")
 
-    if delay := check.delay(options.get("delay"), options.get("run_at")):
+    values |= debounce_values(options)
+    if delay := values.pop(DELAY, None) or check.delay(options.get("delay"), options.get("run_at")):
         values[DELAY] = delay
     elif options.get("run_at"):
         values["run_at"] = options["run_at"]
@@ -112,14 +136,15 @@ def build_template(labelling: Labelling, task: str, options: JobOptions) -> JobT
         values["lane_label"] = lane
 
     unique = options.get("unique", False)
-    if not isinstance(unique, bool):
+    if not (isinstance(unique, bool) or callable(unique)):
         values["unique_key"] = check.flow_key(unique, "unique")
     if _is_unique_until_finished(options):
         values["unique_until_finished"] = True
     if "serial" in options:
         key = check.flow_key(options["serial"], "serial")
         values |= {"serial_key": key, "status": "waiting", "watched": True}
-    return JobTemplate(c, values, unique is True, _parents(c, options.get("after", ())))
+    by_arguments = unique is True or callable(unique)
+    return JobTemplate(c, values, by_arguments, _parents(c, options.get("after", ())))
 
 
 def _own_values(c: JobColumns, given: Mapping[str, Any]) -> dict[str, Any]:

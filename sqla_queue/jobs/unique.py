@@ -2,89 +2,183 @@
 
 A partial unique index, in `schema/indexes.py`, covers the jobs that have not started, or with
 `unique_until="finished"` those that have not ended. The INSERT skips duplicates with ON CONFLICT DO
-NOTHING, and their handles get the id of the existing job.
+NOTHING, and their handles get the id of the existing job. A duplicate that is more urgent than that
+job brings it forward. `debounce.py` shares the keys, and lets a duplicate replace the arguments.
 """
 
-from sqlalchemy import Connection, FromClause, Text, Update, select, true
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    DateTime,
+    Double,
+    FromClause,
+    Integer,
+    Text,
+    Update,
+    false,
+    func,
+    or_,
+    select,
+    true,
+)
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.expressions import NOW, AnySelect, constant, update_queue
+from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, from_now, update_queue
+from sqla_queue.db.keys import looks_up
 from sqla_queue.db.sqlstate import is_conflict
 from sqla_queue.jobs.claim import is_picked, pick
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.insert import DELAY, JobValues, insert_jobs, insert_plain
 from sqla_queue.schema.columns import JobColumns, per_model
 
+TaskKey = tuple[str, str]
+Requests = dict[TaskKey, dict[str, Any]]
+"""For each task and key, the values of the one job that is asked for."""
+Found = dict[TaskKey, tuple[int, bool]]
+"""For each task and key, the id of the job that has it, and whether that job is new."""
+
+_WANTED = unnest(
+    "wanted",
+    {
+        "task": Text(),
+        "unique_key": Text(),
+        "priority": Integer(),
+        "run_at": DateTime(timezone=True),
+        DELAY: Double(),
+    },
+)
+
 
 def insert_unless_duplicate(connection: Connection, c: JobColumns, rows: list[JobValues]) -> None:
+    """The `rows` name the same columns."""
+    insert_by_key(connection, c, rows, _most_urgent, _insert_or_find)
+
+
+def insert_by_key(
+    connection: Connection,
+    c: JobColumns,
+    rows: list[JobValues],
+    merge: Callable[[Sequence[dict[str, Any]]], dict[str, Any]],
+    write: Callable[[Connection, JobColumns, Requests], Found],
+) -> None:
+    """`merge` the rows of each key into one request, `write` those, and fill in the handles.
+
+    A request for which `write` finds no job is inserted without its key.
+    """
+    by_key: dict[TaskKey, list[JobValues]] = {}
+    for row in rows:
+        by_key.setdefault((row[1]["task"], row[1]["unique_key"]), []).append(row)
+    # Writing keys in sorted order keeps two transactions from deadlocking. Serial jobs are the
+    # exception, since they run in the order of their ids.
+    keys = list(by_key) if "serial_key" in rows[0][1] else sorted(by_key)
+    requests = {key: merge([values for _, values in by_key[key]]) for key in keys}
     try:
         with connection.begin_nested():
-            _insert_unique(connection, c, rows)
+            found = write(connection, c, requests)
     except DBAPIError as error:
         if not is_conflict(error):
             raise
-        # The INSERT deadlocked, or met a duplicate that this transaction's snapshot cannot see.
-        # Running a job twice is better than failing the application's transaction, so the jobs are
-        # inserted without their keys.
-        once: dict[tuple[str, str], JobHandle] = {}
-        firsts = [row for row in rows if once.setdefault(_unique(row), row[0]) is row[0]]
-        insert_plain(connection, c, [(job, row | {"unique_key": None}) for job, row in firsts])
-        for row in rows:
-            first = once[_unique(row)]
-            row[0].id, row[0].duplicate = first.id, first is not row[0]
+        # The write deadlocked, or met a duplicate that this transaction's snapshot cannot see.
+        # Running a job twice is better than failing the application's transaction.
+        found = {}
+    if keyless := {key: JobHandle(key[0]) for key in keys if key not in found}:
+        plain = [(job, requests[key] | {"unique_key": None}) for key, job in keyless.items()]
+        insert_plain(connection, c, plain)
+        found |= {key: (job.id, True) for key, job in keyless.items() if job.id is not None}
+    for key, (job_id, is_new) in found.items():
+        for index, (handle, _) in enumerate(by_key[key]):
+            handle.id, handle.duplicate = job_id, index > 0 or not is_new
 
 
-def _insert_unique(connection: Connection, c: JobColumns, rows: list[JobValues]) -> None:
-    statement = insert_jobs(c, delayed=DELAY in rows[0][1], unique=True)
-    firsts: dict[tuple[str, str], JobValues] = {}
-    for row in rows:
-        firsts.setdefault(_unique(row), row)
-    # Inserting keys in sorted order keeps two transactions from deadlocking. Serial jobs are the
-    # exception, since they run in the order of their ids.
-    open_keys = list(firsts) if "serial_key" in rows[0][1] else sorted(firsts)
-    ids: dict[tuple[str, str], int] = {}
-    inserted: set[JobHandle] = set()
+def _most_urgent(requests: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The first request, with the earliest time and the highest priority of all."""
+    first = requests[0]
+    if len(requests) == 1:
+        return first
+    choices = {DELAY: min, "run_at": min, "priority": max}
+    return first | {
+        name: choose(each[name] for each in requests)
+        for name, choose in choices.items()
+        if name in first
+    }
+
+
+def _insert_or_find(connection: Connection, c: JobColumns, requests: Requests) -> Found:
+    found: Found = {}
+    left, outdone = list(requests.values()), []
+    statement = insert_jobs(c, delayed=DELAY in left[0], unique=True)
     # The job that has a key may start, and so free it, between our INSERT and our search for that
     # job. The INSERT is then tried again.
-    while open_keys:
-        for task, key, job_id in connection.execute(statement, [firsts[k][1] for k in open_keys]):
-            ids[task, key] = job_id
-            inserted.add(firsts[task, key][0])
+    while left:
+        for task, key, job_id in connection.execute(statement, left):
+            found[task, key] = job_id, True
         for started in (False, True):
-            if open_keys := [key for key in open_keys if key not in ids]:
-                tasks, keys = zip(*open_keys, strict=True)
-                existing = connection.execute(
-                    _jobs_with_keys(c, started=started),
-                    {"wanted_task": tasks, "wanted_key": keys},
-                )
-                ids.update(((task, key), job_id) for task, key, job_id in existing)
-        open_keys = [key for key in open_keys if key not in ids]
-    for row in rows:
-        row[0].id, row[0].duplicate = ids[_unique(row)], row[0] not in inserted
+            if left := [values for key, values in requests.items() if key not in found]:
+                existing = connection.execute(_jobs_with_keys(c, started=started), _wanted(left))
+                for task, key, job_id, is_outdone in existing:
+                    found[task, key] = job_id, False
+                    if is_outdone:
+                        outdone.append(requests[task, key])
+        left = [values for key, values in requests.items() if key not in found]
+    if outdone:
+        connection.execute(_bring_forward(c), _wanted(outdone))
+    return found
+
+
+def _wanted(requests: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The parameters of `_WANTED`."""
+    names = [name for name in _WANTED.c.keys() if name != "position"]  # noqa: SIM118
+    return {f"wanted_{name}": [each.get(name) for each in requests] for name in names}
 
 
 @per_model
 def _jobs_with_keys(c: JobColumns, *, started: bool) -> AnySelect:
-    """The jobs that hold the given unique keys.
+    """The jobs that hold the given unique keys, and whether their duplicates are more urgent.
 
     Those that have not started are locked against claims until this transaction ends, so that
     they see what it wrote. The lock is shared: other duplicates don't wait for it.
     """
-    wanted = unnest("wanted", {"task": Text(), "key": Text()})
-    job = select(c.task, c.unique_key, c.id).where(
-        c.task == wanted.c.task, c.unique_key == wanted.c.key
+    is_outdone = false() if started else _is_outdone(c)
+    job = select(c.task, c.unique_key, c.id, is_outdone.label("is_outdone")).where(
+        c.task == _WANTED.c.task, c.unique_key == _WANTED.c.unique_key
     )
     if started:
         job = job.where(c.unique_until_finished, c.started_at.is_not(None))
     else:
         job = job.where(c.started_at.is_(None)).with_for_update(read=True, key_share=True)
     found = job.limit(constant(1)).lateral("_existing")
-    return select(found).select_from(wanted.join(found, true()))
+    return select(found).select_from(_WANTED.join(found, true()))
 
 
-def _unique(row: JobValues) -> tuple[str, str]:
-    return row[1]["task"], row[1]["unique_key"]
+@per_model
+def _bring_forward(c: JobColumns) -> Update:
+    """Give waiting jobs the time and the priority of their duplicates, where those are better."""
+    # In another lane a job goes to the back, where its duplicate would have stood.
+    due = func.greatest(func.least(c.run_at, _wanted_time()), NOW)
+    values = {c.run_at: due, c.priority: func.greatest(c.priority, _wanted_priority())}
+    return update_queue(c, values).where(
+        looks_up(c.task, _WANTED.c.task),
+        looks_up(c.unique_key, _WANTED.c.unique_key),
+        c.unique_key.is_not(None),
+        c.started_at.is_(None),
+        _is_outdone(c),
+    )
+
+
+def _is_outdone(c: JobColumns) -> Condition:
+    return or_(c.run_at > _wanted_time(), c.priority < _wanted_priority())
+
+
+def _wanted_time() -> ColumnElement[Any]:
+    return func.greatest(_WANTED.c.run_at, from_now(_WANTED.c[DELAY]), NOW)
+
+
+def _wanted_priority() -> ColumnElement[Any]:
+    return func.coalesce(_WANTED.c.priority, constant(0))
 
 
 def free_keys(c: JobColumns, lanes: FromClause) -> Update:

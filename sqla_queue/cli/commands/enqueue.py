@@ -54,6 +54,8 @@ def _moment(typed: str) -> datetime:
 @click.option("--run-at", type=_moment, metavar="TIME", help="As in 2030-01-31T09:30Z.")
 @click.option("--max-attempts", type=click.IntRange(1), metavar="N", help="In place of the task's.")
 @click.option("--unique", metavar="KEY", help="Unless a job with this key is waiting already.")
+@click.option("--debounce", type=DURATION, help="Run this long after the key's latest request.")
+@click.option("--debounce-max", type=DURATION, help="But no later than this after its first.")
 @click.option("--serial", metavar="KEY", help="In turn with the other jobs of this key.")
 @click.option("--after", type=int, multiple=True, metavar="ID", help="Once this job is done.")
 @column_option("A value for one of the model's own columns")
@@ -94,10 +96,16 @@ def _add_job(
         column.key: None if typed is None else value_from_text(column, typed)
         for column, typed in columns.items()
     }
-    handle = enqueue(session, task.using(**options), **arguments)
+    task = task.using(**options)
+    handle = enqueue(session, task, **arguments)
     session.commit()
     warn_of_typos(queue, None, options.get("queue"))
-    message = "Job {} has this unique key already." if handle.duplicate else "Enqueued job {}."
+    if not handle.duplicate:
+        message = "Enqueued job {}."
+    elif task._options.get("debounce") is None:
+        message = "Job {} has this unique key already."
+    else:
+        message = "Job {} has this unique key, and now has these arguments."
     return {"id": handle.id, "duplicate": handle.duplicate}, message.format(handle.id)
 
 
