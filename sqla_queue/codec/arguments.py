@@ -9,9 +9,10 @@ import msgspec
 from msgspec.structs import asdict
 from sqlalchemy.orm import InstanceState, Session
 
-from sqla_queue.codec import exact, jsonb, scalars
+from sqla_queue.codec import exact, jsonb, notes, scalars
 from sqla_queue.codec.digests import chosen_members, digest
-from sqla_queue.codec.reader import Reader, fields
+from sqla_queue.codec.notes import NOTES, Note, fields
+from sqla_queue.codec.reader import Reader
 from sqla_queue.codec.references import Reference
 from sqla_queue.errors import Abort, ArgumentError, DefinitionError
 
@@ -120,7 +121,11 @@ class ArgumentCodec:
             ):
                 return lines
             lines = jsonb.encode_lines(many, self._max_size)
-            return lines if self._reader.need_no_notes(many, lines) else None
+            shared = self._reader.shared_notes(many, lines)
+            if not shared:
+                return None if shared is None else lines
+            lines = notes.attach_to_lines(lines, shared)
+            return lines if jsonb.lines_fit(lines, self._max_size) else None
         except (
             AttributeError,
             KeyError,
@@ -172,15 +177,15 @@ class ArgumentCodec:
 
     def digest(self, payload: bytes) -> str:
         """The same for equal arguments, whatever their order and whether defaults are spelled."""
-        arguments, notes = self._reader.read_without_notes(payload)
+        arguments, noted = self._reader.read_without_notes(payload)
         given = {
             name: value
             for name, value in arguments.items()
             if name not in self.parameters
             or value != self.parameters[name].default
-            or chosen_members(notes.get(name, {}))
+            or chosen_members(noted.get(name, {}))
         }
-        return digest(given, notes)
+        return digest(given, noted)
 
     def refusal(self, name: str, problem: str) -> ArgumentError:
         return ArgumentError(f"Argument {name!r} of task {self._task!r} {problem}")
@@ -199,8 +204,8 @@ class ArgumentCodec:
                 )
         else:
             for name in arguments:
-                if name == exact.NOTES or not isinstance(name, str):
-                    raise self.refusal(name, f"needs a name that is a str, and not {exact.NOTES}")
+                if not isinstance(name, str):
+                    raise self.refusal(name, "needs a name that is a str")
         for name in self._required - arguments.keys():
             raise self.refusal(name, "is missing")
 
@@ -219,10 +224,10 @@ class ArgumentCodec:
         if not (unsure := [k for k, v in values.items() if type(v) not in safe.get(k, ())]):
             return encoded
         texts = fields(encoded)
-        notes = {k: note for k in unsure if (note := self._note(k, values[k], texts[k]))}
-        if not notes:
+        noted = {k: note for k in unsure if (note := self._note(k, values[k], texts[k]))}
+        if not noted and NOTES not in values:
             return encoded
-        encoded = jsonb.encoder.encode({**texts, exact.NOTES: notes})
+        encoded = notes.attach(texts, noted)
         if len(encoded) > self._max_size:
             raise ArgumentError(
                 f"The payload of task {self._task!r} takes {len(encoded):,} bytes with its notes "
@@ -230,7 +235,7 @@ class ArgumentCodec:
             )
         return encoded
 
-    def _note(self, name: str, value: object, text: msgspec.Raw) -> exact.Note:
+    def _note(self, name: str, value: object, text: msgspec.Raw) -> Note:
         try:
             return self._reader.note_for(name, value, text)
         except exact.Changed as change:

@@ -7,13 +7,14 @@ from typing import Any
 import msgspec
 
 from sqla_queue.codec import jsonb, parts
-from sqla_queue.codec.exact import NOTES, Note
+from sqla_queue.codec.notes import NOTES, Note
 
 _encode = msgspec.json.Encoder(enc_hook=jsonb.argument_encoder.enc_hook, order="sorted").encode
 
 
 def digest(arguments: Mapping[str, object], notes: Mapping[str, Note]) -> str:
     if members := chosen_members({"parts": notes}):
+        members |= {"displaced": arguments[NOTES]} if NOTES in arguments else {}
         arguments = {**arguments, NOTES: members}
     try:
         canonical = _encode(arguments)

@@ -2,18 +2,13 @@
 
 At the call, each value is compared with what a worker would rebuild from its JSON. What JSON alone
 loses goes into a note, which is stored beside the arguments and which the worker applies. A
-difference that no note can mend is refused. A note is an object with any of these keys:
-
-    zone, fold   a time's zone by name, and that it is the second of a repeated hour
-    member       which alternative of a union the value is
-    collection   that a JSON array was a tuple, a set or a frozenset
-    unset        the fields of a pydantic model that were left to their defaults
-    parts        notes for the values inside, by the names that `parts.parts()` gives them
+difference that no note can mend is refused.
 """
 
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from pathlib import PurePath
@@ -22,16 +17,12 @@ from uuid import UUID
 
 import msgspec
 
-from sqla_queue.codec import hints, jsonb, models, parts, zones
+from sqla_queue.codec import alike, hints, jsonb, models, parts, zones
 from sqla_queue.codec.decoders import Decode, name_of
+from sqla_queue.codec.notes import Note
 
-NOTES = "$exact"
-"""The payload's key for the notes, by argument. No parameter can have this name."""
+DecoderFor = Callable[[Any], Decode]
 
-Note = dict[str, Any]
-Alternatives = Mapping[str, Decode]
-
-_SIMPLE = frozenset({str, int, float, bool, type(None), bytes, UUID, date, timedelta})
 _BINARY = (bytes, bytearray, memoryview)
 _CONVERTED_UNDER_ANY = (date, time, timedelta, UUID, Decimal, PurePath, Enum)
 _COLLECTIONS = {each.__name__: each for each in parts.COLLECTIONS}
@@ -50,23 +41,28 @@ class Changed(Exception):
         return f"holds {self.kind} at {'.'.join(self.path)!r:.200}, which {self.outcome}"
 
 
-def note_for(given: Any, rebuilt: Any, hint: Any, alternatives: Alternatives) -> Note:
+def note_for(
+    given: Any, rebuilt: Any, hint: Any, decoder_for: DecoderFor, *, in_model: bool = False
+) -> Note:
     """The note that turns `rebuilt` into `given`, empty if none is needed. Raises `Changed`."""
     kind = type(given)
     if kind is type(rebuilt):
-        if kind in _SIMPLE and given == rebuilt:
+        if kind in alike.SIMPLE and given == rebuilt:
             return {}
-        if _is_plainly_same(given, rebuilt):
-            return {}
-    elif alternatives and (name := name_of(hints.member_for(hint, given))) in alternatives:
+        if (shared := alike.shared_note([given], [rebuilt])) is not None:
+            return shared
+    elif len(hints.members(hint)) > 1:
+        name = name_of(hints.member_for(hint, given))
         with suppress(msgspec.ValidationError):
-            other = alternatives[name](jsonb.argument_encoder.encode(rebuilt))
-            if type(other) is not type(rebuilt):
-                return {"member": name} | note_for(given, other, hint, alternatives)
+            if type(other := _as_member(rebuilt, name, hint, decoder_for)) is not type(rebuilt):
+                inner = note_for(given, other, hint, decoder_for, in_model=in_model)
+                return {"member": name} | inner
     if isinstance(given, datetime | time) and isinstance(rebuilt, datetime | time):
         return _note_for_time(given, rebuilt)
     if (sent := parts.parts(given)) is None:
-        _check_scalar(given, rebuilt, hint)
+        # A pydantic model is held to more than a bare value is: it must arrive equal.
+        if in_model or not (isinstance(given, _CONVERTED_UNDER_ANY) and hints.is_any(hint)):
+            _check_scalar(given, rebuilt, hint)
         return {}
     note: Note = {}
     if isinstance(given, parts.COLLECTIONS):
@@ -75,22 +71,30 @@ def note_for(given: Any, rebuilt: Any, hint: Any, alternatives: Alternatives) ->
             sent = parts.parts(list(given)) or {}
     elif not isinstance(given, dict):
         note = _note_for_record(given, rebuilt, hint)
-    if inner := _notes_for_parts(given, sent, rebuilt, hint, alternatives):
+    elif isinstance(given, OrderedDict) and isinstance(rebuilt, dict) and len(given) > 1:
+        note = {"order": list(map(parts.name_of_key, given))}
+    in_model = in_model or models.is_model(given)
+    if inner := _notes_for_parts(given, sent, rebuilt, hint, decoder_for, in_model):
         note["parts"] = inner
     return note
 
 
-def restore(value: Any, note: Note, hint: Any, alternatives: Alternatives) -> Any:
+def restore(value: Any, note: Note, hint: Any, decoder_for: DecoderFor) -> Any:
     """Apply a note as far as it suits `hint`, since a subscriber has an annotation of its own."""
-    if "member" in note and note["member"] in map(name_of, hints.members(hint)):
-        decode = alternatives.get(note["member"])
-        value = decode(jsonb.argument_encoder.encode(value)) if decode else value
+    if "member" in note:
+        value = _as_member(value, note["member"], hint, decoder_for)
     if isinstance(value, datetime | time):
         return zones.restore(value, note)
+    if "every" in note and isinstance(value, parts.COLLECTIONS):
+        note = note | {"parts": dict.fromkeys(parts.parts(value) or (), note["every"])}
+    if "order" in note and isinstance(value, dict):
+        places = {name: place for place, name in enumerate(note["order"])}
+        for key in sorted(value, key=lambda key: places.get(parts.name_of_key(key), len(places))):
+            value[key] = value.pop(key)
     if "parts" in note and (inner := parts.parts(value)):
         named, others = hints.inside(hint, value)
         changed = {
-            name: restore(inner[name], note["parts"][name], named.get(name, others), alternatives)
+            name: restore(inner[name], note["parts"][name], named.get(name, others), decoder_for)
             for name in inner.keys() & note["parts"].keys()
         }
         value = parts.replaced(value, changed)
@@ -101,17 +105,22 @@ def restore(value: Any, note: Note, hint: Any, alternatives: Alternatives) -> An
     return value
 
 
-def _is_plainly_same(given: Any, rebuilt: Any) -> bool:
-    """A shortcut for common values of the same type. False only means that it can't tell."""
-    if type(given) is datetime:
-        return given.tzinfo is rebuilt.tzinfo is UTC and not given.fold and given == rebuilt
-    if hasattr(given, "__dataclass_fields__"):
-        names = given.__dataclass_fields__
-        given, rebuilt = ([getattr(x, name, None) for name in names] for x in (given, rebuilt))
-    if type(given) is not list:
-        return False
-    kinds = list(map(type, given))
-    return _SIMPLE.issuperset(kinds) and kinds == list(map(type, rebuilt)) and given == rebuilt
+def is_mended(given: Any, restored: Any, hint: Any, decoder_for: DecoderFor) -> bool:
+    """Whether applying a note has left no difference, other than an order that JSONB may change."""
+
+    def is_only_order(note: Note) -> bool:
+        inner = note.get("parts", {}).values()
+        return note.keys() <= {"order", "parts"} and all(map(is_only_order, inner))
+
+    return is_only_order(note_for(given, restored, hint, decoder_for))
+
+
+def _as_member(value: Any, name: str, hint: Any, decoder_for: DecoderFor) -> Any:
+    """`value` read again as the alternative of that name, if `hint` has one."""
+    for member in reversed(hints.members(hint)):
+        if name_of(member) == name:
+            return decoder_for(member)(jsonb.argument_encoder.encode(value))
+    return value
 
 
 def _is_asked_for(collection: object, hint: Any) -> bool:
@@ -120,7 +129,12 @@ def _is_asked_for(collection: object, hint: Any) -> bool:
 
 
 def _notes_for_parts(
-    given: Any, sent: dict[str, Any], rebuilt: Any, hint: Any, alternatives: Alternatives
+    given: Any,
+    sent: dict[str, Any],
+    rebuilt: Any,
+    hint: Any,
+    decoder_for: DecoderFor,
+    in_model: bool,
 ) -> Note:
     if (arrived := parts.parts(rebuilt)) is None:
         raise _becomes(given, rebuilt, hint)
@@ -138,7 +152,8 @@ def _notes_for_parts(
                 if name.startswith(parts.KEY) or given == rebuilt:
                     continue
                 raise Changed(part, "would be lost: leave it out, or declare it in the annotation")
-            if note := note_for(part, arrived[name], named.get(name, others), alternatives):
+            own = named.get(name, others)
+            if note := note_for(part, arrived[name], own, decoder_for, in_model=in_model):
                 notes[name] = note
         except Changed as change:
             if is_record and isinstance(given, dict) and models.is_model(rebuilt):
@@ -221,8 +236,6 @@ def _check_scalar(given: Any, rebuilt: Any, hint: Any) -> None:
         return
     if isinstance(given, Decimal) and isinstance(rebuilt, Decimal) and str(given) == str(rebuilt):
         return  # NaN equals nothing
-    if isinstance(given, _CONVERTED_UNDER_ANY) and hints.is_any(hint):
-        return
     # An equal value of the annotated type will do, such as 5.0 for 5, or 200 for HTTPStatus.OK.
     if given != rebuilt:
         raise _becomes(given, rebuilt, hint)

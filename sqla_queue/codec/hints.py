@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 UNANNOTATED: Any = inspect.Parameter.empty
 
@@ -63,7 +63,10 @@ def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
 
 @lru_cache(maxsize=1024)
 def fields_of(cls: Any) -> dict[str, Any]:
-    """The resolved annotations of a class and its bases."""
+    """The resolved annotations of a class and its bases, with a generic's arguments filled in."""
+    if (origin := get_origin(cls)) is not None:
+        given = dict(zip(getattr(origin, "__parameters__", ()), get_args(cls), strict=False))
+        return {name: _filled_in(hint, given) for name, hint in fields_of(origin).items()}
     if hasattr(cls, "model_fields"):
         return {name: field.annotation for name, field in cls.model_fields.items()}
     fields = {}
@@ -75,6 +78,13 @@ def fields_of(cls: Any) -> dict[str, Any]:
             except TypeError:  # a ClassVar, say, which is not a field
                 continue
     return fields
+
+
+def _filled_in(hint: Any, given: Mapping[Any, Any]) -> Any:
+    if isinstance(hint, TypeVar):
+        return given.get(hint, hint)
+    free = getattr(hint, "__parameters__", ()) if get_origin(hint) else ()
+    return hint[tuple(given.get(each, each) for each in free)] if free else hint
 
 
 def members(hint: Any) -> list[Any]:
@@ -119,8 +129,9 @@ def inside(hint: Any, value: object) -> tuple[Mapping[str, Any], Any]:
     is_record = not isinstance(value, dict | list | tuple | set | frozenset)
     if is_record or hasattr(value, "_fields") or is_typed_dict(member):
         try:
-            cls: Any = class_of(member) if isinstance(value, dict) else type(value)
-            fields = fields_of(cls)
+            is_described = isinstance(value, dict) or class_of(member) is type(value)
+            record: Any = member if is_described else type(value)
+            fields = fields_of(record)
         except NameError:
             fields = {}
         positions = enumerate(getattr(value, "_fields", ()))

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from datetime import date, datetime
 from decimal import Decimal
 from pathlib import PurePath
 from typing import Any
@@ -15,7 +16,7 @@ DEFAULT_MAX_SIZE = 1024 * 1024
 MAX_DEPTH = 100
 
 _UNSTORABLE_CHARACTER = re.compile("[\x00\ud800-\udfff]")
-_MAY_HOLD_LARGE_FLOAT = re.compile(rb"e\+?[0-9]{2,3}[],}]")
+_MAY_HOLD_LARGE_FLOAT = re.compile(rb"e\+?[0-9]{2,3}(?:[],}]|$)")
 _TEXT_OR_LARGE_FLOAT = re.compile(rb'"(?:[^"\\]+|\\.)*+"|(?<![0-9.])([0-9.]++e\+?[0-9]+)')
 
 
@@ -32,7 +33,7 @@ def encode(value: object, max_size: int = DEFAULT_MAX_SIZE, *, is_argument: bool
     writer = argument_encoder if is_argument else encoder
     try:
         encoded = writer.encode(value)
-        if is_argument and _MAY_HOLD_LARGE_FLOAT.search(encoded):
+        if _MAY_HOLD_LARGE_FLOAT.search(encoded):
             encoded = _TEXT_OR_LARGE_FLOAT.sub(_with_fraction, encoded)
         if len(encoded) > max_size:
             raise TooLarge(f"takes {len(encoded):,} bytes as JSON, over the {max_size:,} allowed")
@@ -61,6 +62,10 @@ def encode_lines(many: Sequence[object], max_size: int) -> bytes:
     if _MAY_HOLD_LARGE_FLOAT.search(lines):
         return b"".join(encode(value, max_size, is_argument=True) + b"\n" for value in many)
     return lines
+
+
+def lines_fit(lines: bytes, max_size: int) -> bool:
+    return len(lines) <= max_size or max(map(len, lines.split(b"\n"))) <= max_size
 
 
 def _needs_checking(encoded: bytes, *, values: int = 1) -> bool:
@@ -127,6 +132,10 @@ def _to_builtin(value: Any) -> object:
         return str(value)
     if isinstance(value, str):
         return str.__str__(value)
+    if isinstance(value, datetime):  # a subclass, such as pendulum's or freezegun's
+        return datetime.combine(datetime.date(value), datetime.timetz(value))
+    if isinstance(value, date):
+        return date(value.year, value.month, value.day)
     for builtin in (int, float):
         if isinstance(value, builtin):
             return builtin(value)
@@ -151,7 +160,7 @@ def from_builtin(annotation: Any, value: Any) -> object:
     """Rebuild a value of a type that msgspec doesn't know."""
     if models.is_model(annotation):
         return models.load(annotation, encoder.encode(value))
-    if issubclass(annotation, PurePath | str | int | float):
+    if isinstance(annotation, type) and issubclass(annotation, PurePath | str | int | float):
         return annotation(value)
     return value
 

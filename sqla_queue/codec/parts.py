@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -14,18 +15,28 @@ KEY = "key:"
 """Before a key's name, this names the key itself, as opposed to its value."""
 
 
-def fields(value: Any) -> dict[str, Any] | None:
+def field_names(value: Any) -> tuple[str, ...] | None:
     """The fields of a dataclass, or of a msgspec, attrs or pydantic model. Otherwise `None`."""
-    if isinstance(value, msgspec.Struct):
-        return msgspec.structs.asdict(value)
-    if dataclasses.is_dataclass(value):
-        declared: Any = dataclasses.fields(value)
-    elif (declared := getattr(value, "__attrs_attrs__", None)) is None:
-        if not models.is_model(value):
-            return None
-        known = type(value).model_fields  # a cached property is kept beside the fields
-        return {k: v for k, v in vars(value).items() if k in known} | (value.model_extra or {})
-    return {each.name: getattr(value, each.name, msgspec.UNSET) for each in declared}
+    return _field_names(value.__class__)
+
+
+@lru_cache(maxsize=1024)
+def _field_names(cls: Any) -> tuple[str, ...] | None:
+    if issubclass(cls, msgspec.Struct):
+        return tuple(cls.__struct_fields__)
+    if dataclasses.is_dataclass(cls):
+        return tuple(each.name for each in dataclasses.fields(cls))
+    if hasattr(cls, "__attrs_attrs__"):
+        return tuple(each.name for each in cls.__attrs_attrs__)
+    return tuple(cls.model_fields) if models.is_model(cls) else None
+
+
+def fields(value: Any) -> dict[str, Any] | None:
+    if (names := field_names(value)) is None:
+        return None
+    if models.is_model(value):  # which keeps a cached property beside its fields
+        return {k: v for k, v in vars(value).items() if k in names} | (value.model_extra or {})
+    return {name: getattr(value, name, msgspec.UNSET) for name in names}
 
 
 def parts(value: Any) -> dict[str, Any] | None:
@@ -33,10 +44,10 @@ def parts(value: Any) -> dict[str, Any] | None:
     if isinstance(value, list | tuple):
         return {str(index): item for index, item in enumerate(value)}
     if isinstance(value, set | frozenset):
-        return {_name(item): item for item in value}
+        return {name_of_key(item): item for item in value}
     if isinstance(value, dict):
-        keys = {KEY + _name(key): key for key in value if type(key) is not str}
-        return keys | {_name(key): item for key, item in value.items()}
+        keys = {KEY + name_of_key(key): key for key in value if type(key) is not str}
+        return keys | {name_of_key(key): item for key, item in value.items()}
     return fields(value)
 
 
@@ -46,7 +57,7 @@ def replaced(value: Any, changed: Mapping[str, Any]) -> Any:
         items = {**(parts(value) or {}), **changed}.values()
         return getattr(type(value), "_make", type(value))(items)
     if isinstance(value, dict):
-        entries = [(key, _name(key), item) for key, item in value.items()]
+        entries = [(key, name_of_key(key), item) for key, item in value.items()]
         value.clear()
         for key, name, item in entries:
             new_key = key if type(key) is str else changed.get(KEY + name, key)
@@ -68,10 +79,10 @@ def canonical(value: object) -> object:
     return value if inner is None else {name: canonical(part) for name, part in inner.items()}
 
 
-def _name(key: object) -> str:
+def name_of_key(key: object) -> str:
     if type(key) is str:
         return key
     if isinstance(key, frozenset):
-        return str(sorted(map(_name, key)))
+        return str(sorted(map(name_of_key, key)))
     text = jsonb.argument_encoder.encode(key)
     return msgspec.json.decode(text, type=str) if text.startswith(b'"') else text.decode()

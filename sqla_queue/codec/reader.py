@@ -10,21 +10,17 @@ from typing import Any, Unpack
 
 import msgspec
 
-from sqla_queue.codec import exact, hints, jsonb
+from sqla_queue.codec import alike, exact, hints, jsonb, notes
 from sqla_queue.codec.decoders import Decoders
+from sqla_queue.codec.notes import NOTES, Note
 from sqla_queue.codec.references import Reference
-
-fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-"""A payload's arguments, each still as JSON."""
 
 _plain = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def without_notes(payload: bytes) -> bytes:
     """A payload for a reader that knows nothing of notes."""
-    if f'"{exact.NOTES}"'.encode() not in payload or not payload.startswith(b"{"):
-        return payload
-    return jsonb.encoder.encode({k: v for k, v in fields(payload).items() if k != exact.NOTES})
+    return notes.detach(payload)[0]
 
 
 class Reader:
@@ -49,59 +45,71 @@ class Reader:
         self.decode_keys = decoders.decoder(self._struct(keys, is_partial=True))
 
     def read(self, payload: str | bytes) -> dict[str, Any]:
-        arguments, notes = self.read_without_notes(payload)
+        arguments, noted = self.read_without_notes(payload)
         is_typed = self._rest_hint is not hints.UNANNOTATED
         for name in arguments.keys() - self._hints.keys() if is_typed else ():
             # Older jobs were not held to the annotation of `**keywords`, and must still run.
             with suppress(msgspec.ValidationError):
                 arguments[name] = self._decode_rest(jsonb.encoder.encode(arguments[name]))
         try:
-            for name in notes.keys() & arguments.keys():
-                arguments[name] = self._restore(name, arguments[name], notes[name])
+            for name in noted.keys() & arguments.keys():
+                arguments[name] = self._restore(name, arguments[name], noted[name])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise msgspec.ValidationError(f"`{exact.NOTES}` cannot be applied: {error}") from None
+            raise msgspec.ValidationError(f"`{NOTES}` cannot be applied: {error}") from None
         return arguments
 
-    def read_without_notes(self, payload: str | bytes) -> tuple[dict[str, Any], exact.Note]:
+    def read_without_notes(self, payload: str | bytes) -> tuple[dict[str, Any], Note]:
         """The arguments, with those for `**keywords` as plain JSON, and the notes to apply."""
-        plain, notes = _plain(payload), {}
-        if exact.NOTES in plain:
-            notes = msgspec.convert(plain.pop(exact.NOTES), dict[str, Any])
-            payload = without_notes(payload.encode() if isinstance(payload, str) else payload)
-        return plain | msgspec.structs.asdict(self.decode(payload)), notes
+        payload, noted = notes.detach(payload.encode() if isinstance(payload, str) else payload)
+        named = msgspec.structs.asdict(self.decode(payload))
+        return _plain(payload) | named if self._takes_any_keyword else named, noted
 
     def rebuild(self, name: str, text: Any) -> object:
         """One argument from its JSON."""
         return self._by_name.get(name, self._decode_rest)(text)
 
-    def note_for(self, name: str, value: object, text: msgspec.Raw) -> exact.Note:
+    def note_for(self, name: str, value: object, text: msgspec.Raw) -> Note:
         """The note with which `value` arrives from this JSON. Raises `exact.Changed` if none."""
-        hint, alternatives = self._hints.get(name, self._rest_hint), self._decoders.alternatives
         rebuilt = self.rebuild(name, text)
-        note = exact.note_for(value, rebuilt, hint, alternatives)
+        if (note := alike.shared_note([value], [rebuilt])) is not None:
+            return note
+        hint, decoder_for = self._hints.get(name, self._rest_hint), self._decoders.for_member
+        note = exact.note_for(value, rebuilt, hint, decoder_for)
         # The note is tried out, so that one which falls short fails here and not in a worker.
-        if note and exact.note_for(value, self._restore(name, rebuilt, note), hint, alternatives):
+        restored = note and self._restore(name, rebuilt, note)
+        if note and not exact.is_mended(value, restored, hint, decoder_for):
             fix = "name the exact types in the annotation, or pass plain values"
             raise exact.Changed(value, f"cannot be rebuilt with the same types: {fix}")
         return note
 
-    def need_no_notes(self, many: Sequence[Mapping[str, object]], lines: bytes) -> bool:
-        """Whether all these calls arrive from their lines of JSON alone. Raises as `note_for`."""
+    def shared_notes(
+        self, many: Sequence[Mapping[str, object]], lines: bytes
+    ) -> dict[str, Note] | None:
+        """The notes with which all these calls arrive from their lines of JSON, if they share any.
+
+        Raises as `note_for`.
+        """
         if self._takes_any_keyword:
-            return False
-        rebuilt = self._decode_lines(lines)
+            return None
+        rebuilt, shared = self._decode_lines(lines), {}
         for name, hint in self._hints.items():
             given = [call[name] for call in many if name in call]
             arrived = list(map(attrgetter(name), rebuilt))
             if len(given) < len(many):
                 arrived = list(compress(arrived, [name in call for call in many]))
-            if exact.note_for(given, arrived, list[hint], self._decoders.alternatives):  # type: ignore[valid-type]
-                return False
-        return True
+            note = alike.shared_note(given, arrived)
+            if note is None:
+                if exact.note_for(given, arrived, list[hint], self._decoders.for_member):  # type: ignore[valid-type]
+                    return None
+            elif note:
+                if len(given) < len(many):  # the note would be applied to the default
+                    return None
+                shared[name] = note
+        return shared
 
-    def _restore(self, name: str, value: object, note: exact.Note) -> object:
+    def _restore(self, name: str, value: object, note: Note) -> object:
         hint = self._hints.get(name, self._rest_hint)
-        return exact.restore(value, note, hint, self._decoders.alternatives)
+        return exact.restore(value, note, hint, self._decoders.for_member)
 
     def _struct(self, parameters: Sequence[Parameter], *, is_partial: bool) -> type[msgspec.Struct]:
         declared: list[Any] = []

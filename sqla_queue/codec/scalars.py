@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence, Set
 from datetime import date, timedelta
+from decimal import Decimal
 from operator import itemgetter
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
@@ -10,7 +11,7 @@ from uuid import UUID
 from sqla_queue.codec import hints, jsonb
 
 _PLAIN: frozenset[type] = frozenset({int, str, bool, NoneType})
-_REBUILT = frozenset({UUID, date, timedelta, bytes})
+_REBUILT = frozenset({UUID, date, timedelta, bytes, Decimal})
 
 
 def safe_types(annotation: Any) -> frozenset[type]:
@@ -47,6 +48,4 @@ def encode_lines(
     if unchecked:
         return None
     lines = jsonb.encoder.encode_lines(many)
-    if len(lines) > max_size and max(map(len, lines.split(b"\n"))) > max_size:
-        return None
-    return None if b"\\u0000" in lines else lines
+    return lines if jsonb.lines_fit(lines, max_size) and b"\\u0000" not in lines else None

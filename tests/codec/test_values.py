@@ -1,13 +1,16 @@
 """An argument arrives equal, of the same type and time zone, or is refused at the call."""
 
 import enum
+import json
+import typing
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, is_dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -17,8 +20,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from sqla_queue import ArgumentError
+from sqla_queue import ArgumentError, JobQueue
 from sqla_queue.codec.reader import without_notes
+from tests.support.app import Job
 from tests.support.tasks import sent_both_ways, task_taking
 
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -70,6 +74,39 @@ class Form(TypedDict):
 
 class Alarm(msgspec.Struct, frozen=True, rename="camel"):
     rings_at: datetime
+
+
+class Message(msgspec.Struct, tag=True, rename="camel", kw_only=True):
+    sent_by: Mail | Sms
+    then: "Message | None" = None
+
+
+class Pair(msgspec.Struct, array_like=True):
+    key: str | UUID
+    count: int = 1
+
+
+T = TypeVar("T")
+
+
+@dataclass
+class Box(Generic[T]):
+    content: T
+    by: Options | RemoteOptions | None = None
+
+
+class Envelope(pydantic.BaseModel):
+    by: Mail | Sms | None = None
+    at: datetime | None = None
+    data: dict[str, Any] = {}
+
+
+class Rate(enum.Enum):
+    HALF = 0.5
+
+
+class Frozen(datetime):
+    """As freezegun, pendulum and pandas make them."""
 
 
 class Int64:
@@ -129,8 +166,16 @@ INTACT = {
         (Slot, Slot(REPEATED, Sms(to="a"))),
         (Form, {"by": Sms(to="a")}),
     ],
+    "unions inside records": [
+        (Message, Message(sent_by=Sms(to="a"), then=Message(sent_by=Mail(to="b")))),
+        (Pair, Pair(UUID(int=1))),
+        (Box[Mail | Sms], Box(Sms(to="a"), RemoteOptions(1, "eu"))),
+        (Envelope, Envelope(by=Sms(to="a"))),
+    ],
+    "choices": [(Rate, Rate.HALF), (Literal[Colour.RED], Colour.RED)],
     "aliases": [(Meeting, Meeting(startsAt=REPEATED, room=2)), (Meeting, Meeting(startsAt=0))],
     "collections": [(None, {"a": (1, [2])}), (Sequence[int], (1, 2)), (Any, {(1, 2)})],
+    "iterables": [(typing.Iterable[int], [1, 2])],
 }
 
 
@@ -144,7 +189,77 @@ def test_lossless_conversions(app):
     assert exactly(arrivals(app, cases)) == exactly([3, 5.0, {1.0}, [1], str(UUID(int=0))])
 
 
+def test_a_subclass_of_datetime_arrives_as_a_datetime(app):
+    cases = [(datetime, Frozen(2027, 3, 27, 9, tzinfo=BERLIN))]
+    assert exactly(arrivals(app, cases)) == exactly([EVE_OF_SUMMER])
+
+
+def test_an_ordered_dict_keeps_its_order(app):
+    columns = OrderedDict(total=OrderedDict({"net": 1, "a": 2}), id=3)
+    for seen in sent_both_ways(app, [(dict, columns)]):
+        assert (list(seen), list(seen["total"])) == (["total", "id"], ["net", "a"])
+
+
+def test_each_of_many_values_keeps_what_sets_it_apart(app):
+    """Long lists and many calls are compared column by column, and may share one note."""
+    fixed = datetime(2027, 1, 1, tzinfo=ZoneInfo("Etc/GMT+1"))
+    odd_times = [EVE_OF_SUMMER, None, REPEATED, REPEATED.replace(fold=0), fixed]
+    odd_times += [EVE_OF_SUMMER.astimezone(UTC), EVE_OF_SUMMER.astimezone(ZoneInfo("Europe/Rome"))]
+    odd_models = [Envelope(), Envelope(by=None, at=EVE_OF_SUMMER), Envelope(at=fixed)]
+    seen, sent = [], []
+    for annotation, usual, odd_ones in [
+        (datetime | None, EVE_OF_SUMMER, odd_times),
+        (Envelope, Envelope(at=EVE_OF_SUMMER), [Envelope(at=EVE_OF_SUMMER), *odd_models]),
+        (Any, {"a": [1]}, [{"a": (1,)}, {"a": [1.0]}, {"a": [True]}]),
+    ]:
+        one, many = task_taking(app, annotation, seen), task_taking(app, list[annotation], seen)
+        for values in ([usual, odd, usual] for odd in odd_ones):
+            app.enqueue_many(one, [{"value": each} for each in values])
+            app.enqueue(many, values)
+            sent += [*values, values]
+    app.work(concurrency=1)
+    assert exactly(seen) == exactly(sent)
+
+
+def test_a_shared_note_leaves_a_default_alone_and_counts_towards_the_size(app):
+    seen, noon = [], datetime(2027, 1, 1, 12, tzinfo=UTC)
+
+    def remind(at: datetime = noon, n: int = 0):
+        seen.append(at)
+
+    app.enqueue_many(app.jobs.task(remind), [{"at": EVE_OF_SUMMER}, {"n": 1}])
+    app.work(concurrency=1)
+    assert exactly(seen) == exactly([EVE_OF_SUMMER, noon])
+    small = JobQueue(Job, app.engine, max_payload_size=40).task(remind)
+    with pytest.raises(ArgumentError, match="with its notes"):
+        app.enqueue_many(small, [{"at": EVE_OF_SUMMER}])
+
+
+def test_a_keyword_may_have_the_name_of_the_notes(app):
+    seen = []
+    task = app.jobs.task(name="any", unique=True)(lambda **keywords: seen.append(keywords))
+    calls = [{"$exact": (1,), "a": (2,)}, {"$exact": {"a": {"collection": "set"}}, "a": [2]}]
+    app.enqueue_many(task, calls)
+    older = [{"$exact": True}, {"$exact": {}}, {"$exact": {"a": {"equals": 1}}, "a": 1}]
+    for payload in map(json.dumps, older):
+        app.sql("INSERT INTO jobs (task, payload) VALUES ('any', :p)", p=payload)
+    stored = app.sql("SELECT payload::text FROM jobs ORDER BY id")
+    app.work(concurrency=1)
+    assert len(seen) == 5
+    assert all(each in seen for each in calls + older)
+    relayed = [json.loads(without_notes(each.encode())) for each in stored]
+    assert all(each in relayed for each in json.loads(json.dumps(calls + older)))
+
+
+def test_a_large_float_is_still_one_as_a_result(app):
+    task = app.jobs.task(name="echo")(lambda value: value)
+    ids = [app.enqueue(task, each) for each in (6.022e23, [1e16])]
+    app.work()
+    assert exactly([app.get(each).result for each in ids]) == exactly([6.022e23, [1e16]])
+
+
 REFUSED = {
+    "time in a model's Any": (Envelope, Envelope(data={"at": REPEATED}), "would arrive as str"),
     "subclass": (Options, RemoteOptions(1, "eu"), "as Options.*name RemoteOptions in the annot"),
     "nested subclass": (list[Options], [RemoteOptions(1, "eu")], "holds RemoteOptions at '0'"),
     "unknown field": (Options, {"size": 1, "region": "eu"}, "'region', which would be lost"),
@@ -257,6 +372,8 @@ LEAVES = [
     (Meeting, st.builds(lambda at: Meeting(startsAt=at), MOMENTS)),
     (Alarm, st.builds(Alarm, MOMENTS)),
     (Notice, st.builds(Notice, MESSAGES)),
+    (Message, st.builds(Message, sent_by=MESSAGES)),
+    (Envelope, st.builds(Envelope, by=MESSAGES) | st.builds(Envelope, at=MOMENTS)),
     (frozenset[datetime], st.frozensets(MOMENTS, max_size=2)),
 ]
 
