@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
-from tests.chaos import flow_audit, transaction_audit, workload
+from tests.chaos import debounce, flow_audit, transaction_audit, workload
 from tests.chaos.evidence import Evidence
 
 _DEAD = """
@@ -53,6 +53,7 @@ def audit(ledger, query, plan, seen, seconds):
         **seen,
         "faults that never struck": list(Counter(f.__name__ for f in plan.faults) - faults),
         **transaction_audit.findings(evidence),
+        **debounce.findings(evidence),
         **flow_audit.findings(evidence, has_faults=bool(plan.faults)),
     }
     events = evidence.events
@@ -66,6 +67,7 @@ def audit(ledger, query, plan, seen, seconds):
         "  started more than once": sum(len(starts) > 1 for starts in evidence.starts.values()),
         **transaction_audit.figures(evidence),
         "unique jobs": len(evidence.effects["unique"]),
+        "debounced jobs": len(evidence.effects[debounce.KIND]),
         "cron ticks": len(evidence.effects["tick"]),
         "transactions committed": len(evidence.committed),
         "  without the producer hearing of it": len(in_doubt & evidence.receipts),
