@@ -49,6 +49,10 @@ def batched(app: App, key: int) -> Any:
     return app.jobs.tasks.get("batch") or app.jobs.batch_task(size=100)(batch)
 
 
+def debounced(app: App) -> Any:
+    return app.noop.using(unique=lambda n: n, debounce=0.001, debounce_max=60)
+
+
 def after_a_parent(app: App, key: int) -> Any:
     with app.Session.begin() as session:
         parent = session.enqueue(app.noop, key, "parent")
@@ -58,6 +62,7 @@ def after_a_parent(app: App, key: int) -> Any:
 FEATURES: dict[str, tuple[Variant, dict[str, Any]]] = {
     "plain": (lambda app, key: app.noop, {}),
     "unique": (lambda app, key: app.noop.using(unique=True), {}),
+    "debounce": (lambda app, key: debounced(app), {}),
     "serial, 500 keys": (lambda app, key: app.noop.using(serial=key), {}),
     "running limit": (limited(Limit(running=10_000)), {}),
     "running limit by column": (limited(Limit(running=10_000, by=Job.tenant_id)), {}),
@@ -85,6 +90,21 @@ def feature(url: URL, name: str, jobs: int) -> Metrics:
             session.enqueue_many(task, ({"n": key * each + n, "text": "x"} for n in range(each)))
     database.execute(url, "ANALYZE")
     return {"jobs/s": app.drain_rate(database.scalar(url, "SELECT count(*) FROM jobs"), SLOTS)}
+
+
+def requests(url: URL, keys: int | None, count: int) -> Metrics:
+    """One request a transaction: plain, or debounced under this many keys."""
+    app = App(url, Job)
+    task = debounced(app) if keys else app.noop
+
+    def run() -> None:
+        for n in range(count):
+            with app.Session.begin() as session:
+                session.enqueue(task, n % (keys or count), "x")
+
+    seconds = timed(run)
+    check_count("jobs", database.scalar(url, "SELECT count(*) FROM jobs"), keys or count)
+    return {"requests/s": count / seconds}
 
 
 def behind_blocked(url: URL, kind: str | None, blocked: int, jobs: int) -> Metrics:
@@ -136,6 +156,14 @@ def run(bench: Bench) -> None:
     bench.compare(
         f"Flow control that holds nothing back, {SLOTS} slots",
         {name: partial(feature, name=name, jobs=jobs) for name in FEATURES},
+    )
+    count = bench.jobs(3_000)
+    bench.compare(
+        "Enqueueing, one request a transaction",
+        {
+            name: partial(requests, keys=keys, count=count)
+            for name, keys in {"plain": None, "debounce": count, "debounce, one key": 1}.items()
+        },
     )
     bench.compare(
         f"Plain jobs behind {blocked:,} blocked ones",
