@@ -29,6 +29,7 @@ from sqlalchemy.exc import DBAPIError
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, from_now, update_queue
 from sqla_queue.db.keys import looks_up
+from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sqlstate import is_conflict
 from sqla_queue.jobs.claim import is_picked, pick
 from sqla_queue.jobs.handles import JobHandle
@@ -77,7 +78,7 @@ def insert_by_key(
     keys = list(by_key) if "serial_key" in rows[0][1] else sorted(by_key)
     requests = {key: merge([values for _, values in by_key[key]]) for key in keys}
     try:
-        with connection.begin_nested():
+        with savepoint(connection):
             found = write(connection, c, requests)
     except DBAPIError as error:
         if not is_conflict(error):

@@ -1,0 +1,35 @@
+"""A savepoint that costs an application's transaction little."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Connection
+
+from sqla_queue.db.transactions import in_transaction
+
+
+@contextmanager
+def savepoint(connection: Connection) -> Iterator[None]:
+    """Like `begin_nested()`, which compiles two new statements each time.
+
+    That takes twice as long as an INSERT within them.
+    """
+    with in_transaction(connection):
+        _run(connection, "SAVEPOINT sqla_queue")
+        try:
+            yield
+        except BaseException:
+            if not connection.invalidated:
+                connection.exec_driver_sql("ROLLBACK TO SAVEPOINT sqla_queue")
+                _run(connection, "RELEASE SAVEPOINT sqla_queue")
+            raise
+        _run(connection, "RELEASE SAVEPOINT sqla_queue")
+
+
+def _run(connection: Connection, sql: str) -> None:
+    try:
+        connection.connection.cursor().execute(sql)
+    except connection.dialect.loaded_dbapi.Error:
+        # The transaction has failed, so this fails too, and raises as SQLAlchemy does.
+        connection.exec_driver_sql(sql)
+        raise
