@@ -24,6 +24,7 @@ def cover_now(maintainer: Maintainer) -> None:
 
 def keep_partitions(maintainer: Maintainer) -> None:
     _record_period(maintainer)
+    _take_back_published(maintainer)
     _lengthen_partman_period(maintainer)
     for what, change in [
         ("make partitions", _create_missing),
@@ -68,6 +69,21 @@ def _record_period(maintainer: Maintainer) -> None:
         what = "record how long history is kept"
         with maintainer.attempt(what), maintainer.database.transaction() as connection:
             history_period.record(connection, c)
+
+
+def _take_back_published(maintainer: Maintainer) -> None:
+    """The next partition that pg_partman made would stop the subscribers of a new publication."""
+    if c := maintainer.job_columns:
+        what = "take published history back from pg_partman"
+        with maintainer.attempt(what), maintainer.alone() as connection:
+            history = partitions.read(connection, c)
+            names = history.publications.by_partition
+            if names and partman.is_listed(connection, history):
+                partman.take_back(connection, history)
+                maintainer.report.done.append(
+                    f"Took {history.table.name} back from pg_partman, "
+                    f"whose next partition would stop the subscribers of publication {names[0]}"
+                )
 
 
 def _lengthen_partman_period(maintainer: Maintainer) -> None:

@@ -44,11 +44,17 @@ def find(connection: Connection) -> Partman | None:
 
 def manages(connection: Connection, history: History) -> bool:
     partman = find(connection)
-    if partman is None:
-        return False
     # This role cannot read pg_partman's settings, so go by how the partitions are named.
-    if not partman.is_readable:
+    if partman and not partman.is_readable:
         return any(not OUR_NAME.search(each.name) for each in history.partitions)
+    return bool(partman) and is_listed(connection, history)
+
+
+def is_listed(connection: Connection, history: History) -> bool:
+    """Can this role see history in pg_partman's settings?"""
+    partman = find(connection)
+    if partman is None or not partman.is_readable:
+        return False
     listed = partman.statement("SELECT 1 FROM {partman}.part_config WHERE parent_table = :parent")
     return bool(connection.scalar(listed, {"parent": _parent(history)}))
 
@@ -61,6 +67,19 @@ def hand_over(connection: Connection, history: History) -> None:
     elif _period(connection, partman, history) > history.retention.period:
         return
     set_period(connection, history)
+
+
+def take_back(connection: Connection, history: History) -> None:
+    """Have pg_partman forget history. What it would have kept longer than we do stays as long."""
+    partman, parent = _require(connection), {"parent": _parent(history)}
+    period = _period(connection, partman, history)
+    forget = partman.statement("""
+        DELETE FROM {partman}.part_config WHERE parent_table = :parent
+        RETURNING retention_keep_table OR retention_schema IS NOT NULL""")
+    if connection.scalar(forget, parent):  # it was told to archive expired partitions
+        period = math.inf
+    if period > history.retention.period:
+        connection.execute(history_period.recording(history.columns, period))
 
 
 def drops_chosen_history(connection: Connection, history: History) -> bool:

@@ -102,11 +102,35 @@ def test_published_history_is_not_handed_to_partman(app, install):
     assert partitions(app) == ["jobs_history_default"]
 
 
-def test_doctor_finds_that_partman_will_stop_a_later_publication(app, install):
+@pytest.mark.parametrize(
+    ("setting", "kept"),
+    [
+        ("retention = retention", 0),
+        ("retention = '30 days'", 1),
+        ("retention_keep_table = true", 2),
+    ],
+)
+def test_history_that_is_published_later_is_taken_back_and_kept_as_long(
+    app, install, setting, kept
+):
     install("pg_partman", "partman")
+    for days in (20, 40):
+        finished(app, days_ago=days)
     hand_over(app)
+    app.sql(f"UPDATE partman.part_config SET {setting}")
     app.sql("CREATE PUBLICATION everything FOR ALL TABLES")
     assert "partitions_stop_replication" in findings(app)
+    assert maintain(app.jobs).refused == []
+    assert (count(app, "partman.part_config"), count(app, "jobs_history")) == (0, kept)
+    assert findings(app) == {}
+
+
+def test_partman_keeps_history_that_is_published_through_its_root(app, install):
+    install("pg_partman", "partman")
+    hand_over(app)
+    app.sql("CREATE PUBLICATION everything FOR ALL TABLES WITH (publish_via_partition_root)")
+    maintain(app.jobs)
+    assert count(app, "partman.part_config") == 1
 
 
 def test_workers_take_history_back_once_partman_forgets_it(app, install):

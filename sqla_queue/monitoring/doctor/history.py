@@ -49,7 +49,7 @@ def partitioning(exam: Examination) -> None:
         exam.add_finding(
             "partitions_stop_replication",
             f"The next partition that pg_partman makes will stop the subscribers of {publishers}",
-            f"Delete {table.name} from pg_partman's part_config, so that workers maintain it",
+            "Run `sqla-queue maintain` as a role that may delete from pg_partman's part_config",
         )
     if partman.drops_chosen_history(exam.connection, history):
         exam.add_finding(
