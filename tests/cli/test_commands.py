@@ -95,7 +95,9 @@ def test_show_has_the_arguments_and_the_traceback(cli, failed):
     assert "whole number" in cli.error("show", "shop:jobs", "nine")
 
 
-@pytest.mark.parametrize("words", [["list"], ["show", 1], ["dead"]])
+@pytest.mark.parametrize(
+    "words", [["list"], ["show", 1], ["dead"], ["list", "--json"], ["show", 1, "--json"]]
+)
 def test_a_password_in_a_jobs_error_is_masked(cli, shop, words):
     urls = "amqp://ada:hunter2@broker or host=db PASSWORD='a hunter2'"
 

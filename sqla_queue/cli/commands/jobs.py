@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import datetime
 from typing import Any
 
@@ -239,6 +239,15 @@ def _as_document(c: QueueColumns, job: JobRecord) -> dict[str, Any]:
     document = {field.name: getattr(job, field.name) for field in fields(job)}
     if c.as_jobs:
         document |= {name: job.columns[name] for name in _OF_JOBS_ONLY}
+    document["last_error"] = job.last_error and without_passwords(job.last_error)
+    document["errors"] = [
+        replace(
+            each,
+            error=without_passwords(each.error),
+            traceback=each.traceback and without_passwords(each.traceback),
+        )
+        for each in job.errors
+    ]
     document["headers"] = job.columns[c.headers.key]
     document["columns"] = {name: job.columns[each.key] for name, each in own_columns(c).items()}
     return document
