@@ -1,7 +1,6 @@
 """Calling a handler and deciding its jobs' outcomes. Nothing that it raises gets out."""
 
 import asyncio
-import inspect
 import random
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -12,8 +11,8 @@ from sqlalchemy.util import greenlet_spawn
 
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure, unwrapped
-from sqla_queue.errors import DefinitionError, Retry, Snooze
-from sqla_queue.handling import batches
+from sqla_queue.errors import Retry, Snooze
+from sqla_queue.handling import batches, returned
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
 from sqla_queue.handling.environment import Environment, current_job
 from sqla_queue.handling.failures import CommitRefused, explained, is_free
@@ -203,17 +202,12 @@ class Runner:
                 job.hand_back()
 
     def _keep(self, jobs: Jobs, result: object) -> None:
-        if inspect.iscoroutine(result):
-            result.close()
-            raise DefinitionError(
-                f"Handler {self.handler.name!r} returned a coroutine, which nobody awaits. "
-                "Declare it, and any wrapper around it, with `async def`"
-            )
+        returned.check_has_run(result, self.handler.name)
         if self.handler.batch_size is None:
             jobs[0].result = self._encode(result)
             return
-        is_itemised = isinstance(result, list) and len(result) == len(jobs)
-        for job, own in zip(jobs, result if is_itemised else [result] * len(jobs), strict=True):  # type: ignore[call-overload]
+        each = returned.for_each_item(result, len(jobs), self.handler.name)
+        for job, own in zip(jobs, each, strict=True):
             if isinstance(own, BaseException):
                 self._requeue(job, unwrapped(own, self.handler.retry_on.excludes), None)
             elif own is not None:

@@ -184,6 +184,33 @@ def test_an_error_in_a_task_group_counts_as_itself(app, caplog, has_hook):
     assert "unhandled errors" not in caplog.text
 
 
+def test_a_group_counts_as_its_error_for_one_item_of_a_batch(app):
+    errors = [Abort("no account"), Snooze(60), ValueError("bad sum")]
+
+    @app.jobs.batch_task(backoff=60)
+    async def act(numbers: list[int]):
+        calls = (raise_in_task_group(errors[number], depth=2) for number in numbers)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    ids = app.enqueue_many(act, [{"item": number} for number in range(3)])
+    app.work()
+    assert [(job.status, job.attempts, job.last_error) for job in map(app.get, ids)] == [
+        ("dead", 1, "Abort: no account"),
+        ("pending", 0, None),
+        ("pending", 1, "ValueError: bad sum"),
+    ]
+
+
+@pytest.mark.parametrize(("error", "status"), [(Abort("why"), "dead"), (OSError("why"), "pending")])
+def test_a_group_counts_as_its_error_in_the_claim_api(app, error, status):
+    with app.Session.begin() as session:
+        session.enqueue(Email())
+        [email] = session.claim(Email)
+        session.fail(email, ExceptionGroup("outer", [ExceptionGroup("inner", [error])]))
+        assert email.queue_status == status
+        assert email.queue_last_error == f"{type(error).__name__}: why"
+
+
 def test_the_rest_of_a_group_stays_in_the_traceback(app):
     @app.jobs.task
     async def act(ctx: AsyncContext):

@@ -50,6 +50,37 @@ def test_item_is_given_whole_or_by_its_fields(app):
     assert seen == [Reading(sensor, n) for n, sensor in enumerate("abcd", 1)]
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [tuple, lambda outcomes: dict(enumerate(outcomes)), lambda outcomes: [*outcomes, None]],
+    ids=["tuple", "dict", "too long"],
+)
+def test_an_exception_in_a_result_of_the_wrong_shape_is_not_called_done(app, shape):
+    @app.jobs.batch_task(max_attempts=1)
+    def store(ctx: Context, numbers: list[int]):
+        ctx.session.add_all(Effect(number=number) for number in numbers)
+        return shape([ValueError("odd") if number % 2 else None for number in numbers])
+
+    ids = app.enqueue_many(store, ({"item": n} for n in range(4)))
+    app.work()
+    assert [app.get(each).status for each in ids] == ["done", "dead"] * 2
+    assert "one result or exception for each" in app.get(ids[1]).last_error
+    assert "ValueError: odd" in app.get(ids[1]).errors[0].traceback
+    assert app.effects() == [0, 2]
+
+
+def test_work_that_was_left_to_a_generator_is_not_called_done(app):
+    def wrapped():
+        yield
+
+    lazy = app.jobs.batch_task(name="lazy", max_attempts=1)(lambda items: map(print, items))
+    plain = app.jobs.task(name="plain", max_attempts=1)(lambda: wrapped())
+    ids = [app.enqueue(lazy, 1), app.enqueue(plain)]
+    app.work()
+    assert "returned a map" in app.get(ids[0]).last_error
+    assert "returned a generator" in app.get(ids[1]).last_error
+
+
 def test_one_bad_item_fails_alone_and_writes_happen_once(app):
     @app.jobs.batch_task(size=64, max_attempts=1)
     def store(ctx: Context, numbers: list[int]):
