@@ -23,7 +23,7 @@ from sqla_queue.db.sqlstate import is_conflict
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
 from sqla_queue.internals.expressions import print_as_postgresql
-from sqla_queue.jobs import history_period, leases
+from sqla_queue.jobs import adoption, history_period, leases
 from sqla_queue.jobs.claim import lease, lease_parameters, pick_in_order, process_name
 from sqla_queue.jobs.leases import is_expired
 from sqla_queue.jobs.signals import has_signals, release_waiting
@@ -232,9 +232,10 @@ def _by_keys(c: QueueColumns) -> AnySelect:
     return wanted.execution_options(**_REFRESHING)
 
 
-def _overdue_work(c: QueueColumns) -> tuple[Condition, Condition]:
-    """Two conditions: that a lease has run out, and that a signal waits."""
-    return select(constant(1)).where(is_expired(c)).correlate(None).exists(), has_signals(c)
+def _overdue_work(c: QueueColumns) -> tuple[Condition, ...]:
+    """Three conditions: that a lease has run out, a signal waits, and a row is to be adopted."""
+    has_expired = select(constant(1)).where(is_expired(c)).correlate(None).exists()
+    return has_expired, has_signals(c), adoption.has_unadopted(c)
 
 
 @per_model
@@ -244,8 +245,10 @@ def _is_behind(c: QueueColumns) -> AnySelect:
 
 def _catch_up(connection: Connection, c: QueueColumns) -> None:
     """Reclaim expired leases and release waiting jobs, since there may be no worker to do it."""
-    has_expired, is_signalled = connection.execute(_is_behind(c)).one()
+    has_expired, is_signalled, has_unadopted = connection.execute(_is_behind(c)).one()
     if has_expired:
         leases.reclaim(connection, c)
-    if c.as_jobs and (is_signalled or has_expired):
+    if has_unadopted:
+        adoption.adopt(connection, c)
+    if c.as_jobs and (is_signalled or has_expired or has_unadopted):
         release_waiting(connection, c.as_jobs)

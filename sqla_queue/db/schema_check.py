@@ -5,10 +5,12 @@ from sqlalchemy.dialects.postgresql import REGCLASS
 
 from sqla_queue.db.expressions import AnySelect, TableOid, constant
 from sqla_queue.errors import SchemaError
+from sqla_queue.schema.checks import checks_for
 from sqla_queue.schema.columns import JobColumns, QueueColumns
 from sqla_queue.schema.install import JOBS_LEAVE, require_postgresql
 
 _ATTRIBUTE = table("pg_attribute", column("attrelid"), column("attname"), schema="pg_catalog")
+_CONSTRAINT = table("pg_constraint", column("conrelid"), column("conname"), schema="pg_catalog")
 _MIGRATE = (
     "Run `alembic revision --autogenerate` and `alembic upgrade head`, "
     "or `Base.metadata.create_all(engine)` in a new database"
@@ -35,9 +37,16 @@ def verify_schema(connection: Connection, c: QueueColumns) -> None:
                 break
         elif missing:
             problems.append(f"table {expected.fullname} lacks {', '.join(missing)}")
+    if not problems and (missing := _missing_checks(connection, c)):
+        problems.append(f"table {c.table.fullname} lacks the constraints {', '.join(missing)}")
     if problems:
         raise SchemaError(f"The database is behind the models: {'; '.join(problems)}. {_MIGRATE}")
     refuse_foreign_keys(connection, c)
+
+
+def _missing_checks(connection: Connection, c: QueueColumns) -> list[str]:
+    names = select(_CONSTRAINT.c.conname).where(_CONSTRAINT.c.conrelid == TableOid(c.table))
+    return sorted(checks_for(c.role).keys() - set(connection.scalars(names)))
 
 
 def _require_utf8(connection: Connection) -> None:

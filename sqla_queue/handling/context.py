@@ -73,8 +73,8 @@ class JobContext(Generic[S]):
     @property
     def headers(self) -> dict[str, str]:
         """What `on_enqueue` hooks attached."""
-        headers: dict[str, str] = msgspec.json.decode(self._jobs[0].headers or "{}")
-        return headers
+        headers = msgspec.json.decode(self._jobs[0].headers or "{}")
+        return headers if isinstance(headers, dict) else {}  # plain SQL may have stored anything
 
     @property
     def cancelled(self) -> bool:

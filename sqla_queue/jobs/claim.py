@@ -32,7 +32,9 @@ from sqlalchemy.sql.selectable import FromClause
 from sqla_queue.db.expressions import NOW, Condition, Values, constant, from_now, update_queue
 from sqla_queue.db.keys import keys_in
 from sqla_queue.internals.expressions import system_column
+from sqla_queue.jobs.adoption import is_in_turn
 from sqla_queue.jobs.lanes import due_in_lane, is_open, lane_heads
+from sqla_queue.options import MAX_COUNT
 from sqla_queue.schema.columns import QueueColumns
 
 # A row's physical address. Each partition numbers its own ctids, so the table is part of it.
@@ -56,7 +58,7 @@ def lease(
     seconds = bindparam("lease_seconds", given.get("lease_seconds"), Double)
     values: Values = {
         c.status: constant("processing"),
-        c.attempts: c.attempts + constant(1),
+        c.attempts: func.least(c.attempts, constant(MAX_COUNT - 1)) + constant(1),
         c.max_attempts: func.coalesce(c.max_attempts, max_attempts),
         c.claim_token: bindparam("new_token", callable_=new_token, type_=BigInteger),
         c.claimed_by: bindparam("worker_name", given.get("worker_name"), Text),
@@ -108,7 +110,7 @@ def pick(
     `despite_duplicates` such jobs are picked too, for updates that don't run them.
     """
     locked = (
-        due_in_lane(c, lanes, where)
+        due_in_lane(c, lanes, [*where, *is_in_turn(c)])
         .add_columns(*(system_column(c.table, name).label(f"at_{name}") for name in _ADDRESS))
         .limit(limit)
         .with_for_update(of=c.table, skip_locked=True, key_share=despite_duplicates)

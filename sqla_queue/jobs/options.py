@@ -17,6 +17,7 @@ from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.insert import DELAY
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.schema import JobColumns, JobMixin
+from sqla_queue.schema.checks import within_range
 from sqla_queue.schema.columns import DEFAULT_QUEUE
 
 Parent = JobHandle | JobBatch | int
@@ -129,8 +130,8 @@ def build_template(labelling: Labelling, task: str, options: JobOptions) -> JobT
     values |= debounce_values(options)
     if delay := values.pop(DELAY, None) or check.delay(options.get("delay"), options.get("run_at")):
         values[DELAY] = delay
-    elif options.get("run_at"):
-        values["run_at"] = options["run_at"]
+    elif run_at := options.get("run_at"):
+        values["run_at"] = within_range(run_at)
     # Only a job that is due now is labelled. Later ones get their lane when they come due.
     elif lane := labelling.label(task, values):
         values["lane_label"] = lane

@@ -23,6 +23,7 @@ from sqla_queue.jobs import buffer
 from sqla_queue.jobs.headers import headers_for, row_enqueue_hooks
 from sqla_queue.jobs.insert import DELAY, DUE
 from sqla_queue.jobs.notify import announcement_of
+from sqla_queue.schema.checks import within_range
 from sqla_queue.schema.columns import DEFAULT_QUEUE, QueueColumns, columns_of, per_model
 from sqla_queue.schema.mixins import QueueMixin
 
@@ -42,8 +43,8 @@ def add_row(session: Session, row: QueueMixin, options: RowOptions) -> None:
     parameters = {
         "new_priority": check.priority(options.get("priority", 0)),
         "new_max_attempts": None if cap is None else check.count(cap, "max_attempts"),
-        "new_run_at": run_at,
         DELAY: check.delay(options.get("delay"), run_at) or 0.0,
+        "new_run_at": run_at and within_range(run_at),
         "new_headers": headers_for(row_enqueue_hooks(c), type(row).__name__, DEFAULT_QUEUE),
     }
     session.add(row)

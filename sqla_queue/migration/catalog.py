@@ -36,6 +36,14 @@ _INVALID_INDEXES = """
 SELECT relname FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid
 WHERE indrelid = to_regclass(:table) AND NOT indisvalid
 """
+_COLUMNS = """
+SELECT attname FROM pg_attribute
+WHERE attrelid = to_regclass(:table) AND attnum > 0 AND NOT attisdropped ORDER BY attnum
+"""
+_CHECKS = """
+SELECT conname AS name, pg_get_expr(conbin, conrelid) AS condition, convalidated AS is_valid
+FROM pg_constraint WHERE conrelid = to_regclass(:table) AND contype = 'c' ORDER BY conname
+"""
 
 
 class Catalog:
@@ -67,6 +75,13 @@ class Catalog:
 
     def invalid_indexes(self, table: Table) -> set[str]:
         return set(self._about(table, _INVALID_INDEXES).scalars())
+
+    def columns(self, table: Table) -> list[str]:
+        return list(self._about(table, _COLUMNS).scalars())
+
+    def checks(self, table: Table) -> list[Any]:
+        """The `name`, `condition` and `is_valid` of each CHECK constraint."""
+        return list(self._about(table, _CHECKS))
 
     def means_the_same(self, table: Table, one: str, other: str) -> bool:
         """Whether two SQL expressions on this table are the same.

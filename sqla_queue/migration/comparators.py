@@ -86,6 +86,6 @@ def _complete_revision(context: AutogenContext, upgrade: UpgradeOps, _: set[str 
         storage.complete_settings(catalog, upgrade, table)
     columns.complete_types(context, upgrade, tables)
     for table in tables:
-        online.rearrange(catalog, upgrade, table)
+        online.rearrange(context, upgrade, table)
     for table in altered:
         storage.record_history_period(upgrade, table)

@@ -1,13 +1,15 @@
-"""Building the library's indexes on a table that is in use.
+"""Adding the library's indexes and constraints to a table that is in use.
 
 CREATE INDEX CONCURRENTLY commits whatever came before it, while the revision is stamped only at
-its end. So the builds and the columns they need go first, in a form that can run twice. All the
-rest, the application's own operations included, follows in one transaction with the stamp.
+its end. So the builds, the constraints and the columns they need go first, in a form that can run
+twice. All the rest, the application's own operations included, follows in one transaction with the
+stamp.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 
+from alembic.autogenerate.api import AutogenContext
 from alembic.operations.ops import (
     AddColumnOp,
     CreateIndexOp,
@@ -16,10 +18,12 @@ from alembic.operations.ops import (
     MigrateOperation,
     UpgradeOps,
 )
-from sqlalchemy import Table
+from sqlalchemy import Index, Table
 from sqlalchemy.schema import conv
 
+from sqla_queue.migration import checks
 from sqla_queue.migration.catalog import Catalog
+from sqla_queue.migration.checks import CheckWork
 from sqla_queue.migration.indexes import columns_used, is_declared_by_library, is_named_like_ours
 from sqla_queue.migration.steps import PREPARER, Autocommit, Step, execute
 from sqla_queue.migration.tables import QueueTable, is_library_column
@@ -28,40 +32,47 @@ from sqla_queue.schema.companions import suffixed
 Operations = list[MigrateOperation]
 
 
-def rearrange(catalog: Catalog, upgrade: UpgradeOps, table: QueueTable) -> None:
-    """Move the work on the library's indexes to the revision's ends, and make it concurrent."""
-    if table.create or table.drop or not table.modify:
+def rearrange(context: AutogenContext, upgrade: UpgradeOps, table: QueueTable) -> None:
+    """Move the work on indexes and constraints to the revision's ends, and make it concurrent."""
+    if table.create or table.drop:
         return
-    moved = _index_work(table)
+    check_work = checks.compare(context, table)
     # PostgreSQL cannot build an index of a partitioned table concurrently.
-    if not moved or catalog.partition_key(table.table):
+    indexes = {} if Catalog(context).partition_key(table.table) else _index_work(table)
+    moved = [*indexes, *_column_work(table, indexes.values())] if indexes or check_work else []
+    if table.modify:
+        table.modify.ops = [operation for operation in table.changes if operation not in moved]
+        if table.modify.is_empty():
+            upgrade.ops.remove(table.modify)
+    if not (moved or check_work):
         return
-    table.modify.ops = [operation for operation in table.changes if operation not in moved]
-    if table.modify.is_empty():
-        upgrade.ops.remove(table.modify)
-    moved = _without_leftovers(moved)
-    first, last = _split(table.table, moved)
-    first_back, last_back = _split(table.table, [each.reverse() for each in reversed(moved)])
+    moved, (forward, backward) = _without_leftovers(moved), check_work or (CheckWork(), CheckWork())
+    first, last = _split(table.table, moved, forward)
+    moved_back = [each.reverse() for each in reversed(moved)]
+    first_back, last_back = _split(table.table, moved_back, backward)
     upgrade.ops[:] = [Step(first, last_back), *upgrade.ops, Step(last, first_back)]
 
 
-def _index_work(table: QueueTable) -> Operations:
-    """The operations on the library's indexes, and on the columns that come and go with them."""
+def _index_work(table: QueueTable) -> dict[MigrateOperation, Index]:
+    """The operations on the library's indexes."""
     declared = {index.name: is_declared_by_library(index) for index in table.table.indexes}
-    indexes = {
+    return {
         operation: index
         for operation in table.changes
         if isinstance(operation, CreateIndexOp | DropIndexOp)
         and declared.get((index := operation.to_index()).name, is_named_like_ours(index))
     }
-    used = {name for index in indexes.values() for name in columns_used(index)}
-    columns: Operations = [
+
+
+def _column_work(table: QueueTable, indexes: Iterable[Index]) -> Operations:
+    """The operations on the library's columns, and on those that come and go with `indexes`."""
+    used = {name for index in indexes for name in columns_used(index)}
+    return [
         operation
         for operation in table.changes
         if isinstance(operation, AddColumnOp | DropColumnOp)
         and ((name := operation.to_column().name) in used or is_library_column(table.role, name))
     ]
-    return [*indexes, *columns] if indexes else []
 
 
 def _without_leftovers(operations: Operations) -> Operations:
@@ -77,8 +88,10 @@ def _without_leftovers(operations: Operations) -> Operations:
     ]
 
 
-def _split(table: Table, operations: Sequence[MigrateOperation]) -> tuple[Operations, Operations]:
-    """Split index work into what goes before the revision's other operations, and what after."""
+def _split(
+    table: Table, operations: Sequence[MigrateOperation], check_work: CheckWork
+) -> tuple[Operations, Operations]:
+    """Split the work into what goes before the revision's other operations, and what after."""
     dropped = [each.index_name for each in operations if isinstance(each, DropIndexOp)]
     first: Operations = []
     builds: Operations = []
@@ -98,7 +111,32 @@ def _split(table: Table, operations: Sequence[MigrateOperation]) -> tuple[Operat
                 build.index_name = _temporary_name(operation)
                 last.append(_rename(table, build.index_name, str(operation.index_name)))
             builds += [_drop(table, str(build.index_name), postgresql_concurrently=True), build]
-    return [*first, Autocommit(builds)] if builds else first, last
+    first = [
+        *_committed(check_work.before),
+        *_locked(table, first + check_work.adding),
+        *_committed(check_work.after + builds),
+    ]
+    return first, _locked(table, check_work.dropping + last)
+
+
+def _committed(operations: Operations) -> Operations:
+    return [Autocommit(operations)] if operations else []
+
+
+def _locked(table: Table, operations: Operations) -> Operations:
+    """Take the table's lock in short tries, as all its users queue behind whoever waits for it.
+
+    A weaker lock comes first. Waiting for that one blocks no writer, and makes autovacuum give way.
+    """
+    name = PREPARER.format_table(table)
+    lock = (
+        "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN "
+        f"LOCK TABLE {name} IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN "
+        f"SET LOCAL lock_timeout = '200ms'; LOCK TABLE {name}; EXIT; "
+        "EXCEPTION WHEN lock_not_available THEN PERFORM pg_sleep(1); END; END LOOP; "
+        "PERFORM set_config('lock_timeout', usual, true); END $lock$"
+    )
+    return [execute(lock), *operations] if operations else []
 
 
 def _temporary_name(operation: CreateIndexOp) -> str:

@@ -50,6 +50,20 @@ class Execute(ExecuteSQLOp):
     """An `op.execute()` whose SQL is wrapped over several lines if it is long."""
 
 
+class Script(OpContainer):
+    """Statements that a revision keeps in a variable, because it runs them more than once."""
+
+    def __init__(self, name: str, comment: str, statements: Sequence[str]) -> None:
+        super().__init__()
+        self.name, self.comment, self.statements = name, comment, statements
+
+
+class RunScript(OpContainer):
+    def __init__(self, script: Script) -> None:
+        super().__init__()
+        self.name = script.name
+
+
 class Imports(OpContainer):
     """Modules for the head of the revision."""
 
@@ -82,9 +96,21 @@ def _render_step(context: AutogenContext, step: OpContainer) -> list[str]:
 
 @renderers.dispatch_for(Execute)
 def _render_execute(context: AutogenContext, operation: Execute) -> str:
-    pieces = [repr(piece) for piece in _WRAPPER.wrap(str(operation.sqltext))]
+    pieces = _pieces(str(operation.sqltext))
     sql = pieces[0] if len(pieces) == 1 else "".join(f"\n    {piece}" for piece in pieces) + "\n"
     return f"{_prefix(context)}execute({sql})"
+
+
+@renderers.dispatch_for(Script)
+def _render_script(_: AutogenContext, script: Script) -> list[str]:
+    statements = ("\n    ".join(_pieces(escape_colons(each))) for each in script.statements)
+    listed = "".join(f"\n    {each}," for each in statements)
+    return [f"# {script.comment}", f"{script.name} = [{listed}\n]"]
+
+
+@renderers.dispatch_for(RunScript)
+def _render_run(context: AutogenContext, run: RunScript) -> list[str]:
+    return [f"for statement in {run.name}:", f"{_prefix(context)}execute(statement)", ""]
 
 
 @renderers.dispatch_for(Imports)
@@ -98,17 +124,21 @@ def _render_autocommit(context: AutogenContext, block: Autocommit) -> list[str]:
     # autocommit_block() fails inside a transaction that env.py opened.
     if is_in_external_transaction(context):
         logger.warning(
-            "This revision builds indexes concurrently, which it cannot do in the transaction that "
-            "env.py has open. There, use engine.connect() instead of engine.begin(), and call "
-            "connection.commit() before context.configure()"
+            "This revision commits in steps, to block no writer, which it cannot do in the "
+            "transaction that env.py has open. There, use engine.connect() instead of "
+            "engine.begin(), and call connection.commit() before context.configure()"
         )
     return [
-        "# Builds without blocking writers. The block commits what came before it, so keep that",
+        "# Works without blocking writers. The block commits what came before it, so keep that",
         "# safe to run twice. It fails if env.py holds a transaction of its own open.",
         f"with {_prefix(context)}get_context().autocommit_block():",
         *_render_step(context, block),
         "",  # ends the indentation
     ]
+
+
+def _pieces(sql: str) -> list[str]:
+    return [repr(piece) for piece in _WRAPPER.wrap(sql)]
 
 
 def _prefix(context: AutogenContext) -> str:

@@ -13,6 +13,7 @@ from sqlalchemy import (
     Integer,
     Table,
     Text,
+    case,
     cast,
     func,
     literal_column,
@@ -35,6 +36,10 @@ ERROR_LISTS_READ = 5_000
 
 _PROBES = 500
 _MOST_BUCKETS = 2_000
+_ISO_TIME = (
+    "^2[0-9]{3}-(0[1-9]|1[0-2])-[0-3][0-9]T([01][0-9]|2[0-3])(:[0-5][0-9]){2}([.][0-9]{1,6})?"
+    "[+-](0[0-9]|1[0-5]):[0-5][0-9]$"
+)
 
 
 @dataclass
@@ -104,6 +109,18 @@ def _recent_blocks(connection: Connection, history: Table, since: datetime) -> B
     return BlockSample(blocks[step // 2 :: step], step)
 
 
+def _time_or_null(text: ColumnElement[str]) -> ColumnElement[Any]:
+    """A cast that cannot fail, whatever plain SQL has put in an error's entry.
+
+    No pattern knows the length of each month, so the days are added to the month's first.
+    """
+    first = func.left(text, constant(8)).concat(constant("01"))
+    month = cast(first.concat(func.substr(text, constant(11))), DateTime(timezone=True))
+    days = cast(func.substr(text, constant(9), constant(2)), Integer) - constant(1)
+    time = month + literal_column("interval '24 hours'").op("*", precedence=8)(days)
+    return case((text.regexp_match(constant(_ISO_TIME)), time))
+
+
 class _Chart:
     def __init__(
         self,
@@ -148,7 +165,7 @@ class _Chart:
         errors, finished = table.c[c.errors.key], table.c[c.finished_at.key]
         is_recent: Any = finished >= self.since
         rows = select(errors.label("errors")).where(
-            errors.is_not(None),
+            func.jsonb_typeof(errors) == constant("array"),
             finished.is_(None) | is_recent if table is c.table else is_recent,
             *self._where(table),
         )
@@ -176,9 +193,7 @@ class _Chart:
             seen.c.errors, func.row_number().over().label("row"), cast(share, Integer).label("step")
         ).subquery("numbered")
         entry = func.jsonb_array_elements(numbered.c.errors).table_valued("value").lateral("entry")
-        at = cast(
-            entry.c.value.op("->>", return_type=Text)(constant("at")), DateTime(timezone=True)
-        )
+        at = _time_or_null(entry.c.value.op("->>", return_type=Text)(constant("at")))
         failures = (
             select(self._index(at).label("bucket"), numbered.c.step)
             .select_from(numbered.join(entry, true()))

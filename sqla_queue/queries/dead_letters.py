@@ -12,6 +12,7 @@ from sqla_queue.db.settings import FRESH_PLANS, steered
 from sqla_queue.queries import depths, filters
 from sqla_queue.queries.filters import JobFilter, first_line_of, pattern_of
 from sqla_queue.queries.records import record_of
+from sqla_queue.queries.stored_json import whole_rows
 from sqla_queue.schema.columns import QueueColumns
 
 
@@ -60,7 +61,7 @@ def dead_letters(connection: Connection, c: QueueColumns, limit: int) -> list[De
     with steered(connection, FRESH_PLANS):
         for name, words, count, first_at, last_at, total in connection.execute(groups).all():
             wanted: JobFilter = {"status": "dead", "task": name, "error_pattern": words}
-            last = select(c.table).where(*filters.conditions(c, c.table, wanted))
+            last = whole_rows(c, c.table).where(*filters.conditions(c, c.table, wanted))
             row = (
                 connection.execute(last.where(c.finished_at == last_at).limit(1)).mappings().first()
             )

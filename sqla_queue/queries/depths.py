@@ -127,7 +127,7 @@ class _Census:
         survey = select(queue, func.count(), func.min(heads.c.run_at), NOW).group_by(queue)
         surveyed = self._connection.execute(survey).all()
         for name, _, first, now in surveyed:
-            if first <= now and not c.mapper.inherits:
+            if first and first <= now and not c.mapper.inherits:
                 self.oldest[name] = min(first, self.oldest.get(name, first))
         if sum(row[1] for row in surveyed) > MOST_LANES:
             return
@@ -148,14 +148,15 @@ class _Census:
     def _note(self, groups: Any) -> _Tally:
         """Tally the rows of `_grouped()`, and remember each queue's oldest due job."""
         for queue, state, _, first in groups:
-            if state == DUE:
+            if state == DUE and first:
                 self.oldest[queue] = min(first, self.oldest.get(queue, first))
         return {(queue, state): jobs for queue, state, jobs, _ in groups}
 
 
 def _described(c: QueueColumns, *where: Condition, status: Status | None = None) -> AnySelect:
     """Select the queue, state and due time of each job that matches."""
-    timing = case((c.run_at <= NOW, constant(DUE)), else_=constant(SCHEDULED))
+    # A row that plain SQL has queued without a due time is due.
+    timing = case((c.run_at > NOW, constant(SCHEDULED)), else_=constant(DUE))
     state: Any = case((has_status(c, "pending"), timing), else_=c.status)
     # Reading the status column would rule out an index-only scan.
     if status == Status.PENDING:

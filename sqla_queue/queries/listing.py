@@ -13,6 +13,7 @@ from sqla_queue.queries import filters
 from sqla_queue.queries.filters import JobFilter
 from sqla_queue.queries.parsing import key_as_text, key_from_text
 from sqla_queue.queries.records import JobRecord, record_of
+from sqla_queue.queries.stored_json import whole_rows
 from sqla_queue.schema.columns import Key, QueueColumns
 from sqla_queue.status import Status
 
@@ -102,7 +103,8 @@ class _Search:
         return tuple(last[0]) if len(last) == 2 else None
 
     def run(self, connection: Connection, floor: Key | None, limit: int) -> list[JobRecord]:
-        rows = select(self._table).where(*self._below, *self._where)
+        whole = whole_rows(self._columns, self._table)
+        rows = whole.where(*self._below, *self._where)
         if floor is not None:
             rows = rows.where(tuple_(*self._keys) >= self._bound(floor))
         elif self._indexed:
@@ -110,7 +112,7 @@ class _Search:
             # the primary key in search of them, and OFFSET 0 keeps the planner from doing that.
             few = rows.with_only_columns(*self._keys).offset(constant(0)).subquery("few")
             top = select(few).order_by(*(key.desc() for key in few.c)).limit(limit)
-            rows = select(self._table).where(tuple_(*self._keys).in_(top))
+            rows = whole.where(tuple_(*self._keys).in_(top))
         found = connection.execute(rows.order_by(*self._order).limit(limit)).mappings()
         return [record_of(self._columns, row) for row in found]
 

@@ -1,14 +1,18 @@
 """Reading one job or queued row as a `JobRecord`, from the live table or from history."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Column, Connection, select
+import msgspec
+from sqlalchemy import Column, Connection
 
 from sqla_queue.jobs import progress
 from sqla_queue.jobs.fencing import HeldClaim
+from sqla_queue.queries.stored_json import whole_rows
+from sqla_queue.schema.checks import within_range
 from sqla_queue.schema.columns import Key, QueueColumns
 from sqla_queue.status import Status
 
@@ -58,7 +62,7 @@ class JobRecord:
 
 _AS_STORED = (
     *("priority", "attempts", "max_attempts", "enqueued_at", "run_at", "started_at"),
-    *("finished_at", "claimed_by", "result", "last_error", "progress"),
+    *("finished_at", "claimed_by", "result", "last_error"),
 )
 
 
@@ -76,22 +80,29 @@ def record_of(c: QueueColumns, row: Mapping[Any, Any]) -> JobRecord:
         task=task,
         queue=queue,
         status=Status(values[c.status.key]),
-        errors=[
-            AttemptError(**{**entry, "at": datetime.fromisoformat(entry["at"])})
-            for entry in values[c.errors.key] or ()
-        ],
+        errors=list(_errors_in(values[c.errors.key])),
+        progress=reported if isinstance(reported := values[c.progress.key], dict) else None,
         columns=values,
         **{name: values[c.prefix + name] for name in _AS_STORED},
     )
 
 
+def _errors_in(stored: object) -> Iterator[AttemptError]:
+    """What plain SQL has put among the errors is left out. It is still in `JobRecord.columns`."""
+    for entry in stored if isinstance(stored, list) else ():
+        with suppress(msgspec.ValidationError):
+            error = msgspec.convert(entry, AttemptError)
+            if error.at.tzinfo and error.at == within_range(error.at):
+                yield error
+
+
 def get(connection: Connection, c: QueueColumns, key: Key) -> JobRecord | None:
     is_named = (column == value for column, value in zip(c.keys, key, strict=True))
-    live = select(c.table).select_from(c.mapper).where(*is_named, c.status.is_not(None))
+    live = whole_rows(c, c.table).select_from(c.mapper).where(*is_named, c.status.is_not(None))
     row = connection.execute(live).mappings().first()
     # History is read second, so a job that finishes between the two reads is still found.
     if row is None and c.finished_table is not c.table:
-        past = select(c.finished_table).where(c.finished_table.c.id == key[0])
+        past = whole_rows(c, c.finished_table).where(c.finished_table.c.id == key[0])
         row = connection.execute(past).mappings().first()
     return None if row is None else record_of(c, row)
 

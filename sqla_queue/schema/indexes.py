@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Index, text
 from sqlalchemy.schema import conv
 
-from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.schema.columns import JobColumns, QueueColumns, RowColumns
 from sqla_queue.schema.companions import suffixed
 
 OURS = "sqla_queue.index"
@@ -16,6 +16,16 @@ HOLDS_UNIQUE_KEY = "unique_key IS NOT NULL AND (started_at IS NULL OR unique_unt
 LIMITED_LANE = "tl"
 """The prefix of lane labels under a limit. Only such jobs enter the index of running jobs."""
 _RUNS_UNDER_LIMIT = f"status = 'processing' AND starts_with(lane_label, '{LIMITED_LANE}')"
+
+# What plain SQL has left for `jobs/adoption.py`. Enqueueing marks a serial job as watched, and
+# retrying clears its finishing time. The status is tested in a form that no other index matches.
+UNADOPTED = {
+    RowColumns.role: "queue_run_at IS NULL AND NOT queue_status IS DISTINCT FROM 'pending'",
+    JobColumns.role: (
+        "serial_key IS NOT NULL AND (NOT watched OR finished_at IS NOT NULL) "
+        "AND status IS DISTINCT FROM 'processing' AND status IS DISTINCT FROM 'dead'"
+    ),
+}
 
 
 def add_indexes(c: QueueColumns) -> None:
@@ -30,6 +40,7 @@ def add_indexes(c: QueueColumns) -> None:
     add("claim", c.lane_id, c.run_at, *c.keys, where=f"{status} = 'pending'", **covering)
     add("leases", c.lease_expires_at, where=f"{status} = 'processing'")
     add("dead", c.finished_at, where=f"{status} = 'dead'")
+    add("unadopted", c.enqueued_at, where=UNADOPTED[c.role])
     if jobs:
         add("unique", jobs.task, jobs.unique_key, where=HOLDS_UNIQUE_KEY, unique=True)
         add("running", jobs.task, where=_RUNS_UNDER_LIMIT)

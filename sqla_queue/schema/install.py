@@ -7,6 +7,7 @@ from sqlalchemy.orm import MappedColumn, Mapper
 from sqlalchemy.orm.attributes import set_attribute
 
 from sqla_queue.errors import DefinitionError
+from sqla_queue.schema.checks import add_checks
 from sqla_queue.schema.columns import COLUMN_MAP, JobColumns, QueueColumns
 from sqla_queue.schema.companions import ROLE, job_tables
 from sqla_queue.schema.indexes import add_indexes
@@ -37,6 +38,7 @@ def install(mapper: Mapper[Any], kind: type[QueueColumns], mixin: type) -> None:
     columns.table.info[QUEUE] = columns
     columns.table.info[ROLE] = columns.role
     add_indexes(columns)
+    add_checks(columns)
     for table in columns.tables:
         event.listen(table, "before_create", _before_create)
         finish_after_create(table)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, null, select
+from sqlalchemy import Connection, func, null, select
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.util import await_only
@@ -32,10 +32,12 @@ from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.runner import Runner
 from sqla_queue.handling.sessions import session_factory
 from sqla_queue.jobs import claim, outcomes
+from sqla_queue.jobs.adoption import adopt
 from sqla_queue.jobs.claim import pick_in_order
 from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.queries import records
 from sqla_queue.queries.records import JobRecord
+from sqla_queue.schema.checks import EARLIEST
 from sqla_queue.schema.columns import columns_of
 
 _LEASE = 3600
@@ -93,7 +95,7 @@ class _Drain:
 
     def run_next(self) -> list[JobRecord]:
         c, connection = self.columns, self.connection
-        while c.as_jobs and release_waiting(connection, c.as_jobs):
+        while adopt(connection, c) or (c.as_jobs and release_waiting(connection, c.as_jobs)):
             pass
         if not (jobs := self._claim(self._is_ours, 1)):
             return []
@@ -127,7 +129,9 @@ class _Drain:
     def let_pass(self, seconds: float) -> None:
         """The database's clock cannot be set, so the jobs' due times move the other way."""
         c = self.columns
-        earlier = update_queue(c, {c.run_at: c.run_at - (from_now(seconds) - NOW)})
+        earlier = update_queue(
+            c, {c.run_at: func.greatest(c.run_at - (from_now(seconds) - NOW), EARLIEST)}
+        )
         self.connection.execute(earlier.where(one_of(c.status, ["pending", "waiting"])))
 
     def _claim(self, where: Condition, limit: int) -> list[ClaimedJob]:

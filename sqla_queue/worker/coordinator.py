@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from sqlalchemy import select
+
 from sqla_queue.connections.retrying import brief, is_transient, reconnecting
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.connections.stalls import StallWatch
@@ -16,7 +18,7 @@ from sqla_queue.connections.tracking import application_name
 from sqla_queue.db import backends
 from sqla_queue.db.schema_check import verify_schema
 from sqla_queue.handling.self_blocking import SelfBlockWatch
-from sqla_queue.jobs import limits, presence, progress
+from sqla_queue.jobs import adoption, limits, presence, progress
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
@@ -29,6 +31,7 @@ from sqla_queue.worker.settings import WorkerSettings
 _LISTENERS = ("sqla_queue listener", "sqla_queue events")
 _DEAF_AFTER = 60.0
 _WARN_EVERY = 60.0
+_ADOPT_EVERY = 2.0
 _BURST_CONNECT_TIMEOUT = 10.0
 
 
@@ -114,6 +117,7 @@ class Coordinator(Service):
             Reclaimer(
                 consumer.columns, self._settings.lease, partial(self._claimer.hint, consumer)
             ),
+            partial(self._adopt, consumer),
             partial(_end_silent_workers_transactions, consumer.columns),
             partial(_delete_leftovers, consumer.columns),
             *consumer.definition.periodic,
@@ -122,6 +126,15 @@ class Coordinator(Service):
 
     def _database(self, consumer: Consumer) -> ServiceConnection:
         return self.databases[consumer.definition.binds.engine]
+
+    def _adopt(self, consumer: Consumer, database: ServiceConnection) -> float:
+        with database.statement() as connection:
+            if not connection.scalar(select(adoption.has_unadopted(consumer.columns))):
+                return _ADOPT_EVERY
+        with database.transaction() as connection:
+            adopted = adoption.adopt(connection, consumer.columns)
+        self._claimer.hint(consumer)
+        return 0.0 if adopted else _ADOPT_EVERY
 
     def _report_presence(self, consumer: Consumer, database: ServiceConnection) -> float:
         settings, claimer = self._settings, self._claimer

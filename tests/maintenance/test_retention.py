@@ -145,8 +145,9 @@ def test_partitions_belong_to_the_owner_of_history_whoever_makes_them(app):
 def test_unfinished_and_dead_jobs_and_rows_of_the_application_never_expire(app):
     long_ago = "now() - interval '1 year'"
     app.sql(
-        f"INSERT INTO jobs (task, status, run_at, finished_at) SELECT 'a', s, {long_ago}, "
-        f"{long_ago} FROM unnest(ARRAY['pending', 'waiting', 'processing', 'dead']) s"
+        "INSERT INTO jobs (task, status, serial_key, lease_expires_at, run_at, finished_at) "
+        f"SELECT 'a', s, s, now(), {long_ago}, {long_ago} "
+        "FROM unnest(ARRAY['pending', 'waiting', 'processing', 'dead']) s"
     )
     app.sql(
         "INSERT INTO emails (region, status, queue_status, queue_finished_at) "

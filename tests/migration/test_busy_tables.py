@@ -100,6 +100,29 @@ def test_the_old_index_stays_when_its_replacement_fails(project, regenerate):
     assert project.schema() == project.created_schema()
 
 
+def test_constraints_wait_for_a_long_transaction_without_holding_up_writers(project):
+    project.install(JOB)
+    project.sql("ALTER TABLE jobs DROP CONSTRAINT times_must_be_after_1969_and_before_9999")
+    project.autogenerate()
+    waiting = "SELECT pid FROM pg_locks WHERE relation = 'jobs'::regclass AND NOT granted"
+    with project.engine.connect() as reader:
+        reader.execution_options(isolation_level="READ COMMITTED").execute(text("TABLE jobs"))
+        with project.start("upgrade", "head") as upgrade:
+            try:
+                wait_until(lambda: project.sql(waiting))
+                # This comes after the first repair, and before the constraint.
+                project.sql(
+                    "SET lock_timeout = '20s'; "
+                    "INSERT INTO jobs (task, run_at) VALUES ('a', 'infinity')"
+                )
+            finally:
+                reader.rollback()
+            upgrade.communicate()
+    assert upgrade.returncode == 0
+    assert project.sql("SELECT extract(year FROM run_at) FROM jobs") == [(9999,)]
+    assert project.schema() == project.created_schema()
+
+
 def test_an_invalid_index_is_built_again(project):
     project.install(JOB)
     [(definition,)] = project.sql("SELECT pg_get_indexdef('jobs_unique'::regclass)")

@@ -113,6 +113,15 @@ def test_an_enum_that_another_table_already_uses(project):
             """,
             id="defaults",
         ),
+        pytest.param(
+            """
+            ALTER TABLE jobs DROP CONSTRAINT status_processing_needs_lease_expires_at,
+                DROP CONSTRAINT times_must_be_after_1969_and_before_9999,
+                ADD CONSTRAINT times_must_be_after_1969_and_before_9999 CHECK (isfinite(run_at));
+            ALTER TABLE emails DROP CONSTRAINT queue_times_must_be_after_1969_and_before_9999
+            """,
+            id="constraints",
+        ),
         pytest.param("DROP TABLE jobs_history_default", id="default partition"),
     ],
 )

@@ -132,7 +132,7 @@ def test_depths_tell_every_state_apart(app, session):
     app.work()
     add(app, 2, run_at="now() - n * interval '1 hour'")
     add(app, 1, status="'dead'")
-    add(app, 3, status="'processing'")
+    add(app, 3, status="'processing'", lease_expires_at="now()")
     default, idle, mail = app.jobs.depths(session)
     assert (default.due, default.dead, default.processing) == (2, 1, 3)
     assert default.lag == pytest.approx(7200, abs=120)

@@ -9,6 +9,7 @@ from alembic import command
 from alembic.config import Config
 
 from sqla_queue import Abort
+from tests.release import odd_rows
 from tests.release.application import (
     DAY,
     HOUR,
@@ -98,6 +99,8 @@ def main():
     leave_emails(app)
     ids = {name: handle.id for name, handle in handles.items()}
     report = app.report(ids)
+    if "--odd-rows" in sys.argv:  # last, since the release's own readers fail on them
+        ids |= {f"odd {name}": job for name, job in odd_rows.write(app).items()}
     files = [each.__file__ for name, each in sys.modules.items() if name.startswith("sqla_queue")]
     json.dump({"ids": ids, "report": report, "files": files}, sys.stdout)
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import sqla_queue
-from sqla_queue import Status
+from sqla_queue import SchemaError, Status
 from tests.migration.conftest import project  # noqa: F401
+from tests.release import odd_rows
 from tests.release.application import (
     ARGUMENTS,
     DAY,
@@ -35,14 +36,14 @@ SECOND = timedelta(seconds=1)
 class Database:
     """Filled in another process, which imports the library from the folder `library`."""
 
-    def __init__(self, migrations, library):
+    def __init__(self, migrations, library, *options):
         self.migrations = migrations
         (migrations.folder / "models.py").write_text("from tests.release.application import Base")
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join([str(library), str(ROOT)]),
             "DATABASE_URL": migrations.url.render_as_string(hide_password=False),
         }
-        command = [sys.executable, "-m", "tests.release.fill"]
+        command = [sys.executable, "-m", "tests.release.fill", *options]
         run = subprocess.run(
             command, cwd=migrations.folder, env=environment, capture_output=True, text=True
         )
@@ -122,6 +123,52 @@ def test_rows_are_kept(old):
     old.migrations.alembic("check")
     # The filled database also has the partitions that its workers made.
     assert set(old.migrations.created_schema()) - set(old.migrations.schema()) == set()
+
+
+def test_odd_rows_are_put_right_and_none_is_lost(project, library, url):  # noqa: F811
+    old = Database(project, library, "--odd-rows")
+    everything = (
+        "SELECT id::text, payload FROM jobs UNION ALL SELECT id::text, payload FROM jobs_history "
+        "UNION ALL SELECT address, NULL FROM emails ORDER BY 1"
+    )
+    rows, schema = project.sql(everything), project.schema()
+    old.upgrade()
+    assert project.sql(everything) == rows
+    project.alembic("check")
+    project.alembic("downgrade", "-1")
+    assert (project.sql(everything), project.schema()) == (rows, schema)
+    project.alembic("upgrade", "head")
+    project.sql("UPDATE jobs SET priority = priority; UPDATE emails SET address = address")
+
+    app = Application(url)
+    app.ask(app.emails.resume)
+    jobs = {name: old.ids[f"odd {name}"] for name in odd_rows.JOBS}
+    emails = {name: f"odd {name}" for name in odd_rows.EMAILS}
+    with app.worker():
+        for queue, ids, expected in (
+            (app.jobs, jobs, odd_rows.JOBS),
+            (app.emails, emails, odd_rows.EMAILS),
+        ):
+            for name, (_, status) in expected.items():
+                wait_until(lambda: app.ask(queue.get, ids[name]).status == status)  # noqa: B023
+            assert app.ask(queue.get, ids["made up"]).last_error.splitlines() == [
+                "Its status was 'on hold', in which it could never have run",
+                "earlier",
+            ]
+            assert app.ask(queue.get, ids["marked done"]).result == 5
+    assert [each for each in app.received["echo"] if str(each).endswith(("turn", "done"))] == [
+        "next turn",
+        "last turn",
+    ]
+    assert statuses(app, old, "odd in history") == ["done"]
+    app.engine.dispose()
+
+
+def test_worker_refuses_to_start_before_the_upgrade(old, url):
+    app = Application(url)
+    with pytest.raises(SchemaError, match=r"behind the models: .* `alembic upgrade head`"):
+        app.work()
+    app.engine.dispose()
 
 
 def test_upgrade_that_loses_a_column_is_noticed(old):

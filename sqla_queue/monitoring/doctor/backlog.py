@@ -5,8 +5,9 @@ Waiting jobs are found from the front of each lane, so a long backlog costs no m
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import CTE, func, select, text, true
+from sqlalchemy import CTE, ColumnElement, func, select, text, true
 
 from sqla_queue.db.catalog import locate
 from sqla_queue.db.expressions import NOW, AnyRow, AnySelect, constant, epoch, from_now, has_status
@@ -39,7 +40,7 @@ def waiting(exam: Examination) -> None:
     lanes = select(
         c.queue_in(heads).label("queue"),
         heads.c[c.priority.name].label("priority"),
-        (epoch(NOW) - epoch(heads.c.run_at)).label("seconds"),
+        _due_for(heads.c.run_at),
         func.concat_ws(constant(", "), *keys_in(c, heads)).label("job"),
         is_open(c, heads).label("is_open"),
     )
@@ -122,7 +123,7 @@ def _report_oldest(exam: Examination, lane: AnyRow) -> None:
 def _report_starving(exam: Examination, late: list[AnyRow], due: list[AnyRow]) -> None:
     """Late jobs starve if newer ones of a higher priority are waiting or running."""
     c = exam.columns
-    running = select(c.priority, (epoch(NOW) - epoch(c.run_at)).label("seconds"))
+    running = select(c.priority, _due_for(c.run_at))
     running = running.where(has_status(c, "processing")).limit(constant(_ROWS_PER_LANE))
     youngest: dict[int, float] = {}
     for priority, seconds in [*_rows(exam, running), *((x.priority, x.seconds) for x in due)]:
@@ -137,6 +138,10 @@ def _report_starving(exam: Examination, late: list[AnyRow], due: list[AnyRow]) -
                 "to the queue so that waiting raises priority",
             )
             return
+
+
+def _due_for(run_at: ColumnElement[Any]) -> ColumnElement[float]:
+    return (epoch(NOW) - epoch(func.coalesce(run_at, NOW))).label("seconds")
 
 
 def _heads(c: QueueColumns) -> CTE:

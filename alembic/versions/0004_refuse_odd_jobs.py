@@ -1,0 +1,144 @@
+"""Refuse odd jobs"""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0004"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    # Works without blocking writers. The block commits what came before it, so keep that
+    # safe to run twice. It fails if env.py holds a transaction of its own open.
+    with op.get_context().autocommit_block():
+        # Puts right the rows that the new constraints would refuse.
+        repairs = [
+            "WITH ended AS (DELETE FROM jobs WHERE replace(lower(btrim(status)), "
+            "'canceled', 'cancelled') IN ('done', 'cancelled') RETURNING *), signalled AS"
+            " (INSERT INTO jobs_signals (job_id, serial_key) SELECT id, serial_key FROM "
+            "ended WHERE watched OR serial_key IS NOT NULL) INSERT INTO jobs_history (id,"
+            " store, task, payload, queue, status, priority, attempts, max_attempts, "
+            "enqueued_at, run_at, started_at, finished_at, claimed_by, result, "
+            "last_error, errors, progress, headers, unique_key, serial_key) SELECT id, "
+            "store, task, payload, queue, replace(lower(btrim(status)), 'canceled', "
+            "'cancelled'), priority, attempts, max_attempts, enqueued_at, run_at, "
+            "started_at, now(), claimed_by, result, last_error, errors, progress, "
+            "headers, unique_key, serial_key FROM ended",
+            "WITH ended AS (UPDATE jobs SET status = CASE WHEN "
+            "replace(lower(btrim(status)), 'canceled', 'cancelled') NOT IN ('pending', "
+            "'waiting', 'processing', 'dead') OR replace(lower(btrim(status)), "
+            "'canceled', 'cancelled') = 'waiting' AND serial_key IS NULL AND parents_left"
+            " IS NULL THEN 'dead' ELSE replace(lower(btrim(status)), 'canceled', "
+            "'cancelled') END, last_error = CASE WHEN replace(lower(btrim(status)), "
+            "'canceled', 'cancelled') NOT IN ('pending', 'waiting', 'processing', 'dead')"
+            " OR replace(lower(btrim(status)), 'canceled', 'cancelled') = 'waiting' AND "
+            "serial_key IS NULL AND parents_left IS NULL THEN concat_ws(chr(10), 'Its "
+            "status was ' || quote_literal(status) || ', in which it could never have "
+            "run', last_error) ELSE last_error END, enqueued_at = CASE WHEN enqueued_at <"
+            " '1969-12-31 UTC' THEN '1969-12-31 UTC' WHEN enqueued_at > '9999-12-31 UTC' "
+            "THEN '9999-12-31 UTC' ELSE enqueued_at END, run_at = CASE WHEN run_at < "
+            "'1969-12-31 UTC' THEN '1969-12-31 UTC' WHEN run_at > '9999-12-31 UTC' THEN "
+            "'9999-12-31 UTC' ELSE run_at END, started_at = CASE WHEN started_at < "
+            "'1969-12-31 UTC' THEN '1969-12-31 UTC' WHEN started_at > '9999-12-31 UTC' "
+            "THEN '9999-12-31 UTC' ELSE started_at END, finished_at = CASE WHEN "
+            "replace(lower(btrim(status)), 'canceled', 'cancelled') NOT IN ('pending', "
+            "'waiting', 'processing', 'dead') OR replace(lower(btrim(status)), "
+            "'canceled', 'cancelled') = 'waiting' AND serial_key IS NULL AND parents_left"
+            " IS NULL THEN now() WHEN finished_at < '1969-12-31 UTC' THEN '1969-12-31 "
+            "UTC' WHEN finished_at > '9999-12-31 UTC' THEN '9999-12-31 UTC' ELSE "
+            "finished_at END, lease_expires_at = CASE WHEN replace(lower(btrim(status)), "
+            "'canceled', 'cancelled') = 'processing' AND lease_expires_at IS NULL THEN "
+            "now() WHEN lease_expires_at < '1969-12-31 UTC' THEN '1969-12-31 UTC' WHEN "
+            "lease_expires_at > '9999-12-31 UTC' THEN '9999-12-31 UTC' ELSE "
+            "lease_expires_at END, unique_key = CASE WHEN replace(lower(btrim(status)), "
+            "'canceled', 'cancelled') NOT IN ('pending', 'waiting', 'processing', 'dead')"
+            " OR replace(lower(btrim(status)), 'canceled', 'cancelled') = 'waiting' AND "
+            "serial_key IS NULL AND parents_left IS NULL THEN NULL ELSE unique_key END "
+            "WHERE NOT ((status = ANY ('{pending,waiting,processing,dead}')) AND (status "
+            "<> 'processing' OR lease_expires_at IS NOT NULL) AND ('[1969-12-31 "
+            "UTC,9999-12-31 UTC]'::tstzrange @> ALL (ARRAY[enqueued_at, run_at, "
+            "started_at, finished_at, lease_expires_at])) AND (status <> 'waiting' OR "
+            "serial_key IS NOT NULL OR parents_left IS NOT NULL)) RETURNING id, "
+            "serial_key, watched) INSERT INTO jobs_signals (job_id, serial_key) SELECT "
+            "id, serial_key FROM ended WHERE watched OR serial_key IS NOT NULL",
+            "UPDATE jobs_history SET enqueued_at = CASE WHEN enqueued_at < '1969-12-31 "
+            "UTC' THEN '1969-12-31 UTC' WHEN enqueued_at > '9999-12-31 UTC' THEN "
+            "'9999-12-31 UTC' ELSE enqueued_at END, run_at = CASE WHEN run_at < "
+            "'1969-12-31 UTC' THEN '1969-12-31 UTC' WHEN run_at > '9999-12-31 UTC' THEN "
+            "'9999-12-31 UTC' ELSE run_at END, started_at = CASE WHEN started_at < "
+            "'1969-12-31 UTC' THEN '1969-12-31 UTC' WHEN started_at > '9999-12-31 UTC' "
+            "THEN '9999-12-31 UTC' ELSE started_at END WHERE NOT '[1969-12-31 "
+            "UTC,9999-12-31 UTC]'::tstzrange @> ALL (ARRAY[enqueued_at, run_at, "
+            "started_at])",
+        ]
+        for statement in repairs:
+            op.execute(statement)
+
+    op.execute(
+        "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
+        "TABLE jobs IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL lock_timeout"
+        " = '200ms'; LOCK TABLE jobs; EXIT; EXCEPTION WHEN lock_not_available THEN "
+        "PERFORM pg_sleep(1); END; END LOOP; PERFORM set_config('lock_timeout', "
+        "usual, true); END $lock$"
+    )
+    op.execute(
+        "ALTER TABLE jobs DROP CONSTRAINT IF EXISTS "
+        "status_must_be_pending_waiting_processing_or_dead, ADD CONSTRAINT "
+        "status_must_be_pending_waiting_processing_or_dead CHECK (status = ANY "
+        "('{pending,waiting,processing,dead}')) NOT VALID, DROP CONSTRAINT IF EXISTS "
+        "status_processing_needs_lease_expires_at, ADD CONSTRAINT "
+        "status_processing_needs_lease_expires_at CHECK (status <> 'processing' OR "
+        "lease_expires_at IS NOT NULL) NOT VALID, DROP CONSTRAINT IF EXISTS "
+        "times_must_be_after_1969_and_before_9999, ADD CONSTRAINT "
+        "times_must_be_after_1969_and_before_9999 CHECK ('[1969-12-31 UTC,9999-12-31 "
+        "UTC]'::tstzrange @> ALL (ARRAY[enqueued_at, run_at, started_at, finished_at,"
+        " lease_expires_at])) NOT VALID, DROP CONSTRAINT IF EXISTS "
+        "status_waiting_needs_a_serial_key_or_parents, ADD CONSTRAINT "
+        "status_waiting_needs_a_serial_key_or_parents CHECK (status <> 'waiting' OR "
+        "serial_key IS NOT NULL OR parents_left IS NOT NULL) NOT VALID"
+    )
+    # Works without blocking writers. The block commits what came before it, so keep that
+    # safe to run twice. It fails if env.py holds a transaction of its own open.
+    with op.get_context().autocommit_block():
+        for statement in repairs:
+            op.execute(statement)
+
+        op.execute(
+            "ALTER TABLE jobs VALIDATE CONSTRAINT "
+            "status_must_be_pending_waiting_processing_or_dead, VALIDATE CONSTRAINT "
+            "status_processing_needs_lease_expires_at, VALIDATE CONSTRAINT "
+            "times_must_be_after_1969_and_before_9999, VALIDATE CONSTRAINT "
+            "status_waiting_needs_a_serial_key_or_parents"
+        )
+        op.drop_index(
+            op.f("jobs_unadopted"), table_name="jobs", postgresql_concurrently=True, if_exists=True
+        )
+        op.create_index(
+            op.f("jobs_unadopted"),
+            "jobs",
+            ["enqueued_at"],
+            unique=False,
+            postgresql_where=sa.text(
+                "serial_key IS NOT NULL AND (NOT watched OR finished_at IS NOT NULL) "
+                "AND status IS DISTINCT FROM 'processing' AND status IS DISTINCT FROM 'dead'"
+            ),
+            postgresql_concurrently=True,
+        )
+
+
+def downgrade() -> None:
+    op.execute(
+        "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
+        "TABLE jobs IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL lock_timeout"
+        " = '200ms'; LOCK TABLE jobs; EXIT; EXCEPTION WHEN lock_not_available THEN "
+        "PERFORM pg_sleep(1); END; END LOOP; PERFORM set_config('lock_timeout', "
+        "usual, true); END $lock$"
+    )
+    op.execute(
+        "ALTER TABLE jobs DROP CONSTRAINT IF EXISTS "
+        "status_must_be_pending_waiting_processing_or_dead, DROP CONSTRAINT IF EXISTS"
+        " status_processing_needs_lease_expires_at, DROP CONSTRAINT IF EXISTS "
+        "times_must_be_after_1969_and_before_9999, DROP CONSTRAINT IF EXISTS "
+        "status_waiting_needs_a_serial_key_or_parents"
+    )
+    op.drop_index(op.f("jobs_unadopted"), table_name="jobs", if_exists=True)
