@@ -10,6 +10,7 @@ from sqlalchemy import Column
 
 from sqla_queue import options as check
 from sqla_queue.codec import jsonb
+from sqla_queue.db.lengths import exceeded_length
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
 from sqla_queue.jobs.debounce import debounce_values
@@ -162,6 +163,11 @@ def _own_values(c: JobColumns, given: Mapping[str, Any]) -> dict[str, Any]:
             )
         if isinstance(value, str) and not jsonb.is_storable_text(value):
             raise ArgumentError(f"Column {name!r} cannot hold a NUL or a lone surrogate")
+        if length := exceeded_length(column.type, value):
+            raise ArgumentError(
+                f"Column {name!r} takes at most {length} characters in a value: "
+                f"shorten {value!r:.80}, or widen the column"
+            )
         values[column.key] = value
     return values
 

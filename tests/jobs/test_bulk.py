@@ -7,6 +7,7 @@ from uuid import uuid4
 import msgspec
 import pytest
 from sqlalchemy import CHAR, String, TypeDecorator, Uuid, func
+from sqlalchemy.dialects.postgresql import ARRAY, BIT, DOMAIN
 from sqlalchemy.exc import DataError
 from sqlalchemy.orm import DeclarativeBase, mapped_column
 
@@ -117,6 +118,31 @@ def test_text_that_is_too_long_for_its_column_is_not_cut(app):
     task = JobQueue(Short, app.engine).task(name="any")(lambda: None)
     with pytest.raises(DataError, match="too long"):
         app.enqueue_many(task.using(columns={"region": "europe"}), [{}])
+
+
+@pytest.mark.parametrize(
+    ("type_", "fitting", "too_long"),
+    [
+        (ARRAY(String(3)), [["eu", None]], [["eu", "europe"]]),
+        (DOMAIN("region", String(3)), "eur", "europe"),
+        (BIT(3), "101", "10101"),
+    ],
+)
+def test_a_value_that_a_cast_would_cut_is_refused(app, type_, fitting, too_long):
+    class Base(DeclarativeBase):
+        pass
+
+    class Cast(JobMixin, Base):
+        __tablename__ = "casts"
+        region = mapped_column(type_)
+
+    jobs = JobQueue(Cast, app.engine)
+    task = jobs.task(name="any")(lambda: None)
+    task.using(columns={"region": fitting})
+    with pytest.raises(ArgumentError, match="'region' takes at most 3"):
+        task.using(columns={"region": too_long})
+    with app.Session() as session, pytest.raises(ArgumentError, match="takes at most 3"):
+        session.publish(jobs.topic("news", int), 1, columns={"region": too_long})
 
 
 class Shouted(TypeDecorator):
