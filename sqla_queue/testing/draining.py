@@ -127,11 +127,10 @@ class _Drain:
         return self.connection.scalars(future.order_by(c.run_at).limit(1)).all()
 
     def let_pass(self, seconds: float) -> None:
-        """The database's clock cannot be set, so the jobs' due times move the other way."""
-        c = self.columns
-        earlier = update_queue(
-            c, {c.run_at: func.greatest(c.run_at - (from_now(seconds) - NOW), EARLIEST)}
-        )
+        """The database's clock cannot be set, so the jobs' times move the other way."""
+        c, passed = self.columns, from_now(seconds) - NOW
+        times = (c.run_at, c.enqueued_at)
+        earlier = update_queue(c, {time: func.greatest(time - passed, EARLIEST) for time in times})
         self.connection.execute(earlier.where(one_of(c.status, ["pending", "waiting"])))
 
     def _claim(self, where: Condition, limit: int) -> list[ClaimedJob]:
