@@ -1,6 +1,7 @@
 """Options and types of parameter that several commands share."""
 
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from functools import wraps
 from typing import Any
 
@@ -32,10 +33,26 @@ class DurationType(click.ParamType):  # type: ignore[type-arg]  # generic only i
         return seconds
 
 
+def _moment(typed: str) -> datetime:
+    # Older Clicks would drop the message of a ValueError.
+    try:
+        moment = datetime.fromisoformat(typed.strip())
+    except ValueError:
+        raise click.BadParameter(f"{typed!r} is not a time such as 2030-01-31T09:30Z") from None
+    if moment.tzinfo is None:
+        raise click.BadParameter(
+            f"say which time zone {typed} is in, by adding Z or an offset like +01:00"
+        )
+    return moment
+
+
 DURATION = DurationType(positive=False)
 POSITIVE_DURATION = DurationType(positive=True)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+run_at_option = click.option(
+    "--run-at", type=_moment, metavar="TIME", help="As in 2030-01-31T09:30Z."
+)
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 

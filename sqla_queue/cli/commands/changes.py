@@ -1,8 +1,9 @@
 """`sqla-queue retry`, `cancel` and `discard`, which pick jobs, ask and report in the same way."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import click
@@ -26,36 +27,61 @@ BATCH = 1_000
 """The most jobs changed in one transaction, so that workers never wait long for a row's lock."""
 
 
+def selection_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command the parameters that `change_jobs()` takes after `options`."""
+    decorators: list[Callable[[Any], Any]] = [
+        words_argument("[ID]..."),
+        filter_options,
+        click.option("--all", "everything", is_flag=True, help="Every job that it applies to."),
+        click.option("--dry-run", is_flag=True, help="Count the jobs, and change nothing."),
+        yes_option,
+        json_option,
+    ]
+    for decorator in reversed(decorators):
+        command = decorator(command)
+    return command
+
+
+def change_jobs(
+    change: JobChange,
+    options: Mapping[str, Any],
+    words: Sequence[str],
+    search: Search,
+    everything: bool,
+    **flags: bool,
+) -> None:
+    """`options` are for the queue's method."""
+    queue, ids = split_off_queue(words)
+    if ids and everything:
+        raise click.UsageError("Give ids or --all, not both")
+    if not (ids or everything) and search == Search():
+        raise click.UsageError(f"Say what to {change.verb}: ids, a filter such as --task, or --all")
+    wanted = search.filter(columns_of(queue.model))
+    with open_session(queue) as session:
+        method = partial(change.method_of(queue), session, **options)
+        method([])  # refuses bad options before anything is counted or asked
+        _Run(change, method, queue, session, search, wanted, **flags).run(ids)
+    warn_of_typos(queue, None, options.get("queue"))
+
+
 def _change_command(change: JobChange, help_text: str) -> click.Command:
     @click.command(change.verb, help=help_text)
-    @words_argument("[ID]...")
-    @filter_options
-    @click.option("--all", "everything", is_flag=True, help="Every job that it applies to.")
-    @click.option("--dry-run", is_flag=True, help="Count the jobs, and change nothing.")
-    @yes_option
-    @json_option
-    def command(words: Sequence[str], search: Search, everything: bool, **flags: bool) -> None:
-        queue, ids = split_off_queue(words)
-        if ids and everything:
-            raise click.UsageError("Give ids or --all, not both")
-        if not (ids or everything) and search == Search():
-            raise click.UsageError(
-                f"Say what to {change.verb}: ids, a filter such as --task, or --all"
-            )
-        wanted = search.filter(columns_of(queue.model))
-        with open_session(queue) as session:
-            _Run(change, queue, session, wanted, **flags).run(ids)
+    @selection_options
+    def command(**given: Any) -> None:
+        change_jobs(change, {}, **given)
 
     return command
 
 
 @dataclass
 class _Run:
-    """One call of retry, cancel or discard."""
+    """One call of a command that changes jobs."""
 
     change: JobChange
+    method: Callable[..., int]
     queue: BaseQueue
     session: Session
+    search: Search
     wanted: JobFilter
     dry_run: bool
     yes: bool
@@ -72,7 +98,7 @@ class _Run:
             did = f"Would {self.change.verb}" if self.dry_run else self.change.past.capitalize()
             say(f"{did} {counted(changed, 'job')}.")
         if not changed:
-            warn_of_typos(self.queue, self.wanted.get("task"), self.wanted.get("queue"))
+            warn_of_typos(self.queue, self.search.task, self.search.queue)
         for job_id, reason in skipped.items():
             say(f"Error: Job {job_id} {reason}", stderr=True)
         if skipped:
@@ -116,8 +142,7 @@ class _Run:
         return changed
 
     def _apply(self, ids: Sequence[Any]) -> int:
-        apply = self.change.method_of(self.queue)
-        return apply(self.session, ids, where=self.queue.matching(**self.wanted))
+        return self.method(ids, where=self.queue.matching(**self.wanted))
 
     def _end_transaction(self) -> None:
         """Commit. A dry run that had to make the change to count its jobs rolls back instead."""

@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from inspect import Parameter
 from typing import Any
 
@@ -15,7 +14,13 @@ from sqlalchemy.orm import Session
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import split_off_queue, words_argument
 from sqla_queue.cli.output import print_json, say
-from sqla_queue.cli.parameters import DURATION, assignments, column_option, json_option
+from sqla_queue.cli.parameters import (
+    DURATION,
+    assignments,
+    column_option,
+    json_option,
+    run_at_option,
+)
 from sqla_queue.cli.spelling import closest, warn_of_typos
 from sqla_queue.codec.arguments import ArgumentCodec
 from sqla_queue.errors import Abort, ArgumentError, JobNotFound
@@ -30,19 +35,6 @@ from sqla_queue.session import enqueue
 from sqla_queue.task import Task
 
 
-def _moment(typed: str) -> datetime:
-    # Older Clicks would drop the message of a ValueError.
-    try:
-        moment = datetime.fromisoformat(typed.strip())
-    except ValueError:
-        raise click.BadParameter(f"{typed!r} is not a time such as 2030-01-31T09:30Z") from None
-    if moment.tzinfo is None:
-        raise click.BadParameter(
-            f"say which time zone {typed} is in, by adding Z or an offset like +01:00"
-        )
-    return moment
-
-
 @click.command("enqueue")
 @words_argument("TASK [NAME=VALUE]...")
 @click.option(
@@ -51,7 +43,7 @@ def _moment(typed: str) -> datetime:
 @click.option("--queue", "-q", help="Another queue than the task's.")
 @click.option("--priority", type=int, help="Higher runs first.")
 @click.option("--delay", type=DURATION, help="Run this much later, as in 5m.")
-@click.option("--run-at", type=_moment, metavar="TIME", help="As in 2030-01-31T09:30Z.")
+@run_at_option
 @click.option("--max-attempts", type=click.IntRange(1), metavar="N", help="In place of the task's.")
 @click.option("--unique", metavar="KEY", help="Unless a job with this key is waiting already.")
 @click.option("--debounce", type=DURATION, help="Run this long after the key's latest request.")
