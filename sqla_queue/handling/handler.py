@@ -41,6 +41,8 @@ class Handler:
 
     batch_size: int | None = None
     limit: Limit | None = None
+    aliases: tuple[str, ...] = ()
+    """The task's former names."""
     mixes_tenants = False
     """Whether a batch may hold jobs that differ in their headers or their lanes."""
 

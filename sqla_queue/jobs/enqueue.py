@@ -15,6 +15,7 @@ from sqlalchemy.orm import Session
 
 from sqla_queue.codec.arguments import Snapshot
 from sqla_queue.jobs import history_period
+from sqla_queue.jobs.aliases import use_names_of_duplicates
 from sqla_queue.jobs.buffer import Connect
 from sqla_queue.jobs.debounce import DEBOUNCE_MAX, insert_or_put_off
 from sqla_queue.jobs.dependencies import waiting_for
@@ -69,7 +70,7 @@ def insert(
     """Insert jobs in order, and give their handles their ids."""
     # A parent may be earlier in this same call. Jobs with parents are therefore inserted in groups
     # of their own, once the jobs before them have their ids.
-    for dependant, neighbours in groupby(jobs, lambda job: job.template.after and job.template):
+    for (dependant, aliases), neighbours in groupby(jobs, _grouping):
         parents = dependant.parent_ids() if dependant else []
         rows = [(job.handle, job.parameters() | waiting_for(parents)) for job in neighbours]
         # Jobs with different parents are not duplicates, so the parents become part of the key.
@@ -77,6 +78,8 @@ def insert(
             lineage = hashlib.sha256(repr(parents).encode()).hexdigest()
             for _, row in rows:
                 row["unique_key"] += f" after {lineage}"
+        if aliases:
+            use_names_of_duplicates(connection, c, aliases, rows)
         for (names, _), alike in groupby(rows, lambda row: ((*row[1],), row[1].get(DEBOUNCE_MAX))):
             if DEBOUNCE_MAX in names:
                 insert_or_put_off(connection, c, list(alike))
@@ -88,3 +91,10 @@ def insert(
             keys = {row["serial_key"] for _, row in waiting if "serial_key" in row}
             hold_back(connection, c, [job_id for job_id, _ in waiting if job_id], parents, keys)
     announcement.send()
+
+
+def _grouping(job: NewJob) -> tuple[JobTemplate | None, tuple[str, ...]]:
+    """The job's template if it has parents, and its task's aliases if it is unique."""
+    template = job.template
+    aliases = template.aliases if template.aliases and template.is_unique else ()
+    return template if template.after else None, aliases

@@ -58,6 +58,7 @@ class JobTemplate:
     unique_by_arguments: bool = False
     """Whether each job's key comes from its arguments, as their digest or through a function."""
     after: tuple[Parent, ...] = ()
+    aliases: tuple[str, ...] = ()
 
     @property
     def is_unique(self) -> bool:
@@ -117,7 +118,9 @@ def overridden(options: JobOptions, given: JobOptions) -> JobOptions:
     return merged
 
 
-def build_template(labelling: Labelling, task: str, options: JobOptions) -> JobTemplate:
+def build_template(
+    labelling: Labelling, task: str, options: JobOptions, aliases: tuple[str, ...] = ()
+) -> JobTemplate:
     check.known(options, JobOptions, "job")
     c = labelling.columns
     values = _own_values(c, options.get("columns", {}))
@@ -146,7 +149,7 @@ def build_template(labelling: Labelling, task: str, options: JobOptions) -> JobT
         key = check.flow_key(options["serial"], "serial")
         values |= {"serial_key": key, "status": "waiting", "watched": True}
     by_arguments = unique is True or callable(unique)
-    return JobTemplate(c, values, by_arguments, _parents(c, options.get("after", ())))
+    return JobTemplate(c, values, by_arguments, _parents(c, options.get("after", ())), aliases)
 
 
 def _own_values(c: JobColumns, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,8 @@ class JobFilter(TypedDict, total=False):
     """Jobs must match every entry that is not `None`."""
 
     status: str | None
-    task: str | None
+    task: str | tuple[str, ...] | None
+    """A name, or any of several. A task's present name stands for its aliases too."""
     queue: str | None
     error: str | None
     """Text within the last error, in any letter case."""
@@ -96,7 +97,8 @@ def conditions(c: QueueColumns, table: Table, wanted: JobFilter) -> list[Conditi
     last_error = table.c[c.last_error.key]
     for name, column in (("task", c.task_in(table)), ("queue", c.queue_in(table))):
         if (value := wanted.get(name)) is not None:
-            found.append(column == checked_text(str(value), name))
+            names = value if isinstance(value, tuple) else (value,)
+            found.append(column.in_([checked_text(str(each), name) for each in names]))
     if (error := wanted.get("error")) is not None:
         found.append(last_error.icontains(checked_text(error, "error"), autoescape=True))
     if (pattern := wanted.get("error_pattern")) is not None:

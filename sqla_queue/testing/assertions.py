@@ -28,7 +28,8 @@ def enqueued(
     wanted = task._handler.codec.as_decoded(
         task._handler.bind(args, kwargs) if args or kwargs else {}
     )
-    unstarted = select(c.table).where(c.task == task.name, one_of(c.status, ["pending", "waiting"]))
+    is_its_job = c.task.in_([task.name, *task._handler.aliases])
+    unstarted = select(c.table).where(is_its_job, one_of(c.status, ["pending", "waiting"]))
     rows = connection_for(session, c).execute(unstarted.order_by(c.id)).mappings()
     return [record_of(c, row) for row in rows if _has(task, row["payload"], wanted)]
 

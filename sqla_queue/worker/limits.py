@@ -69,7 +69,8 @@ class Limits:
             assert limit
             window = self._windows.get(bucket)
             if limit.running is not None:
-                lane.cap(limit.running - running[bucket] - granted[bucket])
+                renamed = sum(running[alias, lane.limit_key] for alias in lane.handler.aliases)
+                lane.cap(limit.running - running[bucket] - renamed - granted[bucket])
             if window is not None:
                 lane.cap(window.room - granted[bucket])
             if window is not None and not window.room:
