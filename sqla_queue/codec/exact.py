@@ -53,7 +53,8 @@ def note_for(
             return shared
     elif len(hints.members(hint)) > 1:
         name = name_of(hints.member_for(hint, given))
-        with suppress(msgspec.ValidationError):
+        # Inside a pydantic model, the alternative may be of a type that only pydantic knows.
+        with suppress(msgspec.ValidationError, TypeError):
             if type(other := _as_member(rebuilt, name, hint, decoder_for)) is not type(rebuilt):
                 inner = note_for(given, other, hint, decoder_for, in_model=in_model)
                 return {"member": name} | inner

@@ -99,6 +99,7 @@ class Envelope(pydantic.BaseModel):
     by: Mail | Sms | None = None
     at: datetime | None = None
     data: dict[str, Any] = {}
+    links: Sequence[pydantic.HttpUrl] | None = None
 
 
 class Rate(enum.Enum):
@@ -170,7 +171,7 @@ INTACT = {
         (Message, Message(sent_by=Sms(to="a"), then=Message(sent_by=Mail(to="b")))),
         (Pair, Pair(UUID(int=1))),
         (Box[Mail | Sms], Box(Sms(to="a"), RemoteOptions(1, "eu"))),
-        (Envelope, Envelope(by=Sms(to="a"))),
+        (Envelope, Envelope(by=Sms(to="a"), links=("https://example.com",))),
     ],
     "choices": [(Rate, Rate.HALF), (Literal[Colour.RED], Colour.RED)],
     "aliases": [(Meeting, Meeting(startsAt=REPEATED, room=2)), (Meeting, Meeting(startsAt=0))],
