@@ -28,7 +28,7 @@ from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.limits import Limit
 from sqla_queue.jobs.presence import WorkerRecord
 from sqla_queue.queries.activity import Activity
-from sqla_queue.queries.counts import Counts, Overview
+from sqla_queue.queries.counts import Counts, Overview, ScheduleCount
 from sqla_queue.queries.dead_letters import DeadLetterGroup
 from sqla_queue.queries.dependencies import Dependencies
 from sqla_queue.queries.depths import QueueDepth
@@ -100,6 +100,7 @@ __all__ = [
     "RabbitMQ",
     "Retry",
     "RowQueue",
+    "ScheduleCount",
     "ScheduleRecord",
     "SchemaError",
     "Snooze",

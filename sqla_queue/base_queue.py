@@ -7,7 +7,6 @@ from sqlalchemy import Connection, and_
 from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
-from sqla_queue import schedules
 from sqla_queue.db.expressions import Condition
 from sqla_queue.db.sessions import SessionMethod, connection_for, engine_for
 from sqla_queue.durations import Duration
@@ -28,7 +27,7 @@ from sqla_queue.queries import (
     records,
 )
 from sqla_queue.queries.activity import Activity
-from sqla_queue.queries.counts import Counts, Overview
+from sqla_queue.queries.counts import Counts, Overview, ScheduleCount
 from sqla_queue.queries.dead_letters import DeadLetterGroup
 from sqla_queue.queries.dependencies import Dependencies
 from sqla_queue.queries.depths import QueueDepth
@@ -37,7 +36,8 @@ from sqla_queue.queries.listing import JobPage
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.queries.results import wait_for_result
 from sqla_queue.queries.selection import autoflush, key_of, selection
-from sqla_queue.schedules import ScheduleRecord
+from sqla_queue.schedules import records as schedules
+from sqla_queue.schedules.records import ScheduleRecord
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.settings import WorkerOptions
 from sqla_queue.worker.worker import Worker
@@ -177,11 +177,12 @@ class BaseQueue:
 
     @SessionMethod
     def overview(self, session: Session, *, exact: bool = False) -> Overview:
-        """`counts()`, `depths()`, `paused()` and `workers()`, for the cost of the first."""
+        """`counts()`, `depths()`, `paused()`, `workers()` and `schedule_counts()` in one call."""
         connection = self._reader(session)
         live = depths.depths(connection, self._columns, exact=exact)
         totals = counts.counts(connection, self._columns, live, exact=exact)
-        return Overview(totals, live, self.paused(session), self.workers(session))
+        paused, workers = self.paused(session), self.workers(session)
+        return Overview(totals, live, paused, workers, self.schedule_counts(session))
 
     @SessionMethod
     def dead_letters(self, session: Session, *, limit: int = 50) -> list[DeadLetterGroup]:
@@ -214,9 +215,31 @@ class BaseQueue:
         )
 
     @SessionMethod
-    def schedules(self, session: Session) -> list[ScheduleRecord]:
-        """The cron tasks, with their last and next ticks."""
-        return schedules.schedules(self._reader(session), self._columns, self._definition.crons)
+    def schedules(
+        self,
+        session: Session,
+        *,
+        task: str | None = None,
+        overdue: bool = False,
+        after: str | None = None,
+        limit: int = 1_000,
+    ) -> list[ScheduleRecord]:
+        """A page of the schedules, by name. For the next page, give the last name as `after`."""
+        return schedules.page(
+            self._reader(session),
+            self._columns,
+            self._definition.crons,
+            self._definition.tasks,
+            task=None if task is None else check.name(task, "task"),
+            overdue=check.flag(overdue, "overdue"),
+            after=check.name(after, "after") if after else None,
+            limit=check.count(limit, "limit"),
+        )
+
+    @SessionMethod
+    def schedule_counts(self, session: Session) -> list[ScheduleCount]:
+        """For each task with schedules, how many it has, and how many of those are overdue."""
+        return schedules.counts(self._reader(session), self._columns, self._definition.crons)
 
     @SessionMethod
     def workers(self, session: Session) -> list[WorkerRecord]:

@@ -12,26 +12,32 @@ from sqla_queue import options as check
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.binds import Bind, Binds
 from sqla_queue.codec import jsonb
-from sqla_queue.db.sessions import SessionMethod
+from sqla_queue.db.sessions import SessionMethod, connection_for
 from sqla_queue.durations import Duration
-from sqla_queue.errors import DefinitionError
+from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.events.broker import Broker
 from sqla_queue.events.groups import GroupRecord, group_records, remove_group
 from sqla_queue.events.relay import DEFAULT_SIZE
 from sqla_queue.events.topic import Bus, Topic
 from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.handler import BatchHandler, Handler, HandlerOptions
+from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.jobs.limits import Limit
-from sqla_queue.schedules import Cron, Schedule
+from sqla_queue.schedules import stored
+from sqla_queue.schedules.declared import Cron
+from sqla_queue.schedules.stored import ScheduleOptions
+from sqla_queue.schedules.ticker import tick_stored
+from sqla_queue.schedules.timing import Crontab
 from sqla_queue.schema import JobColumns, JobMixin, columns_of
-from sqla_queue.task import Task
+from sqla_queue.task import Enqueueable, Task
 from sqla_queue.worker.definition import QueueDefinition
 
 P = ParamSpec("P")
 R = TypeVar("R")
 C = TypeVar("C", Context, AsyncContext)
 
+_SCHEDULE_NAME = "A schedule's name"
 _JOB_DEFAULTS = ("queue", "priority", "unique", "unique_until")
 
 
@@ -83,12 +89,13 @@ class JobQueue(BaseQueue):
         c = columns_of(model)
         if not isinstance(c, JobColumns):
             raise DefinitionError(f"{model.__name__} uses QueueMixin, so it needs a RowQueue")
-        self.tasks: dict[str, Task[..., ..., Any]] = {}
-        """The tasks, by name."""
         self._max_payload_size = check.count(max_payload_size, "max_payload_size")
         self._labelling = Labelling(c, _column(c, fair_by, "fair_by"))
         definition = QueueDefinition(c, Binds(c.mapper, [bind, *other_binds]), self._labelling)
         super().__init__(definition, [], aging, commits, scoped)
+        self.tasks = definition.tasks
+        """The tasks, by name."""
+        definition.periodic.append(tick_stored(c, self.tasks))
         hooks, size = self._enqueue_hooks, self._max_payload_size
         self._bus = Bus(definition, self._labelling, hooks, size, self._add)
         self.topics = self._bus.topics
@@ -151,6 +158,40 @@ class JobQueue(BaseQueue):
         self._bus.relay(queue, broker, size)
 
     @SessionMethod
+    def schedule(
+        self,
+        session: Session,
+        name: str,
+        task: Enqueueable[...],
+        **options: Unpack[ScheduleOptions],
+    ) -> None:
+        """Add or change the schedule of this name. Only a new timing moves its next tick."""
+        if not (isinstance(task, Enqueueable) and task._template.columns.table is self.table):
+            raise ArgumentError(
+                f"Cannot schedule {task!r:.80}. Pass a task of this queue, without calling it, "
+                "or jobs.named(...) for one whose code is elsewhere"
+            )
+        self._refuse_cron_task(check.name(name, _SCHEDULE_NAME))
+        plain, traces = self.tasks.get(task.name), self._definition.trace_headers
+        stored.schedule(session, name, task, options, plain=plain, trace_headers=traces)
+
+    @SessionMethod
+    def unschedule(self, session: Session, name: str) -> bool:
+        """Remove a schedule, and return whether there was one. The jobs of past ticks stay."""
+        connection, name = connection_for(session, self._columns), check.name(name, _SCHEDULE_NAME)
+        if not (was_stored := stored.unschedule(connection, self._columns, name)):
+            self._refuse_cron_task(name)
+        return was_stored
+
+    @SessionMethod
+    def run_schedule(self, session: Session, name: str) -> JobHandle:
+        """Enqueue a schedule's job now, as an extra tick. Its next tick stays as it is."""
+        connection = connection_for(session, self._columns)
+        if cron := self._definition.crons.get(check.name(name, _SCHEDULE_NAME)):
+            return cron.run_now(connection)
+        return stored.run_now(connection, self._columns, name, self.tasks.__getitem__)
+
+    @SessionMethod
     def groups(self, session: Session) -> list[GroupRecord]:
         """The consumer groups of all topics, with their lag."""
         return group_records(session, self._columns, self._bus.groups)
@@ -159,6 +200,13 @@ class JobQueue(BaseQueue):
     def remove_group(self, session: Session, topic: str, group: str) -> int:
         """Stop delivering to a group, drop the jobs that it has left, and return how many."""
         return remove_group(session, self._columns, self._bus.groups, topic, group)
+
+    def _refuse_cron_task(self, name: str) -> None:
+        if name in self._definition.crons:
+            raise ArgumentError(
+                f"The schedule {name!r} is declared in code. Remove cron= from that task, "
+                "or give a stored schedule another name"
+            )
 
     def _add(self, handler: Handler, options: TaskOptions) -> Task[..., ..., Any]:
         check.known(options, TaskOptions, "task")
@@ -198,16 +246,17 @@ def _name(function: object, options: TaskOptions) -> str:
     return str(name)
 
 
-def _schedule(handler: Handler, options: TaskOptions) -> Schedule | None:
+def _schedule(handler: Handler, options: TaskOptions) -> Crontab | None:
     if "cron" not in options:
         if "timezone" in options:
             raise DefinitionError("timezone= goes with cron=")
         return None
     if handler.requires_arguments:
         raise DefinitionError(
-            f"Cron task {handler.name!r} is called with no arguments but needs some"
+            f"Cron task {handler.name!r} is called with no arguments but needs some. "
+            "Use jobs.schedule(..., arguments=...) instead"
         )
-    return Schedule.parse(options["cron"], options.get("timezone", "UTC"))
+    return Crontab.parse(options["cron"], options.get("timezone", "UTC"))
 
 
 def _column(c: JobColumns, given: Any, option: str) -> Column[Any] | None:

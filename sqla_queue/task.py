@@ -5,17 +5,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
-from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec.arguments import Snapshot
 from sqla_queue.jobs import buffer, bulk
-from sqla_queue.jobs.enqueue import NewJob, insert
+from sqla_queue.jobs.enqueue import NewJob
 from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.headers import EnqueueHook, headers_for
 from sqla_queue.jobs.key_function import key_function
 from sqla_queue.jobs.labels import Labelling
-from sqla_queue.jobs.notify import Announcement
 from sqla_queue.jobs.options import JobOptions, build_template, overridden
 
 if TYPE_CHECKING:
@@ -122,12 +120,3 @@ def add_jobs(
 
     headers, key_of = task._headers(), task._key_of
     return bulk.enqueue_many(session, template, handler.codec, calls, snapshot, headers, key_of)
-
-
-def insert_job(connection: Connection, task: Enqueueable[[]], headers: dict[str, str]) -> None:
-    """Insert one job without arguments, at once and without a session."""
-    arguments = task._handler.codec.snapshot({})
-    job = NewJob(task._template, arguments, JobHandle(task.name), (task._headers() or {}) | headers)
-    job.key = task._key_of({}) if task._key_of else None
-    c = task._template.columns
-    insert(connection, c, [job], Announcement(connection, c))

@@ -30,7 +30,7 @@ MODULES = {
     "pause": "pause",
     "resume": "pause",
     "retry": "changes",
-    "schedules": "status",
+    "schedules": "schedules",
     "show": "jobs",
     "status": "status",
     "worker": "worker",

@@ -46,7 +46,7 @@ class Reference:
     @property
     def stored_type(self) -> Any:
         """The type of what the payload holds in the instance's place."""
-        parts = tuple(_python_type(column) for column in self.mapper.primary_key)
+        parts = tuple(python_type(column) for column in self.mapper.primary_key)
         stored: Any = parts[0] if len(parts) == 1 else tuple[parts]  # type: ignore[valid-type]
         stored = list[stored] if self.many else stored
         return stored | None if self.optional else stored
@@ -109,7 +109,7 @@ def _bare(annotation: Any) -> Any:
     return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
 
 
-def _python_type(column: ColumnElement[Any]) -> Any:
+def python_type(column: ColumnElement[Any]) -> Any:
     # A decorator reports the Python type of what it wraps, which need not be its own.
     if isinstance(column.type, TypeDecorator):
         return Any

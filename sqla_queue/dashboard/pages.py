@@ -22,6 +22,7 @@ from sqla_queue.queue import JobQueue
 
 PAGE_SIZE = 50
 _QUEUES = 100
+_SCHEDULES = 100
 _DEAD_GROUPS = 50
 
 
@@ -104,7 +105,15 @@ def workers(visit: Visit) -> Response:
 
 
 def schedules(visit: Visit) -> Response:
-    return render(visit, "schedules", schedules=_job_queue(visit).schedules(visit.session))
+    found = _job_queue(visit).schedules(
+        visit.session,
+        overdue="overdue" in visit.query,
+        after=visit.query.get("after"),
+        limit=_SCHEDULES + 1,
+    )
+    counts = visit.queue.schedule_counts(visit.session)
+    page = {"schedules": found[:_SCHEDULES], "has_more": len(found) > _SCHEDULES}
+    return render(visit, "schedules", **page, counts=counts)
 
 
 def topics(visit: Visit) -> Response:

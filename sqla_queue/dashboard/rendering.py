@@ -38,6 +38,8 @@ _templates.filters |= {
     "time": states.job_time,
     "worker_badge": states.worker_badge,
     "schedule_badge": states.schedule_badge,
+    "schedule_timing": states.schedule_timing,
+    "last_tick": states.last_tick,
     "arguments": job_details.arguments,
     "changes": job_details.changes,
     "own_values": job_details.own_values,

@@ -18,7 +18,9 @@ from sqla_queue.schema import JobMixin, QueueMixin
 from sqla_queue.schema.companions import ROLE, suffixed
 
 _COMPANIONS = {
-    "jobs": {role: role for role in ("registry", "history", "signals", "dependencies")},
+    "jobs": {
+        role: role for role in ("registry", "history", "signals", "dependencies", "schedules")
+    },
     "rows": {"registry": "queue_registry"},
 }
 _MIXINS = {"jobs": JobMixin, "rows": QueueMixin}

@@ -25,6 +25,7 @@ MEANINGS = {
     "paused": "Whether the queue is paused.",
     "workers": "Workers that are alive, or went silent within the last hour.",
     "worker_slots": "Jobs that the live workers can run at once.",
+    "schedules": "The schedules of a task.",
     "schedule_overdue": "Whether a tick has passed that no worker enqueued.",
     "recent_per_second": "Jobs done, cancelled or dead, and attempts failed, over five minutes.",
     "recent_wait_seconds": "Mean time from due to started of the jobs done in five minutes.",
@@ -78,8 +79,9 @@ def _workers(session: Session, queue: BaseQueue) -> Iterator[Measurement]:
     yield Measurement("workers", len(alive), {"state": "alive"})
     yield Measurement("workers", len(workers) - len(alive), {"state": "silent"})
     yield Measurement("worker_slots", sum(worker.concurrency for worker in alive))
-    for schedule in queue.schedules(session):
-        yield Measurement("schedule_overdue", schedule.is_overdue, {"task": schedule.task})
+    for each in queue.schedule_counts(session):
+        yield Measurement("schedules", each.schedules, {"task": each.task})
+        yield Measurement("schedule_overdue", bool(each.overdue), {"task": each.task})
 
 
 def _rates(session: Session, queue: BaseQueue) -> Iterator[Measurement]:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from sqla_queue import JobQueue, JobRecord, ScheduleRecord, Status, WorkerRecord
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.monitoring.formatting import format_duration
 from sqla_queue.queries.filters import DUE, SCHEDULED
 from sqla_queue.schema.columns import DEFAULT_QUEUE
 
@@ -43,9 +44,22 @@ def worker_badge(worker: WorkerRecord) -> Badge:
 
 
 def schedule_badge(schedule: ScheduleRecord) -> Badge:
+    if schedule.last_error:
+        return Badge("refused", "red")
     if schedule.is_overdue:
         return Badge("overdue", "red")
-    return Badge("on time", "green") if schedule.checked_at else NO_WORKER_YET
+    return Badge("on time", "green") if schedule.is_stored or schedule.checked_at else NO_WORKER_YET
+
+
+def schedule_timing(schedule: ScheduleRecord) -> str:
+    if schedule.every is None:
+        return f"{schedule.cron} {schedule.timezone}"
+    return f"every {format_duration(schedule.every)}"
+
+
+def last_tick(schedule: ScheduleRecord) -> datetime | None:
+    """A cron task that no worker has seen has had no ticks, whatever its expression says."""
+    return schedule.last_tick if schedule.is_stored or schedule.checked_at else None
 
 
 def works_queue(worker: WorkerRecord, name: str) -> bool:

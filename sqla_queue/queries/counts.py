@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from sqlalchemy import Connection, func, select
 
@@ -26,11 +27,20 @@ class Counts(dict[Status, int]):
 
 
 @dataclass(frozen=True)
+class ScheduleCount:
+    task: str
+    schedules: int
+    overdue: int
+    next_tick: datetime
+
+
+@dataclass(frozen=True)
 class Overview:
     counts: Counts
     depths: list[QueueDepth]
     paused: list[str]
     workers: list[WorkerRecord]
+    schedules: list[ScheduleCount]
 
 
 def counts(

@@ -204,9 +204,13 @@ class JobColumns(QueueColumns):
     def dependencies(self) -> Table:
         return companions.dependencies_table(self.table)
 
+    @cached_property
+    def schedules(self) -> Table:
+        return companions.schedules_table(self.table)
+
     @property
     def tables(self) -> tuple[Table, ...]:
-        return (*super().tables, self.history, self.signals, self.dependencies)
+        return (*super().tables, self.history, self.signals, self.dependencies, self.schedules)
 
     @property
     def as_jobs(self) -> Self:

@@ -8,6 +8,7 @@ from sqlalchemy import (
     BigInteger,
     Column,
     DateTime,
+    Double,
     Identity,
     Index,
     MetaData,
@@ -23,7 +24,7 @@ from sqlalchemy.types import NullType
 MAX_IDENTIFIER_BYTES = 63
 
 ROLE = "sqla_queue.role"
-"""Key in `Table.info`: jobs, rows, history, registry, signals or dependencies."""
+"""Key in `Table.info`: jobs, rows, history, registry, signals, dependencies or schedules."""
 
 _HISTORY = "sqla_queue.history"
 _job_tables: WeakKeyDictionary[MetaData, set[str]] = WeakKeyDictionary()
@@ -41,7 +42,7 @@ _LIVE_ONLY = {
 
 
 def registry_table(queue: Table, prefix: str) -> Table:
-    """Small facts about the queue as a whole: pauses, live workers, schedules, rate windows."""
+    """Small facts about the queue as a whole: pauses, live workers, cron ticks, rate windows."""
     return _companion(
         queue,
         "registry",
@@ -92,6 +93,31 @@ def dependencies_table(jobs: Table) -> Table:
         Column("result", JSONB(none_as_null=True)),
         Index(conv(suffixed(name, "parent")), "parent_id"),
         key=("child_id", "parent_id"),
+    )
+
+
+def schedules_table(jobs: Table) -> Table:
+    """The schedules that `schedule()` stores. `schedules/advancing.py` ticks them."""
+    time = DateTime(timezone=True)
+    return _companion(
+        jobs,
+        "schedules",
+        # Names sort as they do in Python, and compare faster than by a language's rules.
+        Column("name", Text(collation="C"), nullable=False),
+        Column("task", Text, nullable=False),
+        Column("cron", Text),
+        Column("timezone", Text),
+        Column("every", Double),  # in seconds
+        Column("payload", JSONB, nullable=False),
+        Column("options", JSONB(none_as_null=True)),
+        Column("headers", JSONB(none_as_null=True)),
+        Column("timed_at", time, nullable=False),  # when it got its present timing
+        Column("last_tick", time),
+        Column("next_tick", time, nullable=False),
+        Column("due_at", time, nullable=False),  # the next tick, or when to try that again
+        Column("last_error", Text),
+        Index(conv(suffixed(suffixed(jobs.name, "schedules"), "due")), "task", "due_at"),
+        key=("name",),
     )
 
 

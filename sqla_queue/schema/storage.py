@@ -9,8 +9,8 @@ from sqlalchemy.sql.compiler import DDLCompiler
 
 from sqla_queue.schema.companions import ROLE, suffixed
 
-# Every row of these tables is soon deleted, so vacuum is triggered mostly by a fixed number of dead
-# rows, rather than by their share of the table.
+# Every row of these tables is soon deleted or updated, so vacuum is triggered mostly by a fixed
+# number of dead rows, rather than by their share of the table.
 _CHURNING = {
     "autovacuum_vacuum_scale_factor": "0.01",
     "autovacuum_vacuum_threshold": "5000",
@@ -19,7 +19,7 @@ _CHURNING = {
     # Truncating takes an exclusive lock, only for the table to grow again.
     "vacuum_truncate": "false",
 }
-_SETTINGS = {"jobs": _CHURNING, "signals": _CHURNING, "dependencies": _CHURNING}
+_SETTINGS = dict.fromkeys(("jobs", "signals", "dependencies", "schedules"), _CHURNING)
 HOLD_PAYLOADS = ("jobs", "history")
 
 

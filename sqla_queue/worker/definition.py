@@ -14,8 +14,9 @@ from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.runner import AroundHook
 from sqla_queue.jobs.headers import TRACE_HEADERS
 from sqla_queue.jobs.labels import Labelling
-from sqla_queue.schedules import Cron
+from sqla_queue.schedules.declared import Cron
 from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.task import Task
 
 PeriodicCall = Callable[[ServiceConnection], float]
 """Quick work that a worker does before its first claim and then from time to time.
@@ -33,6 +34,7 @@ class QueueDefinition:
     handlers: dict[str, Handler] = field(default_factory=dict)
     around: list[AroundHook] = field(default_factory=list)
     periodic: list[PeriodicCall] = field(default_factory=list)
+    tasks: dict[str, Task[..., ..., Any]] = field(default_factory=dict)
     crons: dict[str, Cron] = field(default_factory=dict)
     commits: bool = False
     scoped: bool = False

@@ -115,6 +115,20 @@ def test_workers_schedules_and_topics_are_listed(app, client):
         wait_until(lambda: "prune on time" in text_of(client.page("jobs/schedules")))
 
 
+def test_stored_schedules_come_a_page_at_a_time(app, client):
+    task = app.jobs.task(name="poll")(lambda: None)
+    with app.Session.begin() as session:
+        for n in range(101):
+            app.jobs.schedule(session, f"<b>{n:03}", task, every=300)
+    app.sql("UPDATE jobs_schedules SET next_tick = '2020-01-01' WHERE name = '<b>007'")
+    first = text_of(client.page("jobs/schedules"))
+    assert "&lt;b&gt;099 on time every 5m poll" in first
+    assert ";100" not in first
+    assert "101 schedules. 1 overdue" in first
+    assert ";100" in text_of(client.page("jobs/schedules?after=<b>099"))
+    assert ";008" not in text_of(client.page("jobs/schedules?overdue=1"))
+
+
 def test_a_workers_problems_are_listed(app, client):
     report_problem(app, "its event loop is blocked")
     assert "unhealthy its event loop is blocked" in text_of(client.page("jobs/workers"))

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from sqla_queue import Context, DefinitionError, JobQueue
-from sqla_queue.schedules import Schedule
+from sqla_queue.schedules.timing import Crontab
 from tests.support.app import Job
 from tests.support.waiting import wait_until
 
@@ -105,7 +105,7 @@ def test_spellings_mean_the_same(app, spelling):
     ],
 )
 def test_spellings_of_other_schedulers(spelling, meaning):
-    given, meant = Schedule.parse(spelling, "UTC"), Schedule.parse(meaning, "UTC")
+    given, meant = Crontab.parse(spelling, "UTC"), Crontab.parse(meaning, "UTC")
     moment = utc("2030-01-01 00:00")
     for _ in range(50):
         assert given.next_after(moment) == (moment := meant.next_after(moment))
@@ -150,9 +150,9 @@ def test_cron_task_cannot_need_arguments(app):
     ],
 )
 def test_a_field_for_seconds_follows_the_same_rule_when_the_clocks_change(cron, day, expected):
-    schedule, ticks = Schedule.parse(cron, BERLIN), []
+    schedule, ticks = Crontab.parse(cron, BERLIN), []
     moment, end = utc(f"{day} 00:00"), utc(f"{day} 03:00")
     while (moment := schedule.next_after(moment)) < end:
         ticks.append(moment)
     assert ticks == [utc(f"{day} {time}") for time in expected]
-    assert schedule.owed(utc(f"{day} 00:00"), end) == ticks[-1:]
+    assert schedule.advance(utc(f"{day} 00:00"), end)[0] == ticks[-1:]

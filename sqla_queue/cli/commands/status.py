@@ -1,11 +1,10 @@
-"""`sqla-queue status`, `workers` and `schedules`, which show what the queues are doing now."""
+"""`sqla-queue status` and `workers`, which show what the queues are doing now."""
 
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import datetime
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import click
 from rich.console import Group, RenderableType
@@ -29,10 +28,9 @@ from sqla_queue.monitoring.formatting import (
     relative,
 )
 from sqla_queue.monitoring.sessions import database_time, open_session
-from sqla_queue.monitoring.states import schedule_badge, worker_badge, works_queue
+from sqla_queue.monitoring.states import worker_badge, works_queue
 from sqla_queue.queries.counts import Overview
 from sqla_queue.queries.depths import LIVE_STATES, QueueDepth
-from sqla_queue.schedules import ScheduleRecord
 
 Report = list[tuple[str, Overview]]
 
@@ -118,6 +116,10 @@ def _section(table: str, overview: Overview) -> Iterator[RenderableType]:
     busy = f", with {running:,} of {counted(slots, 'slot')} busy" if alive else ""
     silent = len(overview.workers) - len(alive)
     yield f"{counted(len(alive), 'worker')} alive{busy}{f'; {silent} silent' if silent else ''}."
+    if overview.schedules:
+        total = counted(sum(each.schedules for each in overview.schedules), "schedule")
+        overdue = sum(each.overdue for each in overview.schedules)
+        yield text(f"{total}, {overdue:,} overdue.", "red" if overdue else "")
 
 
 def _depth_row(depth: QueueDepth, overview: Overview) -> list[object]:
@@ -143,6 +145,7 @@ def _documents(report: Report) -> list[dict[str, Any]]:
             "depths": [asdict(q) | {"estimated": sorted(q.estimated)} for q in overview.depths],
             "paused": overview.paused,
             "workers": overview.workers,
+            "schedules": overview.schedules,
         }
         for table, overview in report
     ]
@@ -180,39 +183,4 @@ def _worker_row(worker: WorkerRecord, now: datetime) -> list[object]:
         relative(worker.seen_at, now),
         terminal.badge(worker_badge(worker)),
         "; ".join(worker.problems) if worker.is_alive else None,
-    ]
-
-
-@click.command("schedules")
-@queues_argument
-@json_option
-def schedules_command(queues: list[BaseQueue], as_json: bool) -> None:
-    """List the cron tasks and their next ticks.
-
-    \b
-    Example:
-      sqla-queue schedules shop:jobs
-    """
-    documents, rows = [], []
-    for queue in queues:
-        with open_session(queue) as session:
-            schedules, now = queue.schedules(session), database_time(session)
-        documents += [{"table": queue.table.fullname, **asdict(each)} for each in schedules]
-        rows += [_schedule_row(each, now) for each in schedules]
-    if as_json:
-        print_json(documents)
-    else:
-        columns = ["Task", "Queue", "Cron", "Time zone", "Next tick", "State"]
-        terminal.print_table(columns, rows, empty="No task has a schedule.")
-
-
-def _schedule_row(schedule: ScheduleRecord, now: datetime) -> list[object]:
-    tick = schedule.next_tick.astimezone(ZoneInfo(schedule.timezone))
-    return [
-        schedule.task,
-        schedule.queue,
-        schedule.cron,
-        schedule.timezone,
-        f"{tick:%Y-%m-%d %H:%M:%S} ({relative(tick, now)})",
-        terminal.badge(schedule_badge(schedule)),
     ]
