@@ -22,6 +22,7 @@ from sqla_queue.errors import Abort, ArgumentError, LeaseLost
 from sqla_queue.internals import sessions as internals
 from sqla_queue.jobs import finish, retry
 from sqla_queue.jobs.backoff import Backoff, delay_after, wait_strategy
+from sqla_queue.jobs.failure_log import log_deaths
 from sqla_queue.jobs.leases import renew
 from sqla_queue.jobs.notify import announce
 from sqla_queue.jobs.retry import Requeue
@@ -117,6 +118,7 @@ def _requeue_with(requeue: Callable[[Lease], Requeue]) -> _Write:
         with steered(connection):
             statuses = retry.requeue_all(connection, c, held, [requeue(each) for each in held])
             current = _read(connection, c, list(statuses))
+            log_deaths(connection, c, statuses)
         changes: _Changes = {key: {c.status.name: status.value} for key, status in statuses.items()}
         return changes | current
 

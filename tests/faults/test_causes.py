@@ -320,6 +320,18 @@ def test_a_death_by_lease_is_logged_for_jobs_and_rows(app, fails, caplog):
     ]
 
 
+def test_a_death_through_the_claim_api_is_logged(app, fails, caplog):
+    ids = [app.enqueue(fails.using(max_attempts=attempts)) for attempts in (1, 2)]
+    with app.Session.begin() as session:
+        session.enqueue(Email())
+        session.fail(session.claim(Job, limit=2), "no answer")
+        session.fail(session.claim(Email), Abort("no address"))
+    assert [each.getMessage() for each in errors_logged(caplog)] == [
+        f"Job {ids[0]} (fails) is dead: no answer",
+        "Job 1 (Email) is dead: Abort: no address",
+    ]
+
+
 def test_a_death_with_a_parent_is_logged_once(app, fails, caplog):
     parents = [app.enqueue(fails), app.enqueue(fails.using(delay=0.2))]
     child = app.enqueue(fails.using(after=parents))
