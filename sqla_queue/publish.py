@@ -1,13 +1,15 @@
 """Publishing: NOTIFY for a channel, and the way in for durable topics."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, Generic, TypedDict, TypeVar
+from weakref import WeakKeyDictionary
 
-from sqlalchemy import Text, bindparam, func, inspect, select
+from sqlalchemy import Connection, Text, bindparam, func, inspect, select
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Mapper, Session
 
@@ -26,6 +28,10 @@ MAX_PAYLOAD_SIZE = 7_999
 _NOTIFY = select(func.pg_notify(bindparam("channel", type_=Text), bindparam("payload", type_=Text)))
 _EVENTS = unnest("events", {"channel": Text(), "payload": Text()})
 _NOTIFY_MANY = select(func.count(func.pg_notify(_EVENTS.c.channel, _EVENTS.c.payload)))
+
+_sent: WeakKeyDictionary[Any, Counter[int]] = WeakKeyDictionary()
+"""For each open transaction, how often it has sent each event, by the event's hash."""
+_AS_WHITESPACE = str.maketrans("01", " \t")
 
 
 class ChannelOptions(TypedDict, total=False):
@@ -53,8 +59,7 @@ class _LiveEvent:
     channel: str
     payload: str
     mapper: Mapper[Any] | None
-    # An event is only written by its own session. In a transaction that is shared between sessions,
-    # PostgreSQL would merge their equal notifications into one.
+    # An event is only written by its own session.
     ready_for = None
 
     @property
@@ -116,9 +121,31 @@ def _check_session(session: Session, mapper: Mapper[Any] | None) -> None:
 
 def _notify(_: Session, connect: buffer.Connect, events: Sequence[_LiveEvent]) -> None:
     for mapper, same_database in groupby(events, attrgetter("mapper")):
-        channels, payloads = zip(*map(attrgetter("channel", "payload"), same_database), strict=True)
-        if len(channels) == 1:
-            connect(mapper).execute(_NOTIFY, {"channel": channels[0], "payload": payloads[0]})
+        connection, part = connect(mapper), list(same_database)
+        channels, payloads = [each.channel for each in part], _distinct_payloads(connection, part)
+        if len(part) == 1:
+            connection.execute(_NOTIFY, {"channel": channels[0], "payload": payloads[0]})
         else:
-            arrays = {"events_channel": channels, "events_payload": payloads}
-            connect(mapper).execute(_NOTIFY_MANY, arrays)
+            connection.execute(
+                _NOTIFY_MANY, {"events_channel": channels, "events_payload": payloads}
+            )
+
+
+def _distinct_payloads(connection: Connection, events: Sequence[_LiveEvent]) -> list[str]:
+    """PostgreSQL sends only one of a transaction's equal notifications.
+
+    So a repeat ends in its own number, spelled in whitespace, which readers of JSON ignore.
+    """
+    sent, payloads = _sent.setdefault(connection.get_transaction(), Counter()), []
+    for event in events:
+        payload, key = event.payload, hash((event.channel, event.payload))
+        if repeat := sent[key]:
+            payload += f"{repeat:b}".translate(_AS_WHITESPACE)
+            if len(payload.encode()) > MAX_PAYLOAD_SIZE:
+                raise ArgumentError(
+                    f"A payload for channel {event.channel!r} is repeated in this transaction, and "
+                    "leaves no room to tell it from the earlier one. Shorten it by a few bytes"
+                )
+        sent[key] += 1
+        payloads.append(payload)
+    return payloads

@@ -73,6 +73,23 @@ async def test_async_blocks_work_with_every_engine(app, async_app, engine):
         assert await events.get(PATIENCE) == Event("orders", 2)
 
 
+def test_equal_events_of_one_transaction_all_arrive(app):
+    with listen(app.engine, "likes") as events:
+        with app.Session.begin() as session:
+            for _ in range(3):
+                session.publish("likes", {"post": 7})
+                session.publish("likes", {"post": 7})
+                session.flush()
+            session.publish("likes", "end")
+        assert list(iter(lambda: events.get(PATIENCE).payload, "end")) == [{"post": 7}] * 6
+
+    with app.Session() as session:
+        for _ in range(2):
+            session.publish("likes", "x" * 7_997)
+        with pytest.raises(ArgumentError, match="is repeated in this transaction"):
+            session.flush()
+
+
 def test_a_lost_connection_is_made_again_and_reported_once_it_listens(app, engine):
     with listen(engine, "a", "b") as events:
         app.sql(f"SELECT pg_terminate_backend(pid) {LISTENERS}")
