@@ -4,21 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select, true
 from sqlalchemy.orm import Session
 
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db import registry
+from sqla_queue.db.expressions import AnySelect, constant, has_status
 from sqla_queue.db.registry import Kind
 from sqla_queue.db.sessions import connection_for
+from sqla_queue.db.settings import CLAIM_PLANS, steered
 from sqla_queue.durations import LONGEST
 from sqla_queue.errors import ArgumentError
 from sqla_queue.events.backlogs import backlogs
-from sqla_queue.jobs import cancel, discard
+from sqla_queue.jobs import cancel, discard, lanes
 from sqla_queue.loggers import get_logger
-from sqla_queue.schema.columns import JobColumns
+from sqla_queue.schema.columns import JobColumns, per_model
 
 logger = get_logger("sqla_queue.events")
+
+_TIDY_EVERY = 10.0
+_TIDY_AGAIN = 0.2
+_TIDY_AT_ONCE = 1_000
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -44,6 +50,8 @@ class GroupRecord:
     queue: str
     is_registered: bool
     """False until a worker with its subscriber starts. Only code that declares it reaches it."""
+    is_removed: bool
+    """A removed group is listed only while it has jobs, as a late commit may give it."""
     backlog: int
     """How many events the group has yet to finish."""
     dead: int
@@ -84,7 +92,7 @@ def group_records(session: Session, c: JobColumns, declared: Sequence[Group]) ->
     connection = connection_for(session, c)
     registered = _entries(connection, c, Kind.GROUP)
     removed = _entries(connection, c, Kind.REMOVED_GROUP)
-    groups = {each.task: each for each in declared if each.task not in removed} | registered
+    groups = {each.task: each for each in declared} | removed | registered
     listed = [
         GroupRecord(
             topic=groups[task].topic,
@@ -92,12 +100,14 @@ def group_records(session: Session, c: JobColumns, declared: Sequence[Group]) ->
             task=task,
             queue=groups[task].queue,
             is_registered=task in registered,
+            is_removed=task in removed,
             backlog=backlog.unfinished,
             dead=backlog.dead,
             lag=backlog.lag,
             is_estimate=backlog.is_estimate,
         )
         for task, backlog in backlogs(connection, c, list(groups)).items()
+        if task not in removed or backlog.unfinished or backlog.dead
     ]
     return sorted(listed, key=lambda each: (each.topic, each.group))
 
@@ -120,6 +130,48 @@ def remove_group(
     connection.execute(registry.put(c, Kind.REMOVED_GROUP), marker)
     ours = [c.task == task]
     return cancel.cancel(session, c, ours) + discard.discard(session, c, ours)
+
+
+def tidy_removed(c: JobColumns, database: ServiceConnection) -> float:
+    """Cancel the jobs of removed groups, and return the seconds until the next look.
+
+    `remove_group()` can neither see nor wait for the jobs of a transaction that is still open.
+    """
+    with database.statement() as connection:
+        if connection.execute(registry.entries(c, Kind.REMOVED_GROUP).limit(1)).first() is None:
+            return _TIDY_EVERY
+    with database.transaction() as connection, steered(connection, CLAIM_PLANS):
+        if not (ids := connection.scalars(_leftovers(c)).all()):
+            return _TIDY_EVERY
+        with Session(connection) as session:
+            cancel.cancel(session, c, [c.id.in_(ids)])
+    logger.info("Cancelled jobs of removed groups: %d", len(ids))
+    return _TIDY_AGAIN  # the next job of each key is about to be released
+
+
+@per_model
+def _leftovers(c: JobColumns) -> AnySelect:
+    """Lock pending jobs of removed groups. No worker takes them, so they come to head their lanes.
+
+    The group's marker is locked too, so that no worker brings the group back in the meantime.
+    """
+    heads, entry = lanes.lane_heads(c, c.task), c.registry.c
+    theirs = (
+        select(heads)
+        .join_from(heads, c.registry, entry.name == heads.c.task)
+        .where(entry.kind == constant(Kind.REMOVED_GROUP))
+        .with_for_update(of=c.registry, skip_locked=True)
+        .cte("lanes")
+    )
+    front = (
+        select(c.id)
+        .where(has_status(c, "pending"), lanes.same_lane(c, theirs), c.task == theirs.c.task)
+        .limit(constant(_TIDY_AT_ONCE))
+        .with_for_update(of=c.table, skip_locked=True)
+        .correlate(theirs)
+        .lateral("front")
+    )
+    return select(front).select_from(theirs.join(front, true())).limit(constant(_TIDY_AT_ONCE))
 
 
 def _entries(connection: Connection, c: JobColumns, kind: Kind) -> dict[str, Group]:

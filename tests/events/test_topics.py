@@ -215,6 +215,26 @@ def test_a_removed_group_stays_away_until_a_worker_with_its_code_starts(app, pai
     assert (mail, ledger) == ([4], [1, 2, 3, 4])
 
 
+def test_jobs_that_commit_after_their_groups_removal_are_shown_and_tidied(app, paid, other):
+    subscribe(paid, "mail")
+    subscribe(paid, "ledger")
+    with app.Session.begin() as publisher:
+        publisher.publish(paid, OrderPaid(1))
+        for order_id in (2, 3):
+            publisher.publish(paid, OrderPaid(order_id), key="k")
+        publisher.flush()
+        with app.Session.begin() as session:
+            assert app.jobs.remove_group(session, "order.paid", "mail") == 0
+
+    mail = groups(other)["mail"]
+    assert (mail.is_removed, mail.backlog) == (True, 3)
+    other.jobs.task(name="unrelated")(lambda: None)
+    with other.jobs.worker():
+        wait_until(lambda: "mail" not in groups(other))
+    assert app.counts()["cancelled"] == 3
+    assert groups(app)["ledger"].backlog == 3
+
+
 def test_a_group_that_never_had_a_worker_can_be_removed(app, paid):
     subscribe(paid, "mail")
     with app.Session.begin() as session:

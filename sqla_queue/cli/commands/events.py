@@ -14,7 +14,7 @@ from sqla_queue.events.groups import GroupRecord
 from sqla_queue.events.live import Event, listen
 from sqla_queue.monitoring.formatting import counted, format_count, format_duration
 from sqla_queue.monitoring.sessions import open_session
-from sqla_queue.monitoring.states import NO_WORKER_YET
+from sqla_queue.monitoring.states import NO_WORKER_YET, Badge
 from sqla_queue.queue import JobQueue
 
 
@@ -98,6 +98,7 @@ def _groups_of(queue: JobQueue) -> list[GroupRecord]:
 
 
 def _group_row(group: GroupRecord) -> list[object]:
+    note = Badge("removed", "amber") if group.is_removed else NO_WORKER_YET
     return [
         group.topic,
         group.group,
@@ -105,7 +106,7 @@ def _group_row(group: GroupRecord) -> list[object]:
         format_count(group.backlog, group.is_estimate),
         format_duration(group.lag) if group.backlog else None,
         format_count(group.dead, group.is_estimate),
-        None if group.is_registered else terminal.badge(NO_WORKER_YET),
+        None if group.is_registered else terminal.badge(note),
     ]
 
 
