@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,8 +42,9 @@ def rabbitmq(path: str | None = None) -> Iterator[URL]:
 class RabbitMQServer(ExitStack):
     """Runs for the length of its block, with its programs taken from `path` or else PATH."""
 
-    def __init__(self, path: str | None = None) -> None:
+    def __init__(self, path: str | None = None, settings: str = "") -> None:
         super().__init__()
+        self._settings = settings
         self._path = path or os.environ["PATH"]
         self._port, self._node_port, self._mapper_port = _free_ports(3)
         self.url = URL.create("amqp", "perf", secrets.token_hex(16), LOOPBACK, self._port)
@@ -53,7 +55,7 @@ class RabbitMQServer(ExitStack):
             self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
             (self._folder / "rabbitmq.conf").write_text(
                 f"listeners.tcp.default = {LOOPBACK}:{self._port}\n"
-                f"default_user = perf\ndefault_pass = {self.url.password}\n"
+                f"default_user = perf\ndefault_pass = {self.url.password}\n{self._settings}"
             )
             # Left to itself, Erlang starts a port mapper on every interface, which stays behind.
             command = ["epmd", "-address", LOOPBACK, "-port", str(self._mapper_port)]
@@ -68,25 +70,31 @@ class RabbitMQServer(ExitStack):
 
     def start(self) -> None:
         """After `kill()`, start again on the same port and data."""
+        server = self._node.enter_context(running(["rabbitmq-server"], **self._environment()))
+        server.wait_until(partial(_is_listening, self._port))
+
+    def control(self, *arguments: str) -> str:
+        """Run rabbitmqctl, and return what it prints."""
+        command = ["rabbitmqctl", "--silent", *arguments]
+        return subprocess.check_output(command, env=os.environ | self._environment(), text=True)
+
+    def _environment(self) -> dict[str, str]:
         folder = self._folder
         erlang_flags = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
-        server = self._node.enter_context(
-            running(
-                ["rabbitmq-server"],
-                PATH=self._path,
-                HOME=str(folder),
-                ERL_EPMD_ADDRESS=LOOPBACK,
-                ERL_EPMD_PORT=str(self._mapper_port),
-                RABBITMQ_NODENAME="perf@localhost",
-                RABBITMQ_DIST_PORT=str(self._node_port),
-                RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=erlang_flags,
-                RABBITMQ_CONFIG_FILE=str(folder / "rabbitmq.conf"),
-                RABBITMQ_ENABLED_PLUGINS_FILE=str(folder / "plugins"),
-                RABBITMQ_MNESIA_BASE=str(folder / "data"),
-                RABBITMQ_LOG_BASE=str(folder / "log"),
-            )
-        )
-        server.wait_until(partial(_is_listening, self._port))
+        return {
+            "PATH": self._path,
+            "HOME": str(folder),
+            "ERL_EPMD_ADDRESS": LOOPBACK,
+            "ERL_EPMD_PORT": str(self._mapper_port),
+            "RABBITMQ_NODENAME": "perf@localhost",
+            "RABBITMQ_DIST_PORT": str(self._node_port),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": erlang_flags,
+            "RABBITMQ_CTL_ERL_ARGS": erlang_flags,
+            "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(folder / "data"),
+            "RABBITMQ_LOG_BASE": str(folder / "log"),
+        }
 
     def kill(self) -> None:
         """SIGKILL, with no chance to write anything down."""

@@ -10,6 +10,8 @@ def narrow(
     batch: Sequence[T],
     action: Callable[[list[T]], object],
     is_refusal: Callable[[Exception], bool],
+    *,
+    is_atomic: bool = True,
 ) -> list[tuple[T, Exception]]:
     """Apply `action` to the batch, and to both halves of whatever is refused, in order.
 
@@ -17,6 +19,9 @@ def narrow(
     costs about 2 log n calls. `action` has to undo its work when it fails, as a transaction or a
     savepoint does. An error that is no refusal is raised at once, and the parts that have succeeded
     by then stay done.
+
+    An action that may leave part of its work done is not `is_atomic`. Halving would repeat that
+    work at every level, so a refused batch is tried item by item, which repeats it once at most.
     """
     if not batch:
         return []
@@ -30,4 +35,5 @@ def narrow(
     else:
         return []
     half = len(batch) // 2
-    return narrow(batch[:half], action, is_refusal) + narrow(batch[half:], action, is_refusal)
+    parts = [batch[:half], batch[half:]] if is_atomic else [[item] for item in batch]
+    return [refused for part in parts for refused in narrow(part, action, is_refusal)]

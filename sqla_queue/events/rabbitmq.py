@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,11 +17,18 @@ from sqla_queue.events.broker import (
     BrokerError,
     Destination,
     Message,
+    SharedRefusal,
+    Unavailable,
     choose,
+    raise_if_unavailable,
 )
 from sqla_queue.extras import needs_extra
+from sqla_queue.internals.pika import abort
 
 _PERSISTENT = 2
+_LONGEST_NAME = 255
+_FRAME_OVERHEAD, _HEADER_OVERHEAD = 48, 6
+_NOT_FOUND = 404
 
 
 class RabbitMQ(Broker):
@@ -42,44 +49,67 @@ class RabbitMQ(Broker):
     ) -> None:
         with needs_extra("rabbitmq"):
             import pika
-        self._connect = partial(
-            _Publisher, pika, _parameters(pika, url), _Route(exchange, routing_key, mandatory)
-        )
-        self._timeout = check.seconds(timeout, "timeout", positive=True)
+        parameters = _parameters(pika, url)
+        self._frame_max = parameters.frame_max
+        self._routing_key = routing_key
+        timeout = check.seconds(timeout, "timeout", positive=True)
+        name = f"RabbitMQ at {parameters.host}:{parameters.port}"
+        if not isinstance(exchange, str) or len(exchange.encode()) > _LONGEST_NAME:
+            raise DefinitionError(f"exchange= takes a name of up to {_LONGEST_NAME} bytes")
+        settings = _Settings(pika, name, exchange, mandatory, timeout)
+        self._connect = partial(_Publisher, settings, parameters)
         self._lock = threading.Lock()
         self._publisher: _Publisher | None = None
 
+    def check_message(self, message: Message) -> None:
+        routing_key = "" if callable(self._routing_key) else choose(self._routing_key, message)
+        _check(message, routing_key, self._frame_max)
+
     def send(self, messages: Sequence[Message]) -> Sequence[Exception | None]:
+        batch = _Batch(messages)
+        for index, message in enumerate(messages):
+            try:
+                batch.routing_keys[index] = choose(self._routing_key, message)
+            except Exception as error:
+                batch.answers[index] = error
         with self._lock:
             if self._publisher is None or not self._publisher.is_usable:
                 self._publisher = self._connect()
             publisher = self._publisher
-        try:
-            return publisher.submit(messages).result(self._timeout)
-        except TimeoutError:
-            reason = (
-                f"did not confirm within {self._timeout:g} s; it may be short of memory or disk"
-            )
-            raise publisher.end(reason) from None
+        publisher.submit(batch)
+        answers = batch.settled.result()
+        raise_if_unavailable(answers)
+        return answers
 
     def close(self) -> None:
         if self._publisher is not None:
-            self._publisher.end("was disconnected from")
+            self._publisher.end("was disconnected from", grace=1)
 
 
 @dataclass(frozen=True)
-class _Route:
+class _Settings:
+    pika: Any
+    name: str
     exchange: str
-    routing_key: Destination
     mandatory: bool
+    timeout: float
 
 
 @dataclass(eq=False)
 class _Batch:
     messages: Sequence[Message]
-    refusals: list[Exception | None]
-    unconfirmed: int = 0
-    settled: Future[Sequence[Exception | None]] = field(default_factory=Future)
+    routing_keys: dict[int, str] = field(default_factory=dict)
+    answers: dict[int, Exception | None] = field(default_factory=dict)
+    settled: Future[list[Exception | None]] = field(default_factory=Future)
+
+    def settle(self, otherwise: Callable[[int], Exception | None]) -> None:
+        """Wake the sender. `otherwise` speaks for the messages that the broker has not answered."""
+        if not self.settled.done():
+            answers, indexes = self.answers, range(len(self.messages))
+            self.settled.set_result([answers[i] if i in answers else otherwise(i) for i in indexes])
+
+    def fail(self, error: Unavailable) -> None:
+        self.settle(lambda _: error)
 
 
 class _Publisher:
@@ -88,135 +118,238 @@ class _Publisher:
     pika's blocking connection would wait for the broker's disk once for every message.
     """
 
-    def __init__(self, pika: Any, parameters: Any, route: _Route) -> None:
-        self._pika = pika
-        self._route = route
-        self._name = f"RabbitMQ at {parameters.host}:{parameters.port}"
+    def __init__(self, settings: _Settings, parameters: Any) -> None:
+        self._settings = settings
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._error: BrokerError | None = None
-        self._open: set[_Batch] = set()
+        self._error: Unavailable | None = None
+        self._batches: set[_Batch] = set()
         # Only the connection's thread uses these.
-        self._channel: Any = None
-        self._early: list[_Batch] = []
-        self._last_tag = 0
-        self._in_flight: dict[int, tuple[_Batch, int]] = {}
-        self._returned: dict[str, str] = {}
-        self._connection = pika.SelectConnection(
+        self._early: list[Callable[[], None]] = []
+        self._idle: list[_Channel] = []
+        self._blocked_by: str | None = None
+        self._connection = settings.pika.SelectConnection(
             parameters,
-            on_open_callback=lambda opened: opened.channel(on_open_callback=self._on_channel),
+            on_open_callback=self._on_open,
             on_open_error_callback=self._on_closed,
             on_close_callback=self._on_closed,
         )
+        self._loop = self._connection.ioloop
+        self._connection.add_on_connection_blocked_callback(self._on_alarm)
+        self._connection.add_on_connection_unblocked_callback(self._on_alarm)
         threading.Thread(target=self._run, name="sqla_queue rabbitmq", daemon=True).start()
 
     @property
     def is_usable(self) -> bool:
         return self._error is None and self._pid == os.getpid()
 
-    def submit(self, messages: Sequence[Message]) -> Future[Sequence[Exception | None]]:
-        batch = _Batch(messages, [None] * len(messages))
+    def submit(self, batch: _Batch) -> None:
         with self._lock:
             if self._error:
                 raise self._error
-            self._open.add(batch)
-            self._connection.ioloop.add_callback_threadsafe(partial(self._publish, batch))
-        return batch.settled
+            self._batches.add(batch)
+            self._loop.add_callback_threadsafe(partial(self._begin, batch))
 
-    def end(self, reason: str) -> BrokerError:
-        """Fail the batches that wait, and disconnect. Returns the error of the first call."""
+    def end(self, reason: str, *, grace: float = 0) -> Unavailable:
+        """Disconnect, which fails the batches that wait. Returns the error of the first call."""
         with self._lock:
             if self._error is None:
-                self._error = BrokerError(f"{self._name} {reason}")
-                self._connection.ioloop.add_callback_threadsafe(self._hang_up)
-            while self._open:
-                self._open.pop().settled.set_exception(self._error)
+                self._error = Unavailable(f"{self._settings.name} {reason}")
+                self._loop.add_callback_threadsafe(partial(self._hang_up, grace))
             return self._error
 
     def _run(self) -> None:
+        reason = "is not connected"
         try:
-            self._connection.ioloop.start()
+            self._loop.start()
         except Exception as error:
-            self.end(f"failed: {error!r}")
+            reason = f"failed: {error!r}"
         finally:
-            self._connection.ioloop.close()
+            ending = self.end(reason)
+            for batch in list(self._batches):
+                batch.fail(ending)
+            self._loop.close()
 
-    def _hang_up(self) -> None:
+    def _hang_up(self, grace: float) -> None:
         if not (self._connection.is_closed or self._connection.is_closing):
             self._connection.close()
-        # The broker may never answer the close, so the loop stops after a second in any case.
-        self._connection.ioloop.call_later(1, self._connection.ioloop.stop)
+        # The broker may never answer the close.
+        self._loop.call_later(grace, partial(abort, self._connection))
+
+    def _on_open(self, _: object) -> None:
+        while self._early:
+            self._early.pop(0)()
 
     def _on_closed(self, _: object, reason: Exception) -> None:
         self.end(f"is not connected: {reason!r}")
-        self._connection.ioloop.stop()
+        self._loop.stop()
 
-    def _on_channel(self, channel: Any) -> None:
-        channel.add_on_close_callback(lambda _, reason: self.end(f"closed the channel: {reason!r}"))
-        channel.add_on_return_callback(self._on_return)
-        channel.confirm_delivery(self._on_confirm, lambda _: self._on_ready(channel))
+    def _on_alarm(self, _: object, frame: Any) -> None:
+        self._blocked_by = getattr(frame.method, "reason", None)  # which an unblocking has not
 
-    def _on_ready(self, channel: Any) -> None:
-        self._channel = channel
-        while self._early:
-            self._publish(self._early.pop(0))
+    def _blocked(self) -> Unavailable:
+        return Unavailable(f"{self._settings.name} blocks publishers: {self._blocked_by}")
 
-    def _publish(self, batch: _Batch) -> None:
+    def _begin(self, batch: _Batch) -> None:
+        """Give the batch a channel to itself, as the broker closes one over a single message."""
+        self._idle = [each for each in self._idle if each.is_open]
+        channel = self._idle.pop() if self._idle else _Channel(self._settings, self._connection)
+        timer = self._loop.call_later(self._settings.timeout, partial(self._expire, batch, channel))
+        batch.settled.add_done_callback(lambda _: self._finish(batch, channel, timer))
         if self._error:
-            return
-        if self._channel is None:
-            self._early.append(batch)
-            return
-        route = self._route
+            batch.fail(self._error)
+        elif self._blocked_by is not None:
+            batch.fail(self._blocked())
+        elif self._connection.is_open:
+            channel.publish(batch)
+        else:
+            self._early.append(partial(channel.publish, batch))
+
+    def _expire(self, batch: _Batch, channel: "_Channel") -> None:
+        waited = f"within {self._settings.timeout:g} s"
+        # A blocked broker reads nothing, not even a goodbye, so it would keep a connection that we
+        # dropped. This one is kept instead, and hears when the alarm is over.
+        if self._blocked_by is not None:
+            batch.fail(self._blocked())
+        elif channel.is_open:
+            channel.refuse(BrokerError, f"no confirmation came {waited}")
+        else:
+            batch.fail(self.end(f"did not answer {waited}"))
+
+    def _finish(self, batch: _Batch, channel: "_Channel", timer: object) -> None:
+        self._loop.remove_timeout(timer)
+        with self._lock:
+            self._batches.discard(batch)
+        if channel.release():
+            self._idle.append(channel)
+
+
+class _Channel:
+    """Publishes one batch at a time, and collects the broker's answers. It opens on first use."""
+
+    def __init__(self, settings: _Settings, connection: Any) -> None:
+        self._settings = settings
+        self._connection = connection
+        self._channel: Any = None
+        self._is_confirming = False
+        self._batch = _Batch(())
+        self._last_tag = 0
+        self._in_flight: dict[int, int] = {}
+        """The index in the batch of each delivery tag."""
+        self._returned: set[str] = set()
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_confirming and bool(self._channel.is_open)
+
+    def publish(self, batch: _Batch) -> None:
+        self._batch = batch
+        if self.is_open:
+            self._publish()
+        else:
+            self._channel = self._connection.channel(on_open_callback=self._on_open)
+            self._channel.add_on_close_callback(self._on_closed)
+            self._channel.add_on_return_callback(self._on_return)
+
+    def refuse(self, kind: type[BrokerError], reason: str) -> None:
+        """End the batch, and give this reason for all its unconfirmed messages."""
+        self._batch.settle(lambda index: self._refusal(kind, index, reason))
+
+    def release(self) -> bool:
+        """Forget the batch, and return whether the channel can take another."""
+        self._batch = _Batch(())
+        if self.is_open and not self._in_flight:
+            return True
+        self._in_flight.clear()
+        if self._channel and not (self._channel.is_closed or self._channel.is_closing):
+            self._channel.close()
+        return False
+
+    def _on_open(self, channel: Any) -> None:
+        channel.confirm_delivery(self._on_confirm, self._on_confirming)
+
+    def _on_confirming(self, _: object) -> None:
+        self._is_confirming = True
+        self._publish()
+
+    def _publish(self) -> None:
+        batch, settings = self._batch, self._settings
         # pika encodes the properties as it publishes, so one object can serve every message.
-        properties = self._pika.BasicProperties("application/json", delivery_mode=_PERSISTENT)
-        for index, message in enumerate(batch.messages):
+        properties = settings.pika.BasicProperties("application/json", delivery_mode=_PERSISTENT)
+        for index, routing_key in batch.routing_keys.items():
+            message = batch.messages[index]
             properties.message_id, properties.type = message.id, message.type
-            properties.headers = message.headers or None
-            if message.key is not None:
-                properties.headers = {**message.headers, "key": message.key}
+            properties.headers = _headers(message) or None
             try:
-                routing_key = choose(route.routing_key, message)
+                _check(message, routing_key, self._connection.params.frame_max)
                 self._channel.basic_publish(
-                    route.exchange, routing_key, message.body, properties, route.mandatory
+                    settings.exchange, routing_key, message.body, properties, settings.mandatory
                 )
             except Exception as error:  # nothing was sent, so no delivery tag was spent
-                batch.refusals[index] = error
+                batch.answers[index] = error
             else:
                 self._last_tag += 1
-                self._in_flight[self._last_tag] = (batch, index)
-                batch.unconfirmed += 1
-        if not batch.unconfirmed:
-            self._settle(batch)
+                self._in_flight[self._last_tag] = index
+        self._settle_if_answered()
 
-    def _on_return(self, _: object, returned: Any, properties: Any, body: bytes) -> None:
+    def _on_return(self, _: object, returned: object, properties: Any, body: bytes) -> None:
         """Note a message that no queue took. The broker still confirms it, right after this."""
-        self._returned[properties.message_id] = (
-            f"has no queue for routing key {returned.routing_key!r} on exchange "
-            f"{returned.exchange!r}: declare and bind one, or pass mandatory=False"
-        )
+        self._returned.add(properties.message_id)
 
     def _on_confirm(self, frame: Any) -> None:
-        last = frame.method.delivery_tag
+        batch, last = self._batch, frame.method.delivery_tag
         first = next(iter(self._in_flight), last) if frame.method.multiple else last
-        is_stored = isinstance(frame.method, self._pika.spec.Basic.Ack)
+        is_stored = isinstance(frame.method, self._settings.pika.spec.Basic.Ack)
         for tag in range(first, last + 1):
-            if (sent := self._in_flight.pop(tag, None)) is None:
+            if (index := self._in_flight.pop(tag, None)) is None:
                 continue
-            batch, index = sent
-            if self._returned or not is_stored:
-                nack = None if is_stored else "refused the message; its queue may be full"
-                if reason := self._returned.pop(batch.messages[index].id, nack):
-                    batch.refusals[index] = BrokerError(f"{self._name} {reason}")
-            batch.unconfirmed -= 1
-            if not batch.unconfirmed:
-                self._settle(batch)
+            reason = None if is_stored else "its queue may be full"
+            if batch.messages[index].id in self._returned:
+                self._returned.remove(batch.messages[index].id)
+                reason = "no queue is bound to that. Declare and bind one, or pass mandatory=False"
+            batch.answers[index] = self._refusal(BrokerError, index, reason) if reason else None
+        self._settle_if_answered()
 
-    def _settle(self, batch: _Batch) -> None:
-        with self._lock:
-            if batch in self._open:
-                self._open.remove(batch)
-                batch.settled.set_result(batch.refusals)
+    def _on_closed(self, _: object, reason: Any) -> None:
+        # If the whole connection has ended, the publisher fails the batch.
+        if not isinstance(reason, self._settings.pika.exceptions.ChannelClosedByBroker):
+            return
+        text = reason.reply_text
+        is_about_exchange = "access to exchange" in text or "internal exchange" in text
+        if reason.reply_code == _NOT_FOUND or is_about_exchange:
+            self._batch.fail(Unavailable(f"{self._settings.name} takes no messages: {text}"))
+        else:
+            self.refuse(SharedRefusal, text)
+
+    def _settle_if_answered(self) -> None:
+        if not self._in_flight:
+            self._batch.settle(lambda _: None)
+
+    def _refusal(self, kind: type[BrokerError], index: int, reason: str) -> BrokerError:
+        batch, settings = self._batch, self._settings
+        return kind(
+            f"{settings.name} did not take {len(batch.messages[index].body):,} bytes for routing "
+            f"key {batch.routing_keys[index]!r} on exchange {settings.exchange!r}: {reason}"
+        )
+
+
+def _headers(message: Message) -> dict[str, str]:
+    return message.headers if message.key is None else {**message.headers, "key": message.key}
+
+
+def _check(message: Message, routing_key: object, frame_max: int) -> None:
+    """Refuse what AMQP cannot carry. Over headers that fill a frame, the broker would hang up."""
+    if not isinstance(routing_key, str):
+        raise BrokerError(f"routing_key= must give a string, not {routing_key!r:.80}")
+    headers = _headers(message)
+    for name in (routing_key, message.type, *headers):
+        if (size := len(name.encode())) > _LONGEST_NAME:
+            raise BrokerError(f"{name!r:.80} takes {size:,} bytes, over RabbitMQ's {_LONGEST_NAME}")
+    if "CC" in headers or "BCC" in headers:
+        raise BrokerError("RabbitMQ keeps the headers CC and BCC for routing: use another name")
+    text = "".join([message.id, message.type, *headers, *headers.values()])
+    if (size := len(text.encode()) + _HEADER_OVERHEAD * len(headers) + _FRAME_OVERHEAD) > frame_max:
+        raise BrokerError(f"The headers take {size:,} bytes, over RabbitMQ's {frame_max:,}")
 
 
 def _parameters(pika: Any, url: Any) -> Any:

@@ -3,7 +3,7 @@
 import random
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -18,8 +18,9 @@ from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.sessions import connection_for
-from sqla_queue.errors import DefinitionError
-from sqla_queue.events.broker import Broker, Message
+from sqla_queue.errors import ArgumentError, DefinitionError
+from sqla_queue.events.broker import Broker, BrokerError, Message, SharedRefusal, Unavailable
+from sqla_queue.events.sending import Report, Sender
 from sqla_queue.handling.handler import ITEM, BatchHandler, Handler
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.transaction import JobTransaction
@@ -35,6 +36,9 @@ DEFAULT_SIZE = 1_000
 _OUTAGE_BACKOFF = wait_exponential(multiplier=0.25, max=15)
 _JITTER = 0.25
 _AFTER_REFUSAL = 5.0
+# A suspect may only have met a short outage, so its first retries come sooner.
+_SUSPECT_BACKOFF = wait_exponential(multiplier=0.25, max=_AFTER_REFUSAL)
+_LARGEST_ID = 2**63 - 1
 
 _headers = msgspec.json.Decoder(dict[str, str]).decode
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -57,25 +61,62 @@ class Relay:
         self.columns = c
         self.size = check.count(size, "size")
         self._broker = broker
+        self._sender = Sender(broker)
+        self._id_prefix = f"{c.table.fullname}:"
         self._lock = threading.Lock()
         self._failed_sends = 0
         self._resume_at = 0.0
         self._outage: Failure | None = None
 
+    def message(
+        self, job_id: object, name: str, key: str | None, body: bytes, headers: dict[str, str]
+    ) -> Message:
+        # PostgreSQL writes JSONB with spaces, which make a list up to half as large again.
+        compact = msgspec.json.format(body, indent=-1)
+        return Message(f"{self._id_prefix}{job_id}", name, key, compact, headers)
+
+    def check(
+        self, name: str, key: str | None, body: bytes, headers: Mapping[str, object] | None
+    ) -> None:
+        """Refuse what is being published, if the broker could never take it."""
+        texts = {}
+        for header, value in (headers or {}).items():
+            if not isinstance(value, str):
+                raise ArgumentError(
+                    f"{name!r} cannot be relayed: an on_enqueue hook set header {header!r} to "
+                    f"{value!r:.80}, which is not a string"
+                )
+            texts[str(header)] = value
+        message = Message(f"{self._id_prefix}{_LARGEST_ID}", name, key, body, texts)
+        try:
+            self._broker.check_message(message)
+        except BrokerError as error:
+            raise ArgumentError(f"{name!r} cannot be relayed: {error}") from None
+
     def forward(self, parcels: list[Parcel]) -> None:
-        if time.monotonic() >= self._resume_at:
-            try:
-                refusals = self._broker.send([message for _, message in parcels])
-            except Exception as error:
-                self._note_outage(error)
-            else:
-                self._failed_sends = 0
-                self._note_refusals(parcels, refusals)
-                return
-        # The jobs wait out the pause in the queue, which frees their slots for other tasks.
-        wait = max(0.0, self._resume_at - time.monotonic()) + random.uniform(0, _JITTER)
-        for job, _ in parcels:
-            job.postpone(wait, self._outage)
+        is_paused = time.monotonic() < self._resume_at
+        report = Report() if is_paused else self._sender.send([message for _, message in parcels])
+        if report.was_reached:
+            self._failed_sends = 0
+        if report.outage:
+            self._note_outage(report.outage)
+        # The jobs wait out a pause in the queue, which frees their slots for other tasks.
+        pause = max(0.0, self._resume_at - time.monotonic())
+        refused = []
+        for job, message in parcels:
+            if message.id not in report.answers:
+                wait = max(pause, self._suspect_wait(message)) + random.uniform(0, _JITTER)
+                job.postpone(wait, self._outage if is_paused or report.outage else None)
+            elif (refusal := report.answers[message.id]) is not None:
+                failure = _failure(refusal)
+                job.postpone(max(pause, self._suspect_wait(message) or _AFTER_REFUSAL), failure)
+                refused.append(f"{message.id}: {failure.message}")
+        if refused:
+            logger.warning("Messages to send again: %d (%s)", len(refused), refused[0])
+
+    def _suspect_wait(self, message: Message) -> float:
+        failures = self._sender.failures_alone(message)
+        return failures and delay_after(_SUSPECT_BACKOFF, failures, BrokerError())
 
     def _note_outage(self, error: Exception) -> None:
         with self._lock:
@@ -85,15 +126,6 @@ class Relay:
                 pause = delay_after(_OUTAGE_BACKOFF, self._failed_sends, error)
                 self._resume_at = now + pause
                 logger.warning("Relaying pauses for %g s: %s", pause, self._outage.message)
-
-    def _note_refusals(self, parcels: list[Parcel], refusals: Sequence[Exception | None]) -> None:
-        failures = []
-        for (job, _), refusal in zip(parcels, refusals, strict=True):
-            if refusal is not None:
-                failures.append(_failure(refusal))
-                job.postpone(_AFTER_REFUSAL, failures[-1])
-        if failures:
-            logger.warning("Messages to send again: %d (%s)", len(failures), failures[0].message)
 
 
 class _Relaying(BatchHandler):
@@ -105,8 +137,7 @@ class _Relaying(BatchHandler):
     def __init__(self, relay: Relay, name: str) -> None:
         super().__init__(relay.forward, name, {"max_attempts": check.MAX_COUNT})
         self.batch_size = relay.size
-        self._columns = relay.columns
-        self._id_prefix = f"{relay.columns.table.fullname}:"
+        self._relay = relay
 
 
 class TopicRelay(_Relaying):
@@ -116,6 +147,10 @@ class TopicRelay(_Relaying):
         super().__init__(relay, name)
         self._topic = topic
 
+    def check_event(self, payload: bytes, key: str | None, headers: dict[str, str] | None) -> None:
+        # A mapped instance is not in the payload yet, as only a flush gives it a key.
+        self._relay.check(self._topic, key, bytes(_fields(payload).get(ITEM, b"null")), headers)
+
     def arguments(
         self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
     ) -> dict[str, Any]:
@@ -123,7 +158,7 @@ class TopicRelay(_Relaying):
         for job in jobs:
             headers = _headers(job.headers or "{}")
             key, body = headers.pop(KEY_HEADER, None), bytes(_fields(job.payload)[ITEM])
-            message = Message(f"{self._id_prefix}{job.key[0]}", self._topic, key, body, headers)
+            message = self._relay.message(job.key[0], self._topic, key, body, headers)
             parcels.append((job, message))
         return {"parcels": parcels}
 
@@ -143,7 +178,7 @@ class TaskRelay(_Relaying):
     ) -> dict[str, Any]:
         assert transaction is not None
         session = transaction.sync_session
-        c, ids = self._columns, [job.key[0] for job in jobs]
+        c, ids = self._relay.columns, [job.key[0] for job in jobs]
         found = connection_for(session, c).execute(_serial_keys(c), {"relayed_id": ids})
         keys = {row.id: row.serial_key for row in found}
         # End the transaction, so that none stays open while the broker is slow.
@@ -151,8 +186,8 @@ class TaskRelay(_Relaying):
         parcels = []
         for job_id, job in zip(ids, jobs, strict=True):
             headers = _headers(job.headers or "{}")
-            name, body = f"{self._id_prefix}{job_id}", without_notes(job.payload.encode())
-            parcels.append((job, Message(name, self.name, keys.get(job_id), body, headers)))
+            key, body = keys.get(job_id), without_notes(job.payload.encode())
+            parcels.append((job, self._relay.message(job_id, self.name, key, body, headers)))
         return {"parcels": parcels}
 
 
@@ -163,4 +198,5 @@ def _serial_keys(c: JobColumns) -> AnySelect:
 
 
 def _failure(error: Exception) -> Failure:
-    return Failure.of(f"{type(error).__name__}: {brief(error)}")
+    kind = BrokerError if isinstance(error, SharedRefusal | Unavailable) else type(error)
+    return Failure.of(f"{kind.__name__}: {brief(error)}")

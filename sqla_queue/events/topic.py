@@ -57,6 +57,8 @@ class Bus:
         self._add_task = add_task
         self._relays: dict[str, Relay] = {}
         self._tasks: list[Enqueueable[...]] = []
+        # Even with no topics, as the code of a removed group has usually been deleted.
+        definition.periodic.append(partial(groups.tidy_removed, labelling.columns))
 
     def topic(
         self, name: str, event_type: Any, key: Callable[[Any], check.FlowKey] | None
@@ -90,7 +92,8 @@ class Bus:
         group = Group(topic, name, task.name, task.queue, priority, lane, bool(ordered))
         if not self.groups:
             register = partial(groups.register, labelling.columns, self.groups)
-            self._definition.periodic.append(register)
+            # First, or the worker might tidy away jobs of a removed group that it is bringing back.
+            self._definition.periodic.insert(0, register)
         self.groups.append(group)
         return group
 
@@ -119,6 +122,7 @@ class Topic(Publishable[E]):
     ) -> None:
         self.name = check.name(name, "A topic's name")
         self._groups: list[Group] = []
+        self._relays: list[TopicRelay] = []
         if key is not None and not callable(key):
             raise DefinitionError("key= takes a function, such as lambda event: event.order_id")
         self._bus = bus
@@ -168,6 +172,7 @@ class Topic(Publishable[E]):
         self._groups.append(
             self._bus.add_group(self.name, group, handler, ordered, {"queue": queue})
         )
+        self._relays.append(handler)
 
     def _publish_in(self, session: Session, event: E, options: TopicOptions) -> None:
         if options:
@@ -175,7 +180,10 @@ class Topic(Publishable[E]):
         snapshot = self._codec.snapshot({ITEM: event})
         snapshot.check_session(session)
         headers = headers_for(self._bus.hooks, self.name, DEFAULT_QUEUE)
-        if (key := self._key_of(event, options)) is not None:
+        key = self._key_of(event, options)
+        for relay in self._relays:
+            relay.check_event(snapshot.encoded, key, headers)
+        if key is not None:
             headers = {**(headers or {}), KEY_HEADER: key}
         if columns := options.get("columns"):
             route = self._route(columns)

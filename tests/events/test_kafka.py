@@ -2,13 +2,14 @@
 
 import json
 import signal
+import socket
 import subprocess
 from contextlib import closing
 
 import pytest
-from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
-from sqla_queue import Kafka, Message
+from sqla_queue import BrokerError, Kafka, Message
 from tests.events.streams import check_stream, done, publish_stream
 from tests.support.waiting import PATIENCE, wait_until
 
@@ -62,7 +63,45 @@ def test_a_message_that_is_too_large_is_refused_alone(cluster):
     with closing(Kafka(settings)) as broker:
         first, large, last = broker.send(messages)
     assert (first, last) == (None, None)
+    assert "bytes for topic 'numbers'" in str(large)
     assert "too large" in str(large)
+
+
+@pytest.mark.parametrize("event", [[1] * 340_000, "x" * 1_040_000], ids=["list", "text"])
+def test_a_large_event_that_kafka_takes_is_sent(app, cluster, event):
+    (topic := app.jobs.topic("numbers")).relay(Kafka(cluster.servers))
+    with app.Session.begin() as session:
+        session.publish(topic, event)
+    app.work()
+    assert app.counts() == {"done": 1}
+    assert [json.loads(body) for _, body in received(cluster)] == [event]
+
+
+@pytest.mark.slow
+def test_a_missing_topic_is_named_and_then_found(cluster):
+    lost, fine = (Message(name, name, None, b"1", {}) for name in ("late", "numbers"))
+    Producer({"bootstrap.servers": cluster.servers}).list_topics("numbers")  # which creates it
+    settings = {"bootstrap.servers": cluster.servers, "allow.auto.create.topics": False}
+    with closing(Kafka(settings)) as broker:
+        for _ in range(2):
+            missing, sent = broker.send([lost, fine])
+            assert sent is None
+            assert "topic 'late'" in str(missing)
+            assert "unknown topic" in str(missing).lower()
+        Producer({"bootstrap.servers": cluster.servers}).list_topics("late")
+        wait_until(lambda: broker.send([lost]) == [None])
+
+
+@pytest.mark.slow
+def test_an_unreachable_cluster_gives_the_reason_and_costs_one_producer():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with closing(Kafka(f"127.0.0.1:{deaf.getsockname()[1]}", timeout=1)) as broker:
+            producer = broker._producer()
+            for _ in range(2):
+                with pytest.raises(BrokerError, match="Connection refused"):
+                    broker.send([Message("jobs:1", "numbers", None, b"1", {})])
+            assert broker._producer() is producer
 
 
 @pytest.mark.slow

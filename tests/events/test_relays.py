@@ -3,12 +3,13 @@
 import json
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from uuid import UUID
 
 import pytest
 
-from sqla_queue import Broker, DefinitionError, Kafka, RabbitMQ
+from sqla_queue import ArgumentError, Broker, DefinitionError, Kafka, RabbitMQ
+from sqla_queue.events.sending import MOST_ERRORS_IN_A_ROW
 from tests.support.waiting import wait_until
 
 
@@ -32,6 +33,23 @@ class Shelf(Broker):
         for each in self.messages:
             bodies[each.key].append(json.loads(each.body))
         return bodies
+
+
+class Loop(Broker):
+    """Sends message by message, and lets the first error out, as a first attempt at one does."""
+
+    def __init__(self, error_for):
+        self.error_for = error_for
+        self.copies = Counter()
+        self.calls = 0
+
+    def send(self, messages):
+        self.calls += 1
+        for each in messages:
+            if error := self.error_for(int(each.body)):
+                raise error
+            self.copies[int(each.body)] += 1
+        return [None] * len(messages)
 
 
 @pytest.fixture
@@ -119,6 +137,86 @@ def test_a_refused_message_holds_back_its_own_key_alone(app, shelf):
     app.sql("UPDATE jobs SET run_at = now()")
     app.work()
     assert shelf.by_key()["0"] == [0, 2, 4]
+
+
+@pytest.mark.parametrize("error", [ValueError("not 30"), ConnectionResetError("not 30")])
+def test_an_error_that_one_message_causes_holds_back_its_own_key_alone(app, error):
+    topic = app.jobs.topic("numbers", int, key=lambda number: number % 32)
+    topic.relay(broker := Loop(lambda number: number == 30 and error))
+    emit(app, topic, range(64))
+    with app.jobs.worker(concurrency=1):
+        wait_until(lambda: app.counts().get("done") == 62)
+        assert set(range(64)) - set(broker.copies) == {30, 62}
+        assert app.sql("SELECT last_error FROM jobs ORDER BY id")[0].endswith("Error: not 30")
+        broker.error_for = lambda number: None
+        wait_until(lambda: app.counts() == {"done": 64})
+    assert list(broker.copies)[-2:] == [30, 62]
+    assert max(broker.copies.values()) == 2
+
+
+def test_a_message_that_failed_alone_no_longer_spoils_batches(app):
+    topic = app.jobs.topic("numbers", int)
+    topic.relay(broker := Loop(lambda number: number == 0 and ValueError()))
+    emit(app, topic, [0])
+    app.work()
+    emit(app, topic, range(1, 10))
+    app.sql("UPDATE jobs SET run_at = now() WHERE last_error IS NOT NULL")
+    app.work(concurrency=1)
+    assert broker.copies == dict.fromkeys(range(1, 10), 1)
+    assert app.counts()["done"] == 9
+
+
+def test_many_bad_messages_in_front_do_not_pass_for_an_outage_for_ever(app):
+    topic = app.jobs.topic("numbers", int)
+    topic.relay(broker := Loop(lambda number: number < 50 and ValueError()))
+    emit(app, topic, range(55))
+    with app.jobs.worker(concurrency=1):
+        wait_until(lambda: app.counts().get("done") == 5)
+    assert set(broker.copies) == set(range(50, 55))
+
+
+@pytest.mark.parametrize(
+    ("error", "calls"), [(ConnectionError(), 2), (RuntimeError("503"), 1 + MOST_ERRORS_IN_A_ROW)]
+)
+def test_a_broker_that_is_down_is_not_tried_with_every_message(app, monkeypatch, error, calls):
+    monkeypatch.setattr("sqla_queue.events.relay._OUTAGE_BACKOFF", lambda _: 3_600)
+    topic = app.jobs.topic("numbers", int)
+    topic.relay(broker := Loop(lambda number: error))
+    emit(app, topic, range(100))
+    app.work(concurrency=1)
+    assert broker.calls == calls
+    assert app.sql("SELECT count(last_error) FROM jobs") == [100]
+
+
+def test_a_send_that_returns_nothing_is_explained(app, shelf):
+    shelf.send = lambda messages: None
+    (topic := app.jobs.topic("numbers", int)).relay(shelf)
+    emit(app, topic, [1])
+    app.work()
+    assert "Shelf.send() must return a list" in app.sql("SELECT last_error FROM jobs")[0]
+
+
+@pytest.mark.parametrize(
+    ("broker", "name", "size", "headers", "complaint"),
+    [
+        (lambda: Kafka({}), "big", 1_048_500, {}, r"takes 1,048,6\d\d bytes, over Kafka's"),
+        (lambda: Kafka({"message.max.bytes": "1000"}), "big", 1_000, {}, "over Kafka's 1,000"),
+        (lambda: Kafka({}), "order paid", 1, {}, "no topic called 'order paid'"),
+        (lambda: Kafka({}), "fine", 1, {"tenant": 7}, "header 'tenant' to 7"),
+        (lambda: RabbitMQ("amqp://x"), "é" * 130, 1, {}, "260 bytes, over RabbitMQ's 255"),
+        (lambda: RabbitMQ("amqp://x"), "fine", 1, {"h": "x" * 140_000}, "headers take 140,"),
+        (lambda: RabbitMQ("amqp://x"), "fine", 1, {"CC": "me"}, "CC and BCC"),
+    ],
+)
+def test_what_can_never_be_sent_is_refused_at_the_call(app, broker, name, size, headers, complaint):
+    app.jobs.on_enqueue(lambda task, queue, given: given.update(headers))
+    (topic := app.jobs.topic(name)).relay(broker())
+    text = "x" * size
+    with app.Session.begin() as session:
+        for call in (lambda: session.publish(topic, text),):
+            with pytest.raises(ArgumentError, match=f"cannot be relayed: .*{complaint}"):
+                call()
+    assert app.counts() == {}
 
 
 async def test_an_async_application_relays_too(app, async_app, shelf):
