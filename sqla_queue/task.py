@@ -38,6 +38,8 @@ class Enqueueable(Generic[P]):
         self._labelling = labelling
         self._hooks = hooks
         self._options = options
+        self._checks: list[Callable[[bytes, dict[str, str] | None], None]] = []
+        """These may refuse a job by its payload and headers. Copies by `using()` share the list."""
         self._template = build_template(labelling, handler.name, options)
         self._key_of = key_function(handler, options.get("unique"))
 
@@ -97,6 +99,8 @@ def add_job(
     if template.after:
         template.check_parents(reversed(buffer.entries(session)))
     job = NewJob(template, arguments, JobHandle(handler.name), task._headers())
+    for check in task._checks:
+        check(arguments.encoded, job.headers)
     if task._key_of:
         # The function may read the id of a row, which a new one only gets in the flush.
         job.key = task._key_of(call) if arguments.has_keys else partial(task._key_of, call)
@@ -118,5 +122,12 @@ def add_jobs(
         arguments.check_session(session)
         return arguments
 
+    def checked(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        for check in task._checks:
+            check(handler.codec.snapshot(call).encoded, headers)
+        return call
+
     headers, key_of = task._headers(), task._key_of
+    if task._checks:
+        calls = map(checked, calls)
     return bulk.enqueue_many(session, template, handler.codec, calls, snapshot, headers, key_of)

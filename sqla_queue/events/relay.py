@@ -173,6 +173,9 @@ class TaskRelay(_Relaying):
         super().__init__(relay, replaced.name)
         self.limit = replaced.limit
 
+    def check_enqueue(self, payload: bytes, headers: dict[str, str] | None) -> None:
+        self._relay.check(self.name, None, without_notes(payload), headers)
+
     def arguments(
         self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
     ) -> dict[str, Any]:

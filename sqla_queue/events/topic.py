@@ -106,7 +106,8 @@ class Bus:
 
     def _divert(self, task: Enqueueable[...]) -> None:
         handlers = self._definition.handlers
-        handlers[task.name] = TaskRelay(self._relays[task.queue], handlers[task.name])
+        handlers[task.name] = relay = TaskRelay(self._relays[task.queue], handlers[task.name])
+        task._checks.append(relay.check_enqueue)
         self.labelling.own_lanes.setdefault(task.name, None)
 
 

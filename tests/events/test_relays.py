@@ -211,9 +211,15 @@ def test_a_send_that_returns_nothing_is_explained(app, shelf):
 def test_what_can_never_be_sent_is_refused_at_the_call(app, broker, name, size, headers, complaint):
     app.jobs.on_enqueue(lambda task, queue, given: given.update(headers))
     (topic := app.jobs.topic(name)).relay(broker())
+    task = app.jobs.task(name=name, queue="out")(lambda text: None).using(priority=1)
+    app.jobs.relay("out", broker())
     text = "x" * size
     with app.Session.begin() as session:
-        for call in (lambda: session.publish(topic, text),):
+        for call in (
+            lambda: session.publish(topic, text),
+            lambda: session.enqueue(task, text),
+            lambda: session.enqueue_many(task, [{"text": text}]),
+        ):
             with pytest.raises(ArgumentError, match=f"cannot be relayed: .*{complaint}"):
                 call()
     assert app.counts() == {}
