@@ -13,9 +13,10 @@ from sqla_queue.durations import Duration
 from sqla_queue.errors import DefinitionError
 from sqla_queue.handling.runner import AroundHook
 from sqla_queue.handling.scoped import join_jobs
-from sqla_queue.jobs import cancel, discard, pause, presence, retry
+from sqla_queue.jobs import cancel, discard, pause, presence, reschedule, retry
 from sqla_queue.jobs.headers import EnqueueHook
 from sqla_queue.jobs.presence import WorkerRecord
+from sqla_queue.jobs.reschedule import Move
 from sqla_queue.queries import (
     activity,
     counts,
@@ -119,6 +120,19 @@ class BaseQueue:
         return retry.retry(session, self._columns, selection(session, self._columns, jobs, where))
 
     @SessionMethod
+    def reschedule(
+        self,
+        session: Session,
+        jobs: Any = None,
+        *,
+        where: Condition | None = None,
+        **move: Unpack[Move],
+    ) -> int:
+        """Give jobs that wait another time, priority or named queue, and return how many."""
+        chosen = selection(session, self._columns, jobs, where)
+        return reschedule.reschedule(session, self._columns, chosen, move)
+
+    @SessionMethod
     def discard(self, session: Session, jobs: Any = None, *, where: Condition | None = None) -> int:
         """Delete dead jobs, and return how many. An application's rows only leave the queue."""
         return discard.discard(
@@ -141,8 +155,8 @@ class BaseQueue:
         return pause.paused(session, self._columns)
 
     def matching(self, **wanted: Unpack[JobFilter]) -> Condition:
-        """The live jobs that `find()` would give, as `where=` for cancel, retry and discard."""
-        return and_(*filters.conditions(self._columns, self._columns.table, wanted))
+        """The live jobs that `find()` would give, as `where=` for the methods that change jobs."""
+        return and_(*filters.conditions(self._columns, self.table, self._with_aliases(wanted)))
 
     @SessionMethod
     def find(
@@ -155,13 +169,13 @@ class BaseQueue:
     ) -> JobPage:
         """A page of jobs, live or in history, highest id first. It has the next one's cursor."""
         connection = self._reader(session)
-        page = listing.find(connection, self._columns, wanted, limit, cursor)
+        page = listing.find(connection, self._columns, self._with_aliases(wanted), limit, cursor)
         return replace(page, jobs=records.with_progress(connection, self._columns, page.jobs))
 
     @SessionMethod
     def ids(self, session: Session, **wanted: Unpack[JobFilter]) -> list[Any]:
         """The ids of all live jobs that match, lowest first, however many they are."""
-        return listing.ids(self._reader(session), self._columns, wanted)
+        return listing.ids(self._reader(session), self._columns, self._with_aliases(wanted))
 
     @SessionMethod
     def counts(self, session: Session, queue: str | None = None, *, exact: bool = False) -> Counts:
@@ -211,7 +225,7 @@ class BaseQueue:
             self._columns,
             check.seconds(period, "period", positive=True),
             check.count(buckets, "buckets"),
-            {"queue": queue, "task": task},
+            self._with_aliases({"queue": queue, "task": task}),
         )
 
     @SessionMethod
@@ -245,6 +259,14 @@ class BaseQueue:
     def workers(self, session: Session) -> list[WorkerRecord]:
         """The live workers, and those that went silent within the last hour."""
         return presence.workers(connection_for(session, self._columns), self._columns)
+
+    def _with_aliases(self, wanted: JobFilter) -> JobFilter:
+        """A task's name finds the jobs of its aliases too. An alias finds only its own."""
+        name = wanted.get("task")
+        handler = self._definition.handlers.get(name) if isinstance(name, str) else None
+        if handler and handler.aliases and name == handler.name:
+            return wanted | {"task": (handler.name, *handler.aliases)}
+        return wanted
 
     def _reader(self, session: Session) -> Connection:
         autoflush(session)

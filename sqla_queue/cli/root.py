@@ -28,6 +28,7 @@ MODULES = {
     "maintain": "maintain",
     "metrics": "monitoring",
     "pause": "pause",
+    "reschedule": "reschedule",
     "resume": "pause",
     "retry": "changes",
     "schedules": "schedules",
