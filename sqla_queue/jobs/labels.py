@@ -19,14 +19,14 @@ from sqlalchemy import (
     ColumnElement,
     FromClause,
     Text,
-    Update,
     case,
     cast,
     func,
     null,
+    select,
 )
 
-from sqla_queue.db.expressions import Condition, constant, one_of, update_queue
+from sqla_queue.db.expressions import AnySelect, Condition, constant, epoch, one_of, update_queue
 from sqla_queue.jobs.claim import is_picked, pick
 from sqla_queue.schema.columns import JobColumns
 from sqla_queue.schema.indexes import LIMITED_LANE
@@ -107,12 +107,21 @@ class Labelling:
         return case(*choices) if choices else cast(null(), Text)
 
 
-def relabel(labelling: Labelling, lanes: FromClause, where: Sequence[Condition]) -> Update:
-    """Move a batch of due jobs from the given lanes to the lanes that they belong in."""
+def relabel(labelling: Labelling, lanes: FromClause, where: Sequence[Condition]) -> AnySelect:
+    """Move a batch of due jobs from the given lanes to the lanes that they belong in.
+
+    Selects each of those lanes, with the earliest due time that was moved to it.
+    """
     c = labelling.columns
     wrong = [*where, labelling.is_mislabelled()]
     picked = pick(c, lanes, wrong, constant(RELABEL_BATCH), despite_duplicates=True)
-    return update_queue(c, {c.lane_label: labelling.expression()}).where(is_picked(c, picked))
+    moved = (
+        update_queue(c, {c.lane_label: labelling.expression()})
+        .where(is_picked(c, picked))
+        .returning(c.lane_id.label("lane_id"), c.run_at)
+        .cte("_moved")
+    )
+    return select(moved.c.lane_id, epoch(func.min(moved.c.run_at))).group_by(moved.c.lane_id)
 
 
 def holds_one_task(c: JobColumns) -> Condition:

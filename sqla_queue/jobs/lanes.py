@@ -8,27 +8,76 @@ whatever is future, paused, over its limit or in another queue is skipped a lane
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import CTE, ColumnElement, and_, false, func, select, true, tuple_
+from sqlalchemy import (
+    CTE,
+    BigInteger,
+    ColumnElement,
+    Double,
+    Subquery,
+    and_,
+    bindparam,
+    false,
+    func,
+    or_,
+    select,
+    true,
+    tuple_,
+    union_all,
+)
 from sqlalchemy.sql.selectable import FromClause
 
+from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, has_status
-from sqla_queue.db.keys import keys_in, labelled_keys
+from sqla_queue.db.keys import keys_in, labelled_keys, looks_up
+from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs.pause import is_paused
 from sqla_queue.schema.columns import QueueColumns
 
 
 def lane_heads(c: QueueColumns, *more: ColumnElement[Any]) -> CTE:
     """The first row of every lane, found with one index descent each."""
-    first = (
+    first = _first_row(c, *more)
+    found = select(first.subquery("_first_head")).cte("_heads", recursive=True)
+    return found.union_all(_for_each(found, first.where(c.lane_id > found.c.lane_id)))
+
+
+def heads_from_marks(
+    c: QueueColumns, until: ColumnElement[Any], *more: ColumnElement[Any]
+) -> Subquery:
+    """Like `lane_heads()`, but passing over what was due before a given time.
+
+    Known lanes come with a time each, and are entered there. The gaps between them share one time.
+    See `worker/marks.py`.
+    """
+    first = _first_row(c, *more)
+    marks = unnest("marks", {"lane_id": BigInteger(), "due": Double()})
+    known = first.where(
+        c.lane_id == marks.c.lane_id, c.run_at.between(func.to_timestamp(marks.c.due), until)
+    )
+    gaps = unnest("gaps", {"low": BigInteger(), "high": BigInteger()})
+    in_gap = first.where(c.run_at >= func.to_timestamp(bindparam("gaps_due", type_=Double)))
+    found = _for_each(gaps, in_gap.where(c.lane_id.between(gaps.c.low, gaps.c.high)))
+    others = found.add_columns(gaps.c.high).cte("_other_heads", recursive=True)
+    following = in_gap.where(c.lane_id > others.c.lane_id, c.lane_id <= others.c.high)
+    others = others.union_all(_for_each(others, following).add_columns(others.c.high))
+    heads = select(*(column for column in others.c if column.name != "high"))
+    return union_all(_for_each(marks, known), heads).subquery("_heads")
+
+
+def _first_row(c: QueueColumns, *more: ColumnElement[Any]) -> AnySelect:
+    return (
         select(c.lane_id.label("lane_id"), *c.lane_columns, c.run_at.label("run_at"))
         .add_columns(*labelled_keys(c), *more)
         .where(has_status(c, "pending"))
         .order_by(c.lane_id, c.run_at, *c.keys)
         .limit(constant(1))
     )
-    found = select(first.subquery("_first_head")).cte("_heads", recursive=True)
-    following = first.where(c.lane_id > found.c.lane_id).correlate(found).lateral("_next_head")
-    return found.union_all(select(following).select_from(found.join(following, true())))
+
+
+def _for_each(source: FromClause, rows: AnySelect) -> AnySelect:
+    """Select `rows` once for each row of `source`, to which they refer."""
+    each = rows.correlate(source).lateral()
+    return select(each).select_from(source.join(each, true()))
 
 
 def in_lane(c: QueueColumns, lanes: FromClause, where: Sequence[Condition]) -> AnySelect:
@@ -60,6 +109,19 @@ def same_lane(c: QueueColumns, lanes: FromClause) -> Condition:
     """
     named = (column == lanes.c[column.name] for column in c.lane_columns if column.name in lanes.c)
     return and_(c.lane_id == lanes.c.lane_id, *named)
+
+
+def is_unlocked(c: QueueColumns) -> Condition:
+    """Whether a claim could lock the row now.
+
+    Trying the lock makes a transaction write, so it is tried only if somebody other than the row's
+    own writer has locked it before.
+    """
+    locker, writer = system_column(c.table, "xmax"), system_column(c.table, "xmin")
+    probe = c.table.alias("_probe")
+    same_key = (looks_up(probe.c[key.key], key) for key in c.keys)
+    locks = select(true()).where(*same_key).correlate(c.table).with_for_update(skip_locked=True)
+    return or_(locker == constant(0), locker == writer, locks.exists())
 
 
 def is_open(c: QueueColumns, lanes: FromClause) -> Condition:

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from sqla_queue.db.settings import CLAIM_PLANS
 from sqla_queue.handling.batches import by_tenant
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.worker.completer import Completer
+from sqla_queue.worker.completer import Background
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor, load_ahead
@@ -50,9 +50,14 @@ class Claimer(Service):
         # Whatever broke the claimer's connection has most likely broken the handlers' too.
         super().__init__(engines, siblings, on_reconnect=handlers.expire_pools)
         self._settings = settings
-        self.completer = Completer(engines, siblings, self._batch_written)
+        self.completer = Background("completer", engines, siblings, self._batch_written)
+        """It writes large batches of completions."""
+        self.sweeper = Background("sweeper", engines, siblings, self.wake, self.connection_settings)
+        """It makes the surveys that look far back."""
         self.consumers = [
-            Consumer(each, settings, self.databases[each.binds.engine], self.completer)
+            Consumer(
+                each, settings, self.databases[each.binds.engine], self.completer, self.sweeper
+            )
             for each in definitions
         ]
         self._runners = {
@@ -76,11 +81,14 @@ class Claimer(Service):
         return len(self._running)
 
     def prepare(self) -> None:
-        self.completer.start()
+        for service in (self.completer, self.sweeper):
+            service.start()
         self.ended.add_done_callback(lambda _: self.completer.ask_to_stop())
+        self.ended.add_done_callback(lambda _: self.sweeper.ask_to_stop())
 
     def finish(self) -> None:
         self.completer.stop()
+        self.sweeper.stop()
 
     def _run_ended(self, run: Run) -> None:
         self._ended.append(run)

@@ -1,7 +1,7 @@
-"""The service that writes large batches of completions while the claimer claims."""
+"""A service that does slow work for the claimer, so that claims go on meanwhile."""
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from sqlalchemy import Engine
 
@@ -11,30 +11,34 @@ from sqla_queue.worker.service import Service, Siblings
 Write = Callable[[ServiceConnection], None]
 
 
-class Completer(Service):
-    """It takes one batch at a time, so that outcomes cannot pile up, and connects on first use."""
-
-    name = "completer"
+class Background(Service):
+    """It takes one piece of work at a time, so that none piles up, and connects on first use."""
 
     def __init__(
-        self, engines: Collection[Engine], siblings: Siblings, on_written: Callable[[], None]
+        self,
+        name: str,
+        engines: Collection[Engine],
+        siblings: Siblings,
+        on_done: Callable[[], None],
+        connection_settings: Mapping[str, str] = Service.connection_settings,
     ) -> None:
+        self.name, self.connection_settings = name, connection_settings
         super().__init__(engines, siblings)
-        self._on_written = on_written
-        self._writes: deque[tuple[Engine, Write]] = deque()
+        self._on_done = on_done
+        self._work: deque[tuple[Engine, Write]] = deque()
 
-    def offer(self, engine: Engine, write: Write) -> bool:
-        """Start `write` in the background, or return false if busy. `write` must not raise."""
-        if self._writes:
+    def offer(self, engine: Engine, work: Write) -> bool:
+        """Start `work`, which must not raise, or return false if busy."""
+        if self._work:
             return False
-        self._writes.append((engine, write))
+        self._work.append((engine, work))
         self.wake()
         return True
 
     def step(self) -> float:
-        while self._writes:
-            engine, write = self._writes[0]
-            write(self.databases[engine])
-            self._writes.popleft()
-            self._on_written()
+        while self._work:
+            engine, work = self._work[0]
+            work(self.databases[engine])
+            self._work.popleft()
+            self._on_done()
         return 1.0

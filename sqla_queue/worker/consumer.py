@@ -12,7 +12,7 @@ from sqla_queue.db.precompiled import Rows, fetch
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs import fencing, finish, leases, retry
 from sqla_queue.jobs.claim import new_token
-from sqla_queue.worker.completer import Completer
+from sqla_queue.worker.completer import Background
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane
 from sqla_queue.worker.held_jobs import RETRY_LOCKED_AFTER, HeldJobs
@@ -30,17 +30,21 @@ class Consumer:
         definition: QueueDefinition,
         settings: WorkerSettings,
         database: ServiceConnection,
-        completer: Completer,
+        completer: Background,
+        sweeper: Background,
     ) -> None:
         self.definition = definition
         self.columns = c = definition.columns
-        self.held = HeldJobs(c, database, partial(completer.offer, definition.binds.engine))
+        engine = definition.binds.engine
+        self.held = HeldJobs(c, database, partial(completer.offer, engine))
         self._database = database
         self._settings = settings
         caps = {name: handler.max_attempts for name, handler in definition.handlers.items()}
         self._statements = WorkStatements(c, caps, settings.queues, definition.labelling)
         self._limits = Limits(c, self._statements)
-        self._surveyor = Surveyor(definition, self._statements, self._limits, database)
+        self._surveyor = Surveyor(
+            definition, self._statements, self._limits, database, partial(sweeper.offer, engine)
+        )
         self._token_in_doubt: int | None = None
         """The token of a claim that was sent, until its answer has come."""
         self._is_clear = False
@@ -107,7 +111,7 @@ class Consumer:
         # only after two clear checks, with a survey between them.
         was_clear, self._is_clear = self._is_clear, not (has_reclaimed or may_lapse)
         if has_reclaimed or (self._is_clear and not was_clear):
-            self.hint()
+            self._surveyor.start_over()
         return not (was_clear and self._is_clear)
 
     def _claim(self, lanes: list[Lane], limit: int) -> list[ClaimedJob]:

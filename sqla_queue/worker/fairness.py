@@ -31,8 +31,6 @@ class Lane:
     """When the lane last gave a job, as a count. Among lanes of equal rank, the lowest is next."""
     take: int = 0
     """The most jobs that the next claim may take. `Lanes.plan()` sets it and `cap()` lowers it."""
-    was_read: bool = False
-    """Whether a claim has reached this lane since the survey that found it."""
 
     @property
     def batching(self) -> Handler | None:
@@ -91,7 +89,6 @@ class Lanes:
         del self._lanes[: len(chosen)]
         has_run_dry = False
         for lane, jobs in zip(chosen, taken, strict=True):
-            lane.was_read |= limit > 0 and lane.take > 0
             limit -= jobs
             if jobs:
                 lane.turn = self._last_turn[lane.id] = next(self._turns)

@@ -1,12 +1,12 @@
 """When a worker next surveys a queue for lanes. No I/O.
 
-Claims go on from where the last one stopped. Only a survey starts from the top of the index, and
-so finds new lanes, late commits and retries. That means passing every dead entry that vacuum
-hasn't removed, so surveys are spaced in proportion to what they cost.
+Claims go on from where the last one stopped. Only a survey finds new lanes, late commits and
+retries. Its cost grows with the number of lanes, so surveys are spaced in proportion to it.
 """
 
 import math
 import random
+import time
 
 FIRST_POLL = 0.05
 LAST_POLL = 5.0
@@ -38,12 +38,11 @@ class Pacing:
             self._poll = FIRST_POLL
         self.is_hinted, self._deadline = False, math.inf
 
-    def surveyed(self, started: float, ended: float) -> None:
-        # One slow survey usually means a busy machine, so the estimate only about doubles each
-        # time.
-        self._cost = min(ended - started, 2 * self._cost + 0.0005)
-        self._surveyed_at = ended
-        self._poll_at = ended + self._poll * random.uniform(0.8, 1)
+    def surveyed(self, seconds: float) -> None:
+        # One slow survey usually means a busy machine, so the estimate at most about doubles.
+        self._cost = min(seconds, 2 * self._cost + 0.0005)
+        self._surveyed_at = time.monotonic()
+        self._poll_at = self._surveyed_at + self._poll * random.uniform(0.8, 1)
         self._poll = min(2 * self._poll, LAST_POLL)
 
     def next_survey(self, *, has_lanes: bool) -> float:

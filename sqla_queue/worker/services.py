@@ -94,6 +94,7 @@ class Services:
                 every = [
                     claimer,
                     claimer.completer,
+                    claimer.sweeper,
                     self._coordinator,
                     *others,
                     *handlers.committers,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from sqlalchemy import (
     Double,
@@ -12,12 +12,9 @@ from sqlalchemy import (
     Update,
     bindparam,
     exists,
-    false,
     func,
     null,
-    or_,
     select,
-    true,
     union_all,
 )
 from sqlalchemy.sql.selectable import TableValuedAlias
@@ -25,45 +22,21 @@ from sqlalchemy.sql.selectable import TableValuedAlias
 from sqla_queue.db import registry
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import (
-    NOW,
     AnySelect,
     Condition,
     constant,
-    epoch,
     from_now,
     has_status,
     one_of,
 )
-from sqla_queue.db.keys import key_parameters, key_types, keys_in
+from sqla_queue.db.keys import key_parameters, key_types
 from sqla_queue.handling.job import claimed_columns
-from sqla_queue.jobs import claim, finish, labels, limits, unique
-from sqla_queue.jobs.labels import Labelling, holds_one_task
-from sqla_queue.jobs.lanes import in_lane, is_open, lane_heads
-from sqla_queue.jobs.signals import has_signals
-from sqla_queue.schema.columns import Key, QueueColumns
+from sqla_queue.jobs import claim, finish, labels, limits
+from sqla_queue.jobs.labels import Labelling
+from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.fairness import Lane
 from sqla_queue.worker.settings import WorkerSettings
-
-
-class Surveyed(NamedTuple):
-    """A row of the survey: a lane's first job. Without lanes, one row comes with `due` None."""
-
-    now: float
-    has_signals: bool
-    due: float
-    task: str
-    limit_key: str | None
-    is_mislabelled: bool
-    """The job belongs in another lane, and has to be moved there before it is claimed."""
-    lane_id: int
-    queue: str
-    priority: int
-    key: Key
-
-    @classmethod
-    def from_row(cls, row: Sequence[Any]) -> Self:
-        width = len(cls._fields) - 1
-        return cls._make((*row[:width], tuple(row[width:])))
+from sqla_queue.worker.survey import survey
 
 
 class WorkStatements:
@@ -87,36 +60,7 @@ class WorkStatements:
 
     @cached_property
     def survey(self) -> AnySelect:
-        """The database's time, whether signals wait, and the first job of each open lane."""
-        c, labelling = self._c, self._labelling
-        # A lane that holds a single task, which this worker doesn't know, need not be searched.
-        may_be_ours = or_(~holds_one_task(c.as_jobs), *self._ours) if c.as_jobs else true()
-        heads = lane_heads(c, may_be_ours.label("may_be_ours"))
-        ours = select(heads).where(heads.c.may_be_ours, *self._in_our_queues(heads))
-        ours = ours.where(is_open(c, heads))
-        lanes = ours.subquery("_lanes")
-        is_mislabelled = labelling.is_mislabelled() if labelling else false()
-        first = (
-            in_lane(c, lanes, self._ours)
-            .add_columns(
-                epoch(c.run_at).label("due"),
-                self._task.label("task"),
-                (labelling.limit_key() if labelling else null()).label("limit_key"),
-                is_mislabelled.label("is_stray"),
-            )
-            .limit(constant(1))
-            .lateral("_first_ours")
-        )
-        signals = has_signals(c)
-        state = select(epoch(NOW).label("now"), signals.label("has_signals")).subquery("_state")
-        return select(
-            state,
-            *(first.c[name] for name in ("due", "task", "limit_key", "is_stray")),
-            lanes.c.lane_id,
-            c.queue_in(lanes).label("queue"),
-            lanes.c[c.priority.name].label("priority"),
-            *keys_in(c, first),
-        ).select_from(state.outerjoin(lanes.join(first, true()), true()))
+        return survey(self._c, self._task, self._ours, self._in_our_queues, self._labelling)
 
     @cached_property
     def claim(self) -> Update:
@@ -140,14 +84,9 @@ class WorkStatements:
         return union_all(select(claimed), tally).add_cte(*done.writes)
 
     @cached_property
-    def relabel(self) -> Update:
+    def relabel(self) -> AnySelect:
         assert self._labelling
         return labels.relabel(self._labelling, self._lanes, self._ours)
-
-    @cached_property
-    def free_unique_keys(self) -> Update:
-        assert self._c.as_jobs
-        return unique.free_keys(self._c.as_jobs, self._lanes)
 
     @cached_property
     def running(self) -> AnySelect:

@@ -1,25 +1,34 @@
 """Finding out which lanes of a queue have jobs for this worker.
 
 A survey also deals with what it finds in the way: it releases waiting jobs that have been
-signalled, and relabels jobs that are in the wrong lane.
+signalled, relabels jobs that are in the wrong lane, and frees unique jobs that stay locked.
 """
 
 import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 
-from sqlalchemy import Update
-
+from sqla_queue.connections.retrying import brief
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.jobs.labels import RELABEL_BATCH
-from sqla_queue.schema.columns import Key
+from sqla_queue.worker.completer import Write
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane, Lanes
+from sqla_queue.worker.late_commits import LateCommits
 from sqla_queue.worker.limits import Limits
+from sqla_queue.worker.locked_unique import LONGEST_LOCKED, LockedUniqueJobs
+from sqla_queue.worker.lookback import Depth, Lookback
+from sqla_queue.worker.marks import Marks
 from sqla_queue.worker.pacing import FIRST_POLL, Pacing
 from sqla_queue.worker.releaser import Releaser
-from sqla_queue.worker.statements import Surveyed, WorkStatements, lane_parameters
+from sqla_queue.worker.service import logger
+from sqla_queue.worker.statements import WorkStatements, lane_parameters
+from sqla_queue.worker.survey import Surveyed
 
-_LONGEST_PASSED_OVER = 2.0
+_LONGEST_INLINE = 0.02
+"""A survey that looks back, and takes more seconds than this, is left to the sweeper."""
 
 
 class Surveyor:
@@ -29,22 +38,23 @@ class Surveyor:
         statements: WorkStatements,
         limits: Limits,
         database: ServiceConnection,
+        offer_to_sweeper: Callable[[Write], bool],
     ) -> None:
         self._definition = definition
-        c = definition.columns
-        # Only job tables have unique keys.
-        self._job_columns = c.as_jobs
         self._statements = statements
         self._limits = limits
         self._database = database
+        self._offer_to_sweeper = offer_to_sweeper
         self.lanes = Lanes(definition.aging)
         self.pacing = Pacing()
         self.has_waiting_lanes = False
         """Whether due jobs are held back by a limit, or have yet to be relabelled or released."""
-        self._is_fruitless = False
-        self._releaser = Releaser(c, database)
-        self._passed_over: dict[tuple[int, Key], float] = {}
-        self._surveyed: dict[Lane, Key] = {}
+        self._is_fruitless = self._is_from_start = False
+        self._releaser = Releaser(definition.columns, database)
+        self._marks, self._lookback, self._late_commits = Marks(), Lookback(), LateCommits()
+        self._swept: deque[list[Surveyed]] = deque()
+        jobs = definition.columns.as_jobs
+        self._locked_unique_jobs = LockedUniqueJobs(jobs, database) if jobs else None
 
     @property
     def due_at(self) -> float:
@@ -55,6 +65,11 @@ class Surveyor:
         """Whether a survey has found nothing due, with no claimed job and no hint since."""
         is_unsure = self.lanes or self.has_waiting_lanes or self.pacing.is_hinted
         return self._is_fruitless and not is_unsure
+
+    def start_over(self) -> None:
+        """Ask for a survey that reads every lane from its start, whatever that costs."""
+        self._is_from_start = True
+        self.pacing.hint()
 
     def survey(self) -> None:
         self.pacing.starting()
@@ -86,11 +101,65 @@ class Surveyor:
             self.pacing.expect(time.monotonic())
 
     def _fetch(self) -> list[Surveyed]:
-        with self._database.statement() as connection:
+        while self._swept:
+            swept = self._swept.popleft()
+            self._marks.lower({row.lane_id: row.mark for row in swept if row.due is not None})
+            self._free_locked_unique_jobs(swept)
+        depth = self._choose_depth()
+        self._lookback.starting(depth)
+        rows = self._read(self._database, depth, self._parameters(depth))
+        self._is_from_start = False
+        self.pacing.surveyed(depth.last_cost)
+        now = rows[0].now
+        self._marks.replace({row.lane_id: row.mark for row in rows if row.lane_id is not None}, now)
+        if (age := self._late_commits.longest_ended(rows[0].open_transactions, now)) is not None:
+            self._look_back(age, depth)
+        return rows
+
+    def _choose_depth(self) -> Depth:
+        """Return how far back to survey now. A costly depth that is due goes to the sweeper."""
+        lookback = self._lookback
+        if self._is_from_start:
+            return lookback.whole
+        if (depth := lookback.due()) is None:
+            return lookback.cheapest()
+        if depth.cost <= max(_LONGEST_INLINE, 2 * lookback.shallowest.cost):
+            return depth
+        if depth is not lookback.shallowest and self._offer_to_sweeper(
+            partial(self._sweep, depth, self._parameters(depth))
+        ):
+            lookback.starting(depth)
+        return lookback.shallowest
+
+    def _look_back(self, seconds: float, just_surveyed: Depth) -> None:
+        if seconds > just_surveyed.seconds:
+            # The margin allows for the wait until that survey.
+            self.pacing.expect(self._lookback.ask(1.25 * seconds))
+
+    def _parameters(self, depth: Depth) -> dict[str, object]:
+        return self._marks.parameters(depth) | self._releaser.parameters
+
+    def _read(
+        self, database: ServiceConnection, depth: Depth, parameters: dict[str, object]
+    ) -> list[Surveyed]:
+        with database.statement() as connection:
             started = time.monotonic()
-            rows = fetch(connection, self._statements.survey, self._releaser.parameters)
-        self.pacing.surveyed(started, time.monotonic())
+            rows = fetch(connection, self._statements.survey, parameters)
+        self._lookback.took(depth, time.monotonic() - started)
         return list(map(Surveyed.from_row, rows))
+
+    def _sweep(
+        self, depth: Depth, parameters: dict[str, object], database: ServiceConnection
+    ) -> None:
+        """Runs in the sweeper's thread."""
+        try:
+            rows = self._read(database, depth, parameters)
+        except Exception as error:
+            logger.warning("Could not search for jobs that became due earlier: %s", brief(error))
+            return
+        if any(row.due is not None or row.locked_unique_jobs for row in rows):
+            self._swept.append(rows)
+            self.pacing.hint()
 
     def _take_in(self, rows: list[Surveyed]) -> None:
         now, clock = rows[0].now, time.monotonic()
@@ -107,34 +176,23 @@ class Surveyor:
             else:
                 ready.append(lane)
         self.lanes.replace(ready, now)
-        if locked := self._with_locked_head(ready, clock):
-            self._update(self._statements.free_unique_keys, locked)
+        self._free_locked_unique_jobs(rows)
         if mislabelled:
-            has_moved = self._update(self._statements.relabel, mislabelled)
-            self._wait_for(clock + (0 if has_moved else FIRST_POLL))
+            self._relabel(mislabelled)
 
-    def _with_locked_head(self, lanes: list[Lane], clock: float) -> list[Lane]:
-        """Return the lanes whose first job claims have long been skipping because it is locked."""
-        if self._job_columns is None:
-            return []
-        read = [(lane.id, head) for lane, head in self._surveyed.items() if lane.was_read]
-        since = dict.fromkeys(read, clock) | self._passed_over
-        self._surveyed = {lane: lane.key for lane in lanes}
-        self._passed_over, locked = {}, []
-        for lane in lanes:
-            if (head := (lane.id, lane.key)) not in since:
-                continue
-            if clock - since[head] > _LONGEST_PASSED_OVER:
-                locked.append(lane)
-            else:
-                self._passed_over[head] = since[head]
-                self.pacing.expect(since[head] + _LONGEST_PASSED_OVER)
-        return locked
-
-    def _update(self, statement: Update, lanes: list[Lane]) -> bool:
+    def _relabel(self, lanes: list[Lane]) -> None:
         parameters = lane_parameters(self._definition.columns, lanes, take=RELABEL_BATCH)
         with self._database.statement() as connection:
-            return bool(connection.execute(statement, parameters).rowcount)
+            moved = connection.execute(self._statements.relabel, parameters).all()
+        # The jobs keep their due times, which may lie behind the marks of their new lanes.
+        self._marks.lower(dict(map(tuple, moved)))
+        self._wait_for(time.monotonic() + (0 if moved else FIRST_POLL))
+
+    def _free_locked_unique_jobs(self, rows: list[Surveyed]) -> None:
+        locked = [job for row in rows for job in row.locked_unique_jobs or ()]
+        if locked and self._locked_unique_jobs:
+            self._locked_unique_jobs.seen(locked)
+            self.pacing.expect(time.monotonic() + LONGEST_LOCKED)
 
     def _wait_for(self, moment: float) -> None:
         self.has_waiting_lanes = True

@@ -1,22 +1,122 @@
-"""Behind an old snapshot, the index entries of finished jobs pile up. Claims don't walk them."""
+"""Behind an old snapshot, the index entries of finished jobs pile up. Workers don't walk them."""
 
 import threading
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from queue import SimpleQueue
 
 import pytest
 from sqlalchemy import text
 
+from sqla_queue.worker import lookback, surveyor
 from tests.support.maintaining import count, open_transaction
 from tests.support.waiting import wait_until
 
+WORN = 40_000
 
-def entries_read(app):
-    """In the claim index, once the worker's connections have closed and reported."""
-    deleted = "SELECT n_tup_del FROM pg_stat_user_tables WHERE relname = 'jobs'"
-    wait_until(lambda: app.sql(deleted) == [count(app, "jobs_history")])
+
+def once_reported(app, statement):
+    """Read statistics, once the worker's connections have closed and reported."""
     others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND "
     wait_until(lambda: not app.sql(others + "application_name LIKE 'sqla_queue%'"))
-    scans = "SELECT idx_tup_read FROM pg_stat_user_indexes WHERE indexrelname = 'jobs_claim'"
-    return app.sql(scans)[0]
+    archived = "SELECT sum(n_tup_ins) FROM pg_stat_user_tables WHERE relname LIKE 'jobs_history%'"
+    wait_until(lambda: app.sql(archived) == [count(app, "jobs_history")])
+    return app.sql(statement)[0]
+
+
+def entries_read(app, index="jobs_claim"):
+    return once_reported(
+        app, f"SELECT idx_tup_read FROM pg_stat_user_indexes WHERE indexrelname = '{index}'"
+    )
+
+
+def add_yesterdays(app, task, jobs=WORN):
+    app.sql(
+        "INSERT INTO jobs (task, run_at) "
+        "SELECT :task, now() - interval '1 day' FROM generate_series(1, :jobs)",
+        task=task,
+        jobs=jobs,
+    )
+
+
+@pytest.fixture
+def worn(app):
+    """An old snapshot, and the dead entries of many jobs that have finished behind it."""
+    with open_transaction(app.engine):
+        add_yesterdays(app, "finished")
+        app.sql("DELETE FROM jobs")
+        yield
+
+
+def one_by_one(app, jobs, **options):
+    """Return a function that enqueues jobs, each once the one before has run."""
+    ran = SimpleQueue()
+    task = app.jobs.task(name="steady", **options)(lambda: ran.put(None))
+
+    def run():
+        for _ in range(jobs):
+            app.enqueue(task)
+            ran.get(timeout=30)
+
+    return run
+
+
+@pytest.mark.parametrize("ahead", ["finished jobs", "a locked job too", "an unknown task's jobs"])
+def test_steady_load_does_not_walk_what_stands_ahead_in_its_lane(app, ahead):
+    run = one_by_one(app, jobs := 100)
+    with ExitStack() as stack:
+        stack.enter_context(open_transaction(app.engine))
+        if ahead == "a locked job too":
+            add_yesterdays(app, "steady", 1)
+            stack.enter_context(app.engine.connect()).execute(text("SELECT FROM jobs FOR UPDATE"))
+        add_yesterdays(app, "unknown")
+        if ahead != "an unknown task's jobs":
+            app.sql("DELETE FROM jobs WHERE task = 'unknown'")
+        with app.jobs.worker():
+            run()
+    # A survey from the start for each job would read them all at least that often.
+    assert entries_read(app) < jobs * WORN / 2
+
+
+def test_end_of_a_long_transaction_sends_the_survey_back_for_its_job(app, worn, monkeypatch):
+    monkeypatch.setattr(lookback, "_ROUTINE_SPACING", 1e9)
+    run, ran = one_by_one(app, 30), threading.Event()
+    task = app.jobs.task(name="late")(lambda: ran.set())
+    with app.jobs.worker(), app.Session() as late:
+        run()
+        late.enqueue(task)
+        late.flush()
+        run()
+        late.commit()
+        wait_until(ran.is_set)
+
+
+def test_sweeper_finds_a_job_that_is_due_far_behind_the_surveys(app, worn, monkeypatch):
+    monkeypatch.setattr(surveyor, "_LONGEST_INLINE", 0)
+    run, ran = one_by_one(app, 10), threading.Event()
+    task = app.jobs.task(name="overdue")(lambda: ran.set())
+    sweepers = (
+        "SELECT 1 FROM pg_stat_activity "
+        "WHERE datname = current_database() AND application_name = 'sqla_queue sweeper'"
+    )
+    with app.jobs.worker():
+        wait_until(lambda: run() or app.sql(sweepers))
+        app.enqueue(task.using(run_at=datetime(2020, 1, 1, tzinfo=UTC)))
+        wait_until(ran.is_set)
+
+
+def test_burst_does_not_end_before_a_job_that_is_due_behind_its_surveys(app, worn, monkeypatch):
+    monkeypatch.setattr(lookback, "_ROUTINE_SPACING", 1e9)
+
+    @app.jobs.task
+    def chain(ctx, left: int) -> None:
+        if left:
+            overdue = {"run_at": datetime(2020, 1, 1, tzinfo=UTC)} if left == 1 else {}
+            ctx.session.enqueue(chain.using(**overdue), left - 1)
+
+    app.enqueue(chain, 30)
+    app.work()
+    assert app.counts() == {"done": 31}
 
 
 def test_claims_do_not_walk_the_jobs_that_finished_before_them(app):
