@@ -24,6 +24,7 @@ _OTHER_SPELLINGS = {
     ("default_retry_delay", "retry_backoff", "retry_backoff_max", "retry_jitter"): "backoff=",
     ("min_backoff", "max_backoff"): "backoff=",
     ("time_limit", "soft_time_limit"): "timeout=, in seconds",
+    ("on_failure", "link_error", "on_retry_exhausted"): "@task.on_dead",
     ("countdown",): "delay=",
     ("eta",): "run_at=",
 }
@@ -39,7 +40,8 @@ def known(given: Mapping[str, object], options: type, kind: str) -> None:
 
 
 def _applies(fix: str, options: type) -> bool:
-    return fix.partition("=")[0] in options.__annotations__
+    option, names_one, _ = fix.partition("=")
+    return not names_one or option in options.__annotations__
 
 
 def name(value: object, option: str) -> str:

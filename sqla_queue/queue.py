@@ -21,9 +21,11 @@ from sqla_queue.events.relay import DEFAULT_SIZE
 from sqla_queue.events.topic import Bus, Topic
 from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.handler import BatchHandler, Handler, HandlerOptions
+from sqla_queue.jobs.declared_hooks import DeclaredHooks
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.jobs.limits import Limit
+from sqla_queue.queries.records import JobRecord
 from sqla_queue.schedules import stored
 from sqla_queue.schedules.declared import Cron
 from sqla_queue.schedules.stored import ScheduleOptions
@@ -31,6 +33,7 @@ from sqla_queue.schedules.ticker import tick_stored
 from sqla_queue.schedules.timing import Crontab
 from sqla_queue.schema import JobColumns, JobMixin, columns_of
 from sqla_queue.task import Enqueueable, Task
+from sqla_queue.worker.dead_hooks import OnDead, on_dead
 from sqla_queue.worker.definition import QueueDefinition
 
 P = ParamSpec("P")
@@ -96,6 +99,9 @@ class JobQueue(BaseQueue):
         self.tasks = definition.tasks
         """The tasks, by name."""
         definition.periodic.append(tick_stored(c, self.tasks))
+        definition.dead_hooks = self._dead_hooks = DeclaredHooks(c)
+        self.on_dead: OnDead[[JobRecord]] = on_dead(definition, None)
+        """Have a function run, as a job, for each job that dies. It takes that job's record."""
         hooks, size = self._enqueue_hooks, self._max_payload_size
         self._bus = Bus(definition, self._labelling, hooks, size, self._add)
         self.topics = self._bus.topics
@@ -215,6 +221,8 @@ class JobQueue(BaseQueue):
                 f"{taken.__module__} already has a task named {handler.name!r}: "
                 "give one of them another with name=..."
             )
+        if handler.name in self._definition.handlers:
+            raise DefinitionError(f"{handler.name!r} names a dead hook: pass another name=...")
         schedule = _schedule(handler, options)
         handler.limit = options.get("limit")
         if not isinstance(handler.limit, Limit | None):
@@ -228,6 +236,7 @@ class JobQueue(BaseQueue):
             self._labelling.limited.add(handler.name)
         task: Task[..., ..., Any] = Task(handler, self._labelling, self._enqueue_hooks, defaults)
         update_wrapper(task, handler.function, updated=())
+        task.on_dead, task._dead_hooks = on_dead(self._definition, handler), self._dead_hooks
         self.tasks[handler.name] = task
         self._definition.handlers[handler.name] = handler
         self._bus.task_added(task)

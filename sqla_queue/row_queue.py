@@ -1,7 +1,7 @@
 """A model with `QueueMixin`, worked by a handler."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, Unpack, overload
+from typing import Any, Generic, NoReturn, TypeVar, Unpack, overload
 
 from sqla_queue import options as check
 from sqla_queue.base_queue import BaseQueue
@@ -53,3 +53,11 @@ class RowQueue(BaseQueue, Generic[M]):
             return function
 
         return register if function is None else register(function)
+
+    def on_dead(self, *_: object, **__: object) -> NoReturn:
+        """Only a `JobQueue` has dead hooks."""
+        raise DefinitionError(
+            f"A dead hook is a job, and {self.table.name} has no place for one beside its rows. "
+            f"Read {self.model.__name__}.queue_status, which says 'dead', or do this work in a "
+            "task of a JobQueue that takes the row, and use @task.on_dead"
+        )

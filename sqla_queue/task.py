@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec.arguments import Snapshot
+from sqla_queue.db.sessions import connection_for
 from sqla_queue.jobs import buffer, bulk
+from sqla_queue.jobs.declared_hooks import DeclaredHooks
 from sqla_queue.jobs.enqueue import NewJob
 from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.headers import EnqueueHook, headers_for
@@ -18,6 +20,7 @@ from sqla_queue.jobs.options import JobOptions, build_template, overridden
 
 if TYPE_CHECKING:
     from sqla_queue.handling.handler import Handler
+    from sqla_queue.worker.dead_hooks import OnDead
 
 P = ParamSpec("P")
 Called = ParamSpec("Called")
@@ -26,6 +29,8 @@ R = TypeVar("R")
 
 class Enqueueable(Generic[P]):
     """A task with its options. `P` are the arguments that `enqueue()` takes for it."""
+
+    _dead_hooks: DeclaredHooks | None = None
 
     def __init__(
         self,
@@ -78,6 +83,8 @@ class Task(Enqueueable[P], Generic[P, Called, R]):
     __name__: str
     __qualname__: str
     __wrapped__: Callable[Called, R]
+    on_dead: "OnDead[P]"
+    """Have a function run, as a job, for each job of this task that dies, with its arguments."""
 
     def __call__(self, /, *args: Called.args, **kwargs: Called.kwargs) -> R:
         return self.__wrapped__(*args, **kwargs)
@@ -104,6 +111,7 @@ def add_job(
     if task._key_of:
         # The function may read the id of a row, which a new one only gets in the flush.
         job.key = task._key_of(call) if arguments.has_keys else partial(task._key_of, call)
+    job.dead_hooks = task._dead_hooks
     buffer.add(session, job)
     return job.handle
 
@@ -114,6 +122,8 @@ def add_jobs(
     """Insert one job for each dict of arguments, at once."""
     handler, template = task._handler, task._template
     template.check_columns()
+    if task._dead_hooks and task._dead_hooks.hooks:
+        task._dead_hooks.record_now_and_then(connection_for(session, template.columns))
     if handler.batch_size:
         calls = (handler.bind((), call) for call in calls)
 

@@ -12,6 +12,7 @@ from sqla_queue.errors import ArgumentError
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs import dependencies
 from sqla_queue.jobs.headers import TICK_HEADER
+from sqla_queue.queries.records import JobRecord
 from sqla_queue.session import AsyncQueueSession, QueueSession
 
 S = TypeVar("S", QueueSession, AsyncQueueSession)
@@ -75,6 +76,14 @@ class JobContext(Generic[S]):
         """What `on_enqueue` hooks attached."""
         headers = msgspec.json.decode(self._jobs[0].headers or "{}")
         return headers if isinstance(headers, dict) else {}  # plain SQL may have stored anything
+
+    @property
+    def dead_job(self) -> JobRecord | Any:
+        """In an `on_dead` hook, the job as it was when it died. Anywhere else it is `None`.
+
+        The type leaves `None` out, so that hooks need not check for it.
+        """
+        return self._transaction.dead_job
 
     @property
     def cancelled(self) -> bool:

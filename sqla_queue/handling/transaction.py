@@ -33,6 +33,7 @@ from sqla_queue.handling.retry_on import RetryOn
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
 from sqla_queue.handling.timeout import Timeout
 from sqla_queue.internals import sessions as internals
+from sqla_queue.queries.records import JobRecord
 
 
 class JobTransaction:
@@ -61,6 +62,8 @@ class JobTransaction:
         """What the run has to end with, even if the handler catches it."""
         self.connect_error: BaseException | None = None
         self.has_ended = False
+        self.dead_job: JobRecord | None = None
+        """In a dead hook, the job that died."""
         self._loader = loader
         self._session: Any = None
         self._sync_session: JobSession | None = None

@@ -13,6 +13,7 @@ from sqla_queue.db import schema_check
 from sqla_queue.db.expressions import AnySelect, Condition, has_status, update_queue
 from sqla_queue.db.keys import labelled_keys
 from sqla_queue.db.sessions import connection_for
+from sqla_queue.jobs import dead_hooks
 from sqla_queue.jobs.finish import after_leaving, flow_columns
 from sqla_queue.schema.columns import QueueColumns
 
@@ -20,6 +21,7 @@ from sqla_queue.schema.columns import QueueColumns
 def discard(session: Session, c: QueueColumns, where: Sequence[Condition]) -> int:
     connection = connection_for(session, c)
     schema_check.refuse_foreign_keys(connection, c)
+    dead_hooks.enqueue_missed(connection, c, where)
     count: int = connection.execute(_discard(c, *where)).scalar_one()
     return count
 

@@ -18,6 +18,7 @@ from sqla_queue.jobs import history_period
 from sqla_queue.jobs.aliases import use_names_of_duplicates
 from sqla_queue.jobs.buffer import Connect
 from sqla_queue.jobs.debounce import DEBOUNCE_MAX, insert_or_put_off
+from sqla_queue.jobs.declared_hooks import DeclaredHooks
 from sqla_queue.jobs.dependencies import waiting_for
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.insert import PAYLOAD, insert_plain
@@ -36,6 +37,7 @@ class NewJob:
     headers: dict[str, str] | None = None
     key: str | Callable[[], str] | None = None
     """What a `unique=` function made of the arguments, or will once its rows have been saved."""
+    dead_hooks: DeclaredHooks | None = None
 
     @property
     def writer(self) -> Any:
@@ -58,10 +60,12 @@ class NewJob:
 
 
 def _write_buffered(session: Session, connect: Connect, jobs: Sequence[NewJob]) -> None:
-    for c, same_table in groupby(jobs, lambda job: job.template.columns):
+    for (c, hooks), alike in groupby(jobs, lambda job: (job.template.columns, job.dead_hooks)):
         connection = connect(c.mapper)
         history_period.record_now_and_then(connection, c)
-        insert(connection, c, same_table, announcement_of(session, connection, c))
+        if hooks:
+            hooks.record_now_and_then(connection)
+        insert(connection, c, alike, announcement_of(session, connection, c))
 
 
 def insert(

@@ -27,7 +27,8 @@ from sqlalchemy import (
 )
 
 from sqla_queue.db import registry
-from sqla_queue.db.expressions import NOW, AnySelect, TableOid, constant
+from sqla_queue.db.expressions import NOW, AnySelect, constant
+from sqla_queue.db.recording import THIS_TRANSACTION, is_committed, rights
 from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import JobColumns, columns_of, per_model
 from sqla_queue.schema.companions import job_tables
@@ -66,12 +67,10 @@ def record(connection: Connection, c: JobColumns) -> bool:
     """Record the model's choice. Return false if a rollback could still take the entry away."""
     if (period := chosen(c)) is None:
         return True
-    may_read, may_add = connection.execute(_rights(c)).one()
-    if may_read:
-        writer = c.registry.c.data["transaction"].astext
-        is_committed = writer.is_distinct_from(cast(func.pg_current_xact_id_if_assigned(), Text))
-        if any(connection.scalars(_covering(c, period).with_only_columns(is_committed)).all()):
-            return True
+    may_read, may_add = connection.execute(rights(c)).one()
+    committed = _covering(c, period).with_only_columns(is_committed(c))
+    if may_read and any(connection.scalars(committed).all()):
+        return True
     if may_read and may_add:
         connection.execute(recording(c, period))
         return False
@@ -106,9 +105,8 @@ def recording(c: JobColumns, period: float) -> Insert:
     another transaction's, and never collides with one on a logical replica.
     """
     seconds = null() if math.isinf(period) else cast(literal(period), Double)
-    transaction = cast(func.pg_current_xact_id(), Text)
     data = func.jsonb_build_object(
-        constant("seconds"), seconds, constant("transaction"), transaction
+        constant("seconds"), seconds, constant("transaction"), THIS_TRANSACTION
     )
     entry = select(constant(_KIND), cast(func.gen_random_uuid(), Text), data, NOW)
     return insert(c.registry).from_select(
@@ -121,11 +119,6 @@ def _covering(c: JobColumns, period: float) -> AnySelect:
     is_for_ever = seconds.is_(None)
     is_as_long = is_for_ever if math.isinf(period) else is_for_ever | (seconds >= period)
     return select(c.registry.c.name).where(c.registry.c.kind == constant(_KIND), is_as_long)
-
-
-def _rights(c: JobColumns) -> AnySelect:
-    table = TableOid(c.registry)
-    return select(*(func.has_table_privilege(table, constant(to)) for to in ("SELECT", "INSERT")))
 
 
 @per_model

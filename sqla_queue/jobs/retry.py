@@ -44,7 +44,7 @@ from sqla_queue.db.expressions import (
 )
 from sqla_queue.db.keys import keys_in, labelled_keys, looks_up
 from sqla_queue.db.sessions import connection_for
-from sqla_queue.jobs import notify
+from sqla_queue.jobs import dead_hooks, notify
 from sqla_queue.jobs.backoff import DEFAULT_MAX_ATTEMPTS
 from sqla_queue.jobs.fencing import Claim, claim_parameters, fenced, held_claims
 from sqla_queue.jobs.finish import (
@@ -143,11 +143,13 @@ def requeueing(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:
 def statuses_after_requeue(
     connection: Connection, c: QueueColumns, rows: Sequence[AnyRow]
 ) -> dict[Key, Status]:
-    """Read the rows of `requeueing()`, and finish the jobs that were asked to cancel."""
+    """Read the rows of `requeueing()`, finish jobs that were asked to cancel, and hook deaths."""
     cancelled = [tuple(key) for *key, _, is_cancelled in rows if is_cancelled]
     finish_cancelled(connection, c, cancelled)
     statuses = {tuple(key): Status(outcome) for *key, outcome, _ in rows}
-    return statuses | dict.fromkeys(cancelled, Status.CANCELLED)
+    statuses |= dict.fromkeys(cancelled, Status.CANCELLED)
+    dead_hooks.died(connection, c, statuses)
+    return statuses
 
 
 def failure_values(c: QueueColumns, error: ColumnElement[str], traceback: Any) -> Values:
@@ -174,7 +176,9 @@ def is_last_attempt(c: QueueColumns) -> Condition:
 
 
 def retry(session: Session, c: QueueColumns, where: Sequence[Condition]) -> int:
-    count: int = connection_for(session, c).execute(_retry(c, *where)).scalar_one()
+    connection = connection_for(session, c)
+    dead_hooks.enqueue_missed(connection, c, where)
+    count: int = connection.execute(_retry(c, *where)).scalar_one()
     if count:
         notify.announce(session, c)
     return count

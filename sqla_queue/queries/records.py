@@ -10,6 +10,7 @@ import msgspec
 from sqlalchemy import Column, Connection
 
 from sqla_queue.jobs import progress
+from sqla_queue.jobs.dead_hooks import abridged
 from sqla_queue.jobs.fencing import HeldClaim
 from sqla_queue.queries.stored_json import whole_rows
 from sqla_queue.schema.checks import within_range
@@ -75,6 +76,8 @@ def record_of(c: QueueColumns, row: Mapping[Any, Any]) -> JobRecord:
             values.setdefault(name, values[column.key])
     key = tuple(values[column.key] for column in c.keys)
     task, queue = c.task_and_queue(values)
+    if c.as_jobs:
+        values["payload"] = abridged(values["payload"])
     return JobRecord(
         id=key[0] if len(key) == 1 else key,
         task=task,

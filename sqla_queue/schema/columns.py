@@ -180,6 +180,10 @@ class JobColumns(QueueColumns):
         self.parents_left = self._column("parents_left")
         # Set if other jobs wait for this one. Ending it then inserts a signal, which releases them.
         self.watched = self._column("watched")
+        # The `finished_at` of the latest death for which dead hooks were enqueued.
+        self.hooked_death_at = self._column("hooked_death_at")
+        # How long after `enqueued_at` the job may still start.
+        self.expires_after = self._column("expires_after")
         self.lane_columns = (self.queue, self.lane_label, self.priority)
         # A lane is indexed by one 64-bit hash, which compares several times faster than two texts
         # and a number.

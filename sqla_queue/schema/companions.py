@@ -38,6 +38,8 @@ _LIVE_ONLY = {
     "unique_until_finished",
     "parents_left",
     "watched",
+    "hooked_death_at",
+    "expires_after",
 }
 
 

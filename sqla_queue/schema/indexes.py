@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Index, text
+from sqlalchemy import ColumnElement, Index, func, literal_column, text
 from sqlalchemy.schema import conv
 
 from sqla_queue.schema.columns import JobColumns, QueueColumns, RowColumns
@@ -27,6 +27,13 @@ UNADOPTED = {
     ),
 }
 
+_MAY_EXPIRE = "expires_after IS NOT NULL AND claimed_by IS NULL AND status <> 'dead'"
+
+
+def expiry_time(c: JobColumns) -> ColumnElement[Any]:
+    """In UTC, because a sum that depends on the session's time zone cannot be indexed."""
+    return func.timezone(literal_column("'UTC'::text"), c.enqueued_at) + c.expires_after
+
 
 def add_indexes(c: QueueColumns) -> None:
     def add(purpose: str, *parts: ColumnElement[Any], where: str, **options: Any) -> None:
@@ -43,6 +50,7 @@ def add_indexes(c: QueueColumns) -> None:
     add("unadopted", c.enqueued_at, where=UNADOPTED[c.role])
     if jobs:
         add("unique", jobs.task, jobs.unique_key, where=HOLDS_UNIQUE_KEY, unique=True)
+        add("expiry", expiry_time(jobs), where=_MAY_EXPIRE)
         add("running", jobs.task, where=_RUNS_UNDER_LIMIT)
         # "waiting" sorts last, so a key's first entry is its active job, or else its next one.
         add(

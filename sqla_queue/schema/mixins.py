@@ -13,6 +13,7 @@ from sqlalchemy import (
     DateTime,
     Identity,
     Integer,
+    Interval,
     SmallInteger,
     Text,
     false,
@@ -67,6 +68,7 @@ class JobMixin:
         headers: Mapped[dict[str, str] | None]
         unique_key: Mapped[str | None]
         serial_key: Mapped[str | None]
+        expires_after: Mapped[timedelta | None]
 
     id = mapped_column(BigInteger, Identity(), primary_key=True, sort_order=-1)
     task = mapped_column(Text, nullable=False)
@@ -97,6 +99,8 @@ class JobMixin:
     serial_key = mapped_column(Text)
     parents_left = mapped_column(Integer)
     watched = _required(Boolean, false())
+    hooked_death_at = _time()
+    expires_after = mapped_column(Interval)
 
 
 class QueueMixin:

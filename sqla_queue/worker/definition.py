@@ -12,6 +12,7 @@ from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.handling.environment import Environment
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.runner import AroundHook
+from sqla_queue.jobs.declared_hooks import DeclaredHooks
 from sqla_queue.jobs.headers import TRACE_HEADERS
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.schedules.declared import Cron
@@ -36,6 +37,7 @@ class QueueDefinition:
     periodic: list[PeriodicCall] = field(default_factory=list)
     tasks: dict[str, Task[..., ..., Any]] = field(default_factory=dict)
     crons: dict[str, Cron] = field(default_factory=dict)
+    dead_hooks: DeclaredHooks | None = None
     commits: bool = False
     scoped: bool = False
     trace_headers: set[str] = field(default_factory=lambda: set(TRACE_HEADERS))

@@ -4,12 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
-from tests.chaos import debounce, flow_audit, transaction_audit, workload
+from tests.chaos import dead_hooks, debounce, flow_audit, transaction_audit, workload
 from tests.chaos.evidence import Evidence
 
-_DEAD = """
+_DEAD = f"""
     SELECT task, last_error FROM jobs
     WHERE status = 'dead' AND NOT (task = 'store' AND payload::text LIKE '%true%')
+    AND NOT {dead_hooks.MEANT_TO_DIE}
     UNION ALL SELECT 'parcel', queue_last_error FROM parcels WHERE queue_status = 'dead'
 """
 
@@ -54,6 +55,7 @@ def audit(ledger, query, plan, seen, seconds):
         "faults that never struck": list(Counter(f.__name__ for f in plan.faults) - faults),
         **transaction_audit.findings(evidence),
         **debounce.findings(evidence),
+        **dead_hooks.findings(evidence, query),
         **flow_audit.findings(evidence, has_faults=bool(plan.faults)),
     }
     events = evidence.events
@@ -68,6 +70,7 @@ def audit(ledger, query, plan, seen, seconds):
         **transaction_audit.figures(evidence),
         "unique jobs": len(evidence.effects["unique"]),
         "debounced jobs": len(evidence.effects[debounce.KIND]),
+        "deaths that a hook reported": len(evidence.effects[dead_hooks.REPORT]),
         "cron ticks": len(evidence.effects["tick"]),
         "transactions committed": len(evidence.committed),
         "  without the producer hearing of it": len(in_doubt & evidence.receipts),

@@ -9,7 +9,7 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue import QueueSession
-from tests.chaos import app, debounce, workload
+from tests.chaos import app, dead_hooks, debounce, workload
 from tests.chaos.app import flow_control, ledger
 from tests.chaos.tables import Parcel, Receipt, Tally
 
@@ -82,6 +82,7 @@ def _fill(session, transaction):
     refresh = app.refresh.using(delay=workload.UNIQUE_DELAY, **flow_control(unique=key))
     requests = [session.enqueue(refresh, key) for _ in range(2)]
     session.flush()
+    dead_hooks.request(session, app.doomed, transaction)
     debounce.request(session, app.reindex, transaction)
     _increment(session, transaction, numbers)  # last, since the row stays locked from here on
     return [request.id for request in requests]

@@ -5,7 +5,7 @@ import time
 import pytest
 from sqlalchemy import create_engine, delete, insert, text, update
 
-from tests.chaos import debounce, workload
+from tests.chaos import dead_hooks, debounce, workload
 from tests.chaos.audit import audit
 from tests.chaos.ledger import Ledger
 from tests.chaos.run import Plan
@@ -31,6 +31,7 @@ def findings_after(url, tmp_path):
                 effects.append((kind, number))
     effects += [("checkpoint", number) for number in NUMBERS["staged"]]
     effects.append((debounce.KIND, debounce.final_version(TRANSACTION)))
+    effects += dead_hooks.owed(TRANSACTION)
     increments = 1 + sum(workload.INCREMENTS.values())
 
     engine = create_engine(url)
@@ -78,6 +79,8 @@ SPOILED = {
     "unique: requests that no run saw": update(Effect).values(seen=0),
     "debounce: the last request never ran": delete(Effect).where(Effect.kind == debounce.KIND),
     "debounce: an undone request ran": insert(Effect).values(effect(debounce.KIND, 0)),
+    "dead hooks: a death ran none": delete(Effect).where(Effect.kind == dead_hooks.AGAIN),
+    "dead hooks: one too many": insert(Effect).values(effect(dead_hooks.AGAIN, 0)),
     "cron: ticks doubled or missed": update(Effect)
     .where(Effect.kind == "tick")
     .values(number=Effect.number * 2),

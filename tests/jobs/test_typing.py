@@ -44,6 +44,26 @@ def poll(error: OSError) -> None:
     Retry("soon")  # wrong
     raise Retry(5, reason="busy") from error
 
+@send.on_dead
+def not_sent(ctx: Context, order: Order, copies: int = 1) -> None:
+    print(ctx.dead_job.last_error)
+    ctx.dead_job.attempts.upper()  # wrong
+
+@send.on_dead(max_attempts=3, queue="other")
+async def not_sent_either(order: Order | None, copies: int = 1) -> None: ...
+
+@plain.on_dead  # wrong
+def other_type(number: str) -> None: ...
+
+@plain.on_dead(max_attempts=3)  # wrong
+def one_more(ctx: Context, number: int, error: Exception) -> None: ...
+
+@jobs.on_dead
+async def report(ctx: AsyncContext, job: JobRecord) -> None: ...
+
+@jobs.on_dead  # wrong
+def report_id(job: int) -> None: ...
+
 def produce(session: QueueSession, other: Session, ctx: Context, order: Order) -> None:
     assert_type(session.enqueue(send, order=order), JobHandle)
     session.enqueue(send.using(priority=1, delay=5), order, 2)

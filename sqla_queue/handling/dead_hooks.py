@@ -1,0 +1,136 @@
+"""The handlers of dead hooks, whose jobs carry a copy of a dead job. See `jobs/dead_hooks.py`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from inspect import Parameter
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from sqla_queue.codec.references import Reference
+from sqla_queue.db.sessions import connection_for
+from sqla_queue.errors import Abort, ArgumentError, LeaseLost
+from sqla_queue.handling.handler import ITEM, Handler, HandlerOptions
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.transaction import JobTransaction
+from sqla_queue.internals import sessions as internals
+from sqla_queue.jobs.dead_hooks import copied_payload, copied_row
+from sqla_queue.queries.records import JobRecord, record_of
+
+
+class _HookHandler(Handler):
+    loads_instances = True  # which gives `arguments()` a session to read the record with
+
+    def stored_keys(self, job: ClaimedJob) -> dict[str, Any]:
+        return {}
+
+
+class QueueHookHandler(_HookHandler):
+    """For `@jobs.on_dead`, which takes the record."""
+
+    def arguments(
+        self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
+    ) -> dict[str, Any]:
+        assert transaction is not None
+        with _looking(transaction) as session:
+            transaction.dead_job = _dead_job(session, transaction)
+        return {self._parameters[0].name: transaction.dead_job}
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        if len(self._parameters) != 1:
+            raise self._refusal(
+                "must take the dead job's JobRecord, after its optional context, and nothing else"
+            )
+
+
+class TaskHookHandler(_HookHandler):
+    """For `@task.on_dead`, which takes what the task took."""
+
+    def __init__(
+        self, function: Callable[..., Any], name: str, options: HandlerOptions, task: Handler
+    ) -> None:
+        self._task = task
+        # A batch task or a subscriber stores one item, whatever its parameter is called.
+        self._takes_item = type(task) is not Handler
+        super().__init__(function, name, options, task.max_payload_size)
+
+    @property
+    def needs_context(self) -> bool:
+        return bool(self._takes_item or self.codec)  # a starting worker reports bad annotations
+
+    def arguments(
+        self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
+    ) -> dict[str, Any]:
+        assert transaction is not None
+        with _looking(transaction) as session:
+            transaction.dead_job = _dead_job(session, transaction)
+            arguments, references = self._decode(copied_payload(jobs[0].payload))
+            for name, reference in references.items():
+                if reference.optional and _is_gone(session, reference, arguments[name]):
+                    arguments[name] = None
+        if references:
+            transaction.load([arguments], references)
+        if not self._takes_item:
+            return arguments
+        item = arguments[ITEM]
+        return {self._parameters[0].name: [item] if self._task.batch_size else item}
+
+    def _decode(self, payload: bytes) -> tuple[dict[str, Any], dict[str, Reference]]:
+        """Read the arguments as the task does or, if they don't fit it, as the hook says."""
+        theirs = self._task.codec
+        if self._takes_item:
+            return theirs.decode(payload), theirs.references
+        try:
+            arguments = theirs.decode(payload)
+        except (Abort, ArgumentError):
+            return self.codec.decode(payload), self.codec.references
+        ours = self.codec.references
+        return arguments, {name: ours.get(name, each) for name, each in theirs.references.items()}
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        theirs, ours = self._task._parameters, self._parameters
+        if self._takes_item:
+            fits = len(ours) == 1
+        else:
+            takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in ours)
+            needs = {
+                each.name
+                for each in ours
+                if each.default is Parameter.empty and each.kind is not Parameter.VAR_KEYWORD
+            }
+            given = {each.name for each in theirs}
+            fits = needs <= given and (takes_any or given <= {each.name for each in ours})
+        if not fits:
+            raise self._refusal(
+                f"must take its task's own arguments ({', '.join(each.name for each in theirs)}), "
+                "after its optional context. The job and its error are in ctx.dead_job"
+            )
+
+
+@contextmanager
+def _looking(transaction: JobTransaction) -> Iterator[Session]:
+    """Use the job's session before its handler does, without leaving a connection held."""
+    session, has_begun = transaction.sync_session, bool(transaction.guards)
+    with transaction.timeout.paused():
+        yield session
+    if not has_begun and internals.is_clean(session):
+        transaction.release_connection()
+
+
+def _dead_job(session: Session, transaction: JobTransaction) -> JobRecord:
+    c = transaction.environment.columns.as_jobs
+    assert c is not None
+    found = connection_for(session, c).execute(copied_row(c), {"hook_id": transaction.jobs[0].id})
+    if (row := found.mappings().first()) is None:
+        raise LeaseLost("The hook's job is gone, so another worker has run it")
+    return record_of(c, row)
+
+
+def _is_gone(session: Session, reference: Reference, stored: object) -> bool:
+    try:
+        reference.load(session, stored)
+    except Abort:
+        return True
+    return False
