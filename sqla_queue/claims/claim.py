@@ -1,10 +1,12 @@
 """The claim API's first half: leasing rows from a session, with or without a worker."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any, TypedDict, TypeVar, Unpack
+from weakref import WeakKeyDictionary
 
-from sqlalchemy import Boolean, Connection, Integer, Update, bindparam, or_, select
+from sqlalchemy import Boolean, Connection, Integer, Pool, Update, bindparam, or_, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Mapper, Session, aliased
 from sqlalchemy.orm.attributes import instance_state
@@ -16,16 +18,20 @@ from sqla_queue.claims import held
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.conditions import Filter, as_condition, split
 from sqla_queue.db.expressions import AnyRow, AnySelect, Condition, constant
-from sqla_queue.db.keys import key_parameters, key_types, same_row
+from sqla_queue.db.keys import is_not_among, key_parameters, key_types, same_row
+from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sessions import connection_for, routed_as_write
-from sqla_queue.db.settings import CLAIM_PLANS, FRESH_PLANS, RESTORED, steered
+from sqla_queue.db.settings import CLAIM_PLANS, FRESH_PLANS, RESTORED, Steering, steered
 from sqla_queue.db.sqlstate import is_conflict
+from sqla_queue.db.transactions import is_autocommit
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
 from sqla_queue.internals.expressions import print_as_postgresql
-from sqla_queue.jobs import adoption, history_period, leases
-from sqla_queue.jobs.claim import lease, lease_parameters, pick_in_order, process_name
+from sqla_queue.jobs import adoption, history_period, reclaiming
+from sqla_queue.jobs.claim import lease, lease_parameters, pick_given, pick_in_order, process_name
 from sqla_queue.jobs.leases import is_expired
+from sqla_queue.jobs.refusals import RefusedRows, nested
+from sqla_queue.jobs.refused_claims import RefusedClaims, claims_of, passed_over
 from sqla_queue.jobs.signals import has_signals, release_waiting
 from sqla_queue.schema import JobMixin, QueueColumns, QueueMixin, columns_of
 from sqla_queue.schema.columns import per_model
@@ -104,21 +110,7 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
     if c.as_jobs:
         history_period.record_now_and_then(connection, c.as_jobs)
     loads = not (loaders or earlier) and _loads_from_returning(c)
-    statement = _statement(c, limit, where, loads)
-
-    def execute(**more: bool) -> Sequence[AnyRow]:
-        given = parameters | where.parameters | more
-        with routed_as_write(session, c):
-            return session.execute(statement, given, bind_arguments={"mapper": c.mapper}).all()
-
-    with steered(connection, FRESH_PLANS if where.conditions else CLAIM_PLANS) as steering:
-        claimed = execute(caught_up=False)
-        # Either nothing is due or the statement found overdue work. Somebody else may have done
-        # that work since, so the claim is repeated in any case.
-        if not claimed:
-            _catch_up(connection, c)
-            claimed = execute(caught_up=True)
-        steering.is_restored = bool(claimed)
+    claimed = _Claim(session, c, connection, where, limit, parameters).rows(loads=loads)
 
     claimed_in, seconds = held.transaction_end(session), _seconds(options)
     if loads or not claimed:
@@ -134,6 +126,83 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
     for instance, row in zip(rows, claimed, strict=True):
         held.remember(instance_state(instance), row[1], row[2], seconds, claimed_in)
     return rows
+
+
+class _Claim:
+    """One call of `claim()`. A row that the database refuses must not abort the transaction."""
+
+    def __init__(
+        self,
+        session: Session,
+        c: QueueColumns,
+        connection: Connection,
+        where: Filter,
+        limit: int,
+        parameters: dict[str, Any],
+    ) -> None:
+        self._session = session
+        self._columns = c
+        self._connection = connection
+        self._where = where
+        self._limit = limit
+        self._parameters = parameters
+        by_pool, pool = _refused_rows(c), connection.engine.pool
+        self._refused = by_pool.get(pool) or by_pool.setdefault(pool, RefusedRows(c))
+
+    def rows(self, *, loads: bool) -> Sequence[AnyRow]:
+        c = self._columns
+        claims = RefusedClaims(
+            c, self._refused.claim, self._block, partial(_lease_given, c), self._parameters
+        )
+        return claims.despite(partial(self._claim, loads), self._picked)
+
+    def _claim(self, loads: bool) -> Sequence[AnyRow]:
+        passes_over = bool(self._refused.claim)
+        statement = _statement(self._columns, self._limit, self._where, loads, passes_over)
+        with self._undoable() as steering:
+            claimed = self._execute(statement, passes_over, caught_up=False)
+            # Either nothing is due or the statement found overdue work. Somebody else may have done
+            # that work since, so the claim is repeated in any case.
+            if not claimed:
+                _catch_up(self._connection, self._columns, self._refused)
+                claimed = self._execute(statement, passes_over, caught_up=True)
+            steering.is_restored = bool(claimed)
+        return claimed
+
+    def _picked(self) -> Sequence[AnyRow]:
+        c = self._columns
+        conditions = [*self._where.conditions, is_not_among(c, "passed_over")]
+        with self._undoable():
+            _catch_up(self._connection, c, self._refused)  # the failed claim has undone its own
+            return self._execute(claims_of(c, pick_in_order(c, conditions, self._limit)), True)
+
+    def _execute(self, statement: AnySelect, passes_over: bool, **more: bool) -> Sequence[AnyRow]:
+        c, given = self._columns, self._parameters | self._where.parameters | more
+        if passes_over:
+            given |= passed_over(c, self._refused.claim)
+        with routed_as_write(self._session, c):
+            arguments = {"mapper": c.mapper}
+            return self._session.execute(statement, given, bind_arguments=arguments).all()
+
+    @contextmanager
+    def _undoable(self) -> Iterator[Steering]:
+        connection = self._connection
+        plans = FRESH_PLANS if self._where.conditions else CLAIM_PLANS
+        # Under autocommit, the steered block is a transaction of its own.
+        undoing = nullcontext() if is_autocommit(connection) else savepoint(connection)
+        with undoing, steered(connection, plans) as steering:
+            yield steering
+
+    @contextmanager
+    def _block(self) -> Iterator[Connection]:
+        with self._undoable():
+            yield self._connection
+
+
+@per_model
+def _refused_rows(_: QueueColumns) -> WeakKeyDictionary[Pool, RefusedRows]:
+    """What this process passes over, in each database that has the table."""
+    return WeakKeyDictionary()
 
 
 def _load(session: Session, c: QueueColumns, keys: Sequence[Any], loaders: Loaders) -> list[Any]:
@@ -202,8 +271,15 @@ def _lease(
     return lease(c, picked, cap, isolated=True, parameters=parameters, model=model)
 
 
+@per_model
+def _lease_given(c: QueueColumns) -> Update:
+    return lease(c, pick_given(c), bindparam("attempt_cap", type_=Integer), isolated=True)
+
+
 @lru_cache(maxsize=256)
-def _statement(c: QueueColumns, limit: int, where: Filter, loads: bool) -> AnySelect:
+def _statement(
+    c: QueueColumns, limit: int, where: Filter, loads: bool, passes_over: bool
+) -> AnySelect:
     """The claim. It selects `RESTORED`, the token, the attempt, and the instance or else its key.
 
     Expired leases and signals must be dealt with first, but asking would cost every claim a round
@@ -211,7 +287,8 @@ def _statement(c: QueueColumns, limit: int, where: Filter, loads: bool) -> AnySe
     `caught_up`.
     """
     is_ready = or_(bindparam("caught_up", type_=Boolean), ~or_(*_overdue_work(c)))
-    lease = _lease(c, limit, where.conditions, {}).where(select(is_ready).scalar_subquery())
+    conditions = [*where.conditions, *([is_not_among(c, "passed_over")] if passes_over else ())]
+    lease = _lease(c, limit, conditions, {}).where(select(is_ready).scalar_subquery())
     order = (c.priority, c.run_at, *c.keys)
     returned = c.table.columns if loads else (c.claim_token, c.attempts, *order)
     claimed = lease.returning(*returned).cte("_claimed")
@@ -243,11 +320,14 @@ def _is_behind(c: QueueColumns) -> AnySelect:
     return select(*_overdue_work(c))
 
 
-def _catch_up(connection: Connection, c: QueueColumns) -> None:
+def _catch_up(connection: Connection, c: QueueColumns, refused: RefusedRows) -> None:
     """Reclaim expired leases and release waiting jobs, since there may be no worker to do it."""
     has_expired, is_signalled, has_unadopted = connection.execute(_is_behind(c)).one()
     if has_expired:
-        leases.reclaim(connection, c)
+        block = partial(nested, connection)
+        reclaiming.take_back(
+            block, c, refused.reclaim, reclaiming.expired(block, c, refused.reclaim)
+        )
     if has_unadopted:
         adoption.adopt(connection, c)
     if c.as_jobs and (is_signalled or has_expired or has_unadopted):

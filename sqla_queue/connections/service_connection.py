@@ -21,6 +21,7 @@ from sqla_queue.db.sqlstate import (
     PLAN_IS_OUTDATED,
     QUERY_CANCELED,
     is_about_locks,
+    is_rule,
     sqlstate,
 )
 from sqla_queue.db.transactions import explicit_transaction
@@ -47,7 +48,7 @@ class ServiceConnection:
     """Connects on first use, and again after the connection is lost. Every wait has a deadline.
 
     The server ends a statement that takes longer than `timeout`, and later ones get twice as
-    long. If not even that answer comes, the fault is the network's, and the socket is cut.
+    long. If not even that answer comes, and no data moves, the socket is cut.
 
     `siblings` is a list that connections to the same server share, and this one joins it. When one
     of them gets no answer it cuts the others too, so that each need not wait for its own deadline.
@@ -167,6 +168,9 @@ class ServiceConnection:
     def _failed(self, error: BaseException) -> None:
         is_silent = self._deadline is not None and self._deadline.has_passed
         is_broken = self._connection is not None and self._connection.invalidated
+        # A trigger may raise any SQLSTATE, which then says nothing of the connection.
+        if is_rule(error) and not (is_silent or is_broken):
+            return
         if sqlstate(error) == QUERY_CANCELED:
             self._timeout = max(self._timeout, min(2 * self._timeout, _LONGEST_TIMEOUT))
             self._longer_until = time.monotonic() + _STAYS_LONGER_FOR
@@ -200,7 +204,7 @@ class ServiceConnection:
 
     def _restart_deadline(self, *_: object) -> None:
         if self._deadline:
-            self._deadline.left = self._timeout + _ANSWER_MARGIN
+            self._deadline.restart(self._timeout + _ANSWER_MARGIN)
 
 
 def run_blocking(function: Callable[[], None], *, with_async_driver: bool) -> None:

@@ -5,8 +5,10 @@ waiting while the server has long had nothing to do for it, the connection is ha
 """
 
 import selectors
+import socket
 import time
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from sqlalchemy import Dialect
@@ -15,6 +17,7 @@ from sqla_queue.connections import drivers, tracking
 from sqla_queue.connections.deadline import cut
 from sqla_queue.connections.retrying import logger
 from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.connections.traffic import moving
 from sqla_queue.db import backends
 
 _LOOK_EVERY = 0.5
@@ -49,14 +52,18 @@ class StallWatch:
     def _examine(self, database: ServiceConnection, pids: list[int]) -> None:
         with database.statement() as connection:
             idle = backends.idle_seconds(connection, pids)
-            for pid in pids:
-                waiter = self._waiters.pop(pid)
-                is_forgotten = pid not in idle or idle[pid] >= time.monotonic() - waiter.since - 1
-                if is_forgotten and _cut_if_silent(waiter):
-                    logger.warning("Closed a connection whose answer never came (backend %d)", pid)
-                    # The backend still exists, and its open transaction may hold locks.
-                    if pid in idle:
-                        backends.terminate(connection, pid)
+        waiters, now = {pid: self._waiters.pop(pid) for pid in pids}, time.monotonic()
+        forgotten = {
+            pid: waiter
+            for pid, waiter in waiters.items()
+            if pid not in idle or idle[pid] >= now - waiter.since - 1
+        }
+        for pid in _cut_silent(forgotten) if forgotten else ():
+            logger.warning("Closed a connection whose answer never came (backend %d)", pid)
+            # The backend still exists, and its open transaction may hold locks.
+            if pid in idle:
+                with database.statement() as connection:
+                    backends.terminate(connection, pid)
 
 
 def _waiting_pid(dialect: Dialect, connection: Any) -> int | None:
@@ -68,14 +75,29 @@ def _waiting_pid(dialect: Dialect, connection: Any) -> int | None:
         return None
 
 
-def _cut_if_silent(waiter: _Waiter) -> bool:
-    if not _waiting_pid(waiter.dialect, waiter.connection):
-        return False
-    handle = drivers.duplicate_socket(waiter.dialect, waiter.connection)
-    with handle, selectors.DefaultSelector() as selector:
-        selector.register(handle, selectors.EVENT_READ | selectors.EVENT_WRITE)
-        # A socket that has data to read, or cannot take more to send, is only slow.
-        if [ready for _, ready in selector.select(0)] != [selectors.EVENT_WRITE]:
-            return False
-        cut(handle)
-    return True
+def _cut_silent(waiters: dict[int, _Waiter]) -> list[int]:
+    """The server is idle once it has sent its reply, which may take much longer to arrive."""
+    with ExitStack() as stack:
+        handles = {
+            pid: stack.enter_context(drivers.duplicate_socket(each.dialect, each.connection))
+            for pid, each in waiters.items()
+            if _waiting_pid(each.dialect, each.connection)
+        }
+        slow = moving(handles.values(), _LOOK_EVERY)
+        silent = [
+            pid
+            for pid, handle in handles.items()
+            if handle not in slow
+            and _can_send(handle)
+            and _waiting_pid(waiters[pid].dialect, waiters[pid].connection)
+        ]
+        for pid in silent:
+            cut(handles[pid])
+    return silent
+
+
+def _can_send(handle: socket.socket) -> bool:
+    """A socket that cannot take more to send is only slow."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(handle, selectors.EVENT_WRITE)
+        return bool(selector.select(0))

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, and_, any_
+from sqlalchemy import ColumnElement, and_, any_, select, tuple_
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.sql.selectable import FromClause
 from sqlalchemy.types import TypeEngine
 
+from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import Condition
 from sqla_queue.schema.columns import Key, QueueColumns
 
@@ -35,6 +36,11 @@ def looks_up(indexed: ColumnElement[Any], value: ColumnElement[Any]) -> Conditio
 
 def same_row(c: QueueColumns, source: FromClause) -> Condition:
     return and_(*map(looks_up, c.keys, keys_in(c, source)))
+
+
+def is_not_among(c: QueueColumns, name: str) -> Condition:
+    """Leaves out the rows whose keys are given as `key_parameters(name, ...)`."""
+    return tuple_(*c.keys).not_in(select(*keys_in(c, unnest(name, key_types(c)))))
 
 
 def key_parameters(name: str, c: QueueColumns, keys: Sequence[Key]) -> dict[str, Any]:

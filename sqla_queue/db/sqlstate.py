@@ -39,25 +39,43 @@ def is_about_availability(error: BaseException) -> bool:
     return (sqlstate(error) or "").startswith(("08", "53", "57", "25P03", READ_ONLY_TRANSACTION))
 
 
-def is_refusal(error: BaseException) -> bool:
-    """Was it a value, a constraint, a policy or a trigger, so that other rows may still be written?
+def is_rule(error: BaseException) -> bool:
+    """Did a constraint, a policy or a trigger reject a row, or is a value unfit?
 
     The SQLSTATE alone cannot tell. A trigger may raise any, and 42501 stands for a row that a
     policy rejects as well as for a missing privilege. So the error's origin counts too.
     """
-    if not (code := sqlstate(error)):
-        return False
-    routine, context = _origin(error)
-    if routine in _REFUSING_ROUTINES:
+    code = sqlstate(error)
+    return bool(code) and (
+        str(code).startswith(("22", "23", "27", "54", "P0"))
+        or _origin(error)[0] in _REFUSING_ROUTINES
+    )
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Was it a rule, or a fault within a trigger, so that other rows may still be written?"""
+    if is_rule(error):
         return True
-    if is_about_availability(error) or is_about_locks(error):
-        return False
-    # Only an error from within a function, such as a trigger's, has a context.
-    return code.startswith(("22", "23", "27", "54", "P0")) or bool(context)
+    is_passing = is_about_availability(error) or is_about_locks(error)
+    return bool(sqlstate(error) and not is_passing and _origin(error)[1])
+
+
+def is_about_a_row(error: BaseException) -> bool:
+    """Was it a refusal, or a wait in vain for a lock that a trigger or an index needed for a row?
+
+    The wait for a table's lock comes before any row is read, and so has no context.
+    """
+    return is_refusal(error) or (sqlstate(error) == LOCK_NOT_AVAILABLE and bool(_origin(error)[1]))
+
+
+def is_about_a_table(error: BaseException) -> bool:
+    """Is a table missing, locked, forbidden or out of space, whatever the row?"""
+    code = sqlstate(error) or ""
+    return code.startswith(("42", "3F", "53", LOCK_NOT_AVAILABLE)) and not is_about_a_row(error)
 
 
 def _origin(error: BaseException) -> tuple[str | None, str | None]:
-    """The server's routine that raised the error, and the call stack of SQL functions."""
+    """The server's routine that raised the error, and the function or row that it was at."""
     original: Any = error.orig if isinstance(error, DBAPIError) else error
     if diagnostics := getattr(original, "diag", None):
         return diagnostics.source_function, diagnostics.context

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import InstanceState
 
-from sqla_queue.errors import LeaseLost
+from sqla_queue.connections.retrying import brief
+from sqla_queue.db.sqlstate import is_about_a_table, is_rule
+from sqla_queue.errors import LeaseLost, Snooze
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.waiting import wait_for
 from sqla_queue.jobs import fencing, finish
@@ -14,6 +17,14 @@ from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.status import Status
 
 _LOST = "The job was cancelled or lost its lease, so its writes are undone"
+_PAUSE_FOR_TABLE = 10.0
+
+
+class CompletionImpossible(Snooze):
+    """No job could be completed now, as without a privilege on history, so it costs no attempt."""
+
+    def __str__(self) -> str:
+        return f"No job can be completed: {brief(self.__cause__)}" if self.__cause__ else ""
 
 
 class Claims:
@@ -56,7 +67,16 @@ class Claims:
 
     def complete(self, connection: Connection, done: list[ClaimedJob], *, is_steered: bool) -> None:
         results = [job.result for job in done]
-        finished = finish.complete(connection, self._columns, done, results, is_steered=is_steered)
+        try:
+            finished = finish.complete(
+                connection, self._columns, done, results, is_steered=is_steered
+            )
+        except DBAPIError as error:
+            if is_about_a_table(error):
+                raise CompletionImpossible(_PAUSE_FOR_TABLE) from error
+            if len(done) == 1 and is_rule(error):
+                done[0].is_completion_refused = True
+            raise
         for job in done:
             if job.key not in finished:
                 self._missing(job)

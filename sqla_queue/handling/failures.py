@@ -9,7 +9,7 @@ from sqlalchemy import exc
 
 from sqla_queue.codec.failures import text_of, unwrapped
 from sqla_queue.connections.tracking import expire_pool
-from sqla_queue.db.sqlstate import READ_ONLY_TRANSACTION, is_conflict, sqlstate
+from sqla_queue.db.sqlstate import READ_ONLY_TRANSACTION, is_conflict, is_rule, sqlstate
 from sqla_queue.errors import QueueError, TransactionError
 from sqla_queue.handling.guard import REFUSAL
 from sqla_queue.schema.columns import Key
@@ -58,7 +58,7 @@ def is_free(error: BaseException, transaction: "JobTransaction") -> bool:
 
     A job may itself be what breaks its connection, so an attempt gets only a few free retries.
     """
-    if transaction.completion.has_begun and is_conflict(error):
+    if transaction.completion.has_begun and is_conflict(error) and not is_rule(error):
         return True
     if sqlstate(error) == READ_ONLY_TRANSACTION and transaction.engine:
         expire_pool(transaction.engine)  # its pool still leads to the former primary

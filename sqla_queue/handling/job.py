@@ -59,6 +59,8 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     requeue: Requeue | None = None
     is_stored: bool = False
     """The outcome was committed with the handler's own session."""
+    is_completion_refused: bool = False
+    """A rule of the database rejected the completion in the handler's own transaction."""
 
     @classmethod
     def from_row(cls, row: Sequence[Any], token: int, queue: str) -> Self:

@@ -13,6 +13,7 @@ from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure, unwrapped
 from sqla_queue.errors import Retry, Snooze
 from sqla_queue.handling import batches, returned
+from sqla_queue.handling.claims import CompletionImpossible
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
 from sqla_queue.handling.environment import Environment, current_job
 from sqla_queue.handling.failures import CommitRefused, explained, is_free
@@ -268,7 +269,10 @@ class Runner:
     def _requeue(
         self, job: ClaimedJob, error: BaseException, transaction: JobTransaction | None
     ) -> None:
-        if isinstance(error, Snooze):
+        if isinstance(error, CompletionImpossible):
+            job.postpone(error.delay.total_seconds(), Failure.of(error.__cause__ or error))
+            logger.warning("Job %s (%s) will run again: %s", job.id, job.task, error)
+        elif isinstance(error, Snooze):
             job.postpone(error.delay.total_seconds())
         else:
             is_fatal = self.handler.retry_on.is_fatal(error, transaction)

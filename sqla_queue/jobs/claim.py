@@ -29,10 +29,19 @@ from sqlalchemy import (
 )
 from sqlalchemy.sql.selectable import FromClause
 
-from sqla_queue.db.expressions import NOW, Condition, Values, constant, from_now, update_queue
+from sqla_queue.db.expressions import (
+    NOW,
+    Condition,
+    Values,
+    constant,
+    from_now,
+    still_has_status,
+    update_queue,
+)
 from sqla_queue.db.keys import keys_in
 from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs.adoption import is_in_turn
+from sqla_queue.jobs.fencing import fenced, held_claims
 from sqla_queue.jobs.lanes import due_in_lane, is_open, lane_heads
 from sqla_queue.options import MAX_COUNT
 from sqla_queue.schema.columns import QueueColumns
@@ -124,6 +133,18 @@ def pick(
         .select_from(lanes.join(taken, true()))
         .where(is_open(c, lanes))
         .limit(limit)
+        .cte("_picked")
+        .prefix_with("MATERIALIZED")
+    )
+
+
+def pick_given(c: QueueColumns) -> CTE:
+    """Lock those rows of `fencing.claim_parameters()` that are still pending."""
+    return (
+        select(*(system_column(c.table, name).label(f"at_{name}") for name in _ADDRESS))
+        .select_from(c.table)
+        .where(fenced(c, held_claims(c)), still_has_status(c, "pending"))
+        .with_for_update(of=c.table, skip_locked=True, key_share=True)
         .cte("_picked")
         .prefix_with("MATERIALIZED")
     )

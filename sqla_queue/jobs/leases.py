@@ -30,6 +30,7 @@ from sqla_queue.db.expressions import (
     constant,
     from_now,
     has_status,
+    still_has_status,
     update_queue,
 )
 from sqla_queue.db.keys import labelled_keys, same_row
@@ -90,20 +91,26 @@ def _renew(c: QueueColumns, *, spares_snapshots: bool = False) -> AnySelect:
     return claims_that_hold(c, held).add_columns(is_renewed).add_cte(renewed.cte("_renewed"))
 
 
-def reclaim(connection: Connection, c: QueueColumns) -> dict[Key, Status]:
-    """Take back rows whose lease ran out."""
-    statuses = statuses_after_requeue(connection, c, connection.execute(_reclaim(c)).all())
+def reclaim(
+    connection: Connection, c: QueueColumns, claims: Sequence[Claim] | None = None
+) -> dict[Key, Status]:
+    """Take back rows whose lease ran out, or only those among `claims`."""
+    parameters = {} if claims is None else claim_parameters(c, claims)
+    rows = connection.execute(_reclaim(c, is_given=claims is not None), parameters).all()
+    statuses = statuses_after_requeue(connection, c, rows)
     log_deaths(connection, c, statuses)
     return statuses
 
 
 @per_model
-def _reclaim(c: QueueColumns) -> AnySelect:
+def _reclaim(c: QueueColumns, *, is_given: bool) -> AnySelect:
     """Requeue a batch of rows whose lease ran out.
 
     A crash ends all of a worker's jobs, whichever of them caused it. So a job dies of a lapse on
     its last attempt only if it ran isolated. Any other job gets that attempt again.
     """
+    has_lapsed = and_(still_has_status(c, "processing"), c.lease_expires_at < NOW)
+    chosen = [fenced(c, held_claims(c)), has_lapsed] if is_given else [is_expired(c)]
     expired = (
         select(
             *labelled_keys(c),
@@ -114,21 +121,13 @@ def _reclaim(c: QueueColumns) -> AnySelect:
             cast(constant(LEASE_EXPIRED), Text).label("error"),
             cast(null(), Text).label("traceback"),
         )
-        .where(is_expired(c))
-        .order_by(c.lease_expires_at)
+        .where(*chosen)
         .limit(constant(RECLAIM_BATCH))
-        .with_for_update(skip_locked=True)
+        .with_for_update(of=c.table, skip_locked=True)
         .cte("_expired")
         .prefix_with("MATERIALIZED")
     )
     return requeueing(c, expired, {c.lease_lapsed: true()})
-
-
-@per_model
-def has_expired(c: QueueColumns) -> AnySelect:
-    """Whether `reclaim` would find a row."""
-    expired = select(true()).where(is_expired(c)).order_by(c.lease_expires_at)
-    return expired.limit(constant(1)).with_for_update(of=c.table, skip_locked=True)
 
 
 def is_expired(c: QueueColumns) -> Condition:

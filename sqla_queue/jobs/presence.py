@@ -22,6 +22,16 @@ FORGOTTEN_AFTER = 3600.0
 _LEAST_SILENCE = 5.0
 
 
+@dataclass(frozen=True)
+class RefusalReport:
+    """Jobs that a worker passes over, because the database refuses to write their rows."""
+
+    message: str
+    count: int
+    examples: list[str]
+    """The ids of a few."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """What a worker says of itself."""
@@ -35,6 +45,7 @@ class Report:
     jobs_ended: int
     problems: list[str] = field(default_factory=list)
     """Why it is not healthy, if it isn't."""
+    refusals: list[RefusalReport] = field(default_factory=list)
     application_name: str = ""
     """What `pg_stat_activity` shows for its handlers' connections."""
     host: str = field(default_factory=socket.gethostname)

@@ -4,13 +4,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from sqlalchemy import Connection, select
 
 from sqla_queue.codec.failures import Failure
-from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT
+from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT, ServiceConnection
 from sqla_queue.db.expressions import AnySelect, from_now, has_status
-from sqla_queue.jobs import leases, presence, retry
+from sqla_queue.db.narrowing import narrow
+from sqla_queue.db.sqlstate import is_about_a_row
+from sqla_queue.jobs import fencing, leases, presence, retry
 from sqla_queue.jobs.backoff import DEFAULT_BACKOFF, delay_after
 from sqla_queue.jobs.failure_log import log_deaths
 from sqla_queue.jobs.fencing import HeldClaim
@@ -96,27 +99,55 @@ class LeaseKeeper(Service):
         assert process.hello
         name = process.hello.name
         for definition in self._definitions:
-            with self.databases[definition.binds.engine].statement() as connection:
-                # `tokens` lacks the claims that were under way at the last pulse or came after it,
-                # so recent claims are renewed too.
-                within = time.monotonic() - process.heard_at + STATEMENT_TIMEOUT
-                _renew_claims(
-                    connection, definition.columns, name, self._lease, process.tokens, within
-                )
-                presence.vouch_for(connection, definition.columns, name)
+            c, database = definition.columns, self.databases[definition.binds.engine]
+            # `tokens` lacks the claims that were under way at the last pulse or came after it, so
+            # recent claims are renewed too.
+            within = time.monotonic() - process.heard_at + STATEMENT_TIMEOUT
+            with database.statement() as connection:
+                claims = _live_claims(connection, c, name, process.tokens, within)
+            # The worker reports a renewal that is refused, once it is back.
+            narrow(claims, partial(self._renew_claims, database, c), is_about_a_row)
+            with database.statement() as connection:
+                presence.vouch_for(connection, c, name)
+
+    def _renew_claims(
+        self, database: ServiceConnection, c: QueueColumns, claims: list[HeldClaim]
+    ) -> None:
+        with database.statement() as connection:
+            leases.renew(connection, c, claims, self._lease, spares_snapshots=True)
 
     def _settle(self, dead: _DeadWorker) -> bool:
         is_settled = True
         for definition in self._definitions:
-            with self.databases[definition.binds.engine].transaction() as connection:
-                is_settled &= _settle_in(connection, definition, dead)
+            is_settled &= _settle_in(self.databases[definition.binds.engine], definition, dead)
         return is_settled
 
 
-def _settle_in(connection: Connection, definition: QueueDefinition, dead: _DeadWorker) -> bool:
+def _settle_in(database: ServiceConnection, definition: QueueDefinition, dead: _DeadWorker) -> bool:
+    """A job whose requeue is refused is left to the reclaimer, which also reports it."""
     c = definition.columns
-    claims, are_all = _lock_claims(connection, c, dead.name)
-    if claims:
+    with database.statement() as connection:
+        claims = _claims(connection, c, dead.name)
+    refused = narrow(claims, partial(_requeue, database, definition, dead), is_about_a_row)
+    with database.statement() as connection:
+        if is_settled := len(_claims(connection, c, dead.name)) <= len(refused):
+            presence.leave(connection, c, dead.name)
+    return is_settled
+
+
+def _requeue(
+    database: ServiceConnection,
+    definition: QueueDefinition,
+    dead: _DeadWorker,
+    claims: list[HeldClaim],
+) -> None:
+    """Requeue those of a dead worker's jobs that nobody has locked."""
+    c = definition.columns
+    with database.transaction() as connection:
+        lock = fencing.lock(c, skip_locked=True)
+        unlocked = connection.scalars(lock, fencing.claim_parameters(c, claims))
+        if not (claims := [claims[position - 1] for position in unlocked]):
+            return
         if dead.crash:
             statuses = requeue_crashed(connection, c, claims, dead.crash)
         else:
@@ -125,9 +156,6 @@ def _settle_in(connection: Connection, definition: QueueDefinition, dead: _DeadW
             statuses = retry.requeue_all(connection, c, claims, requeues)
         log_deaths(connection, c, statuses)
         announce_on(connection, c)
-    if are_all:
-        presence.leave(connection, c, dead.name)
-    return are_all
 
 
 def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[HeldClaim, Requeue]:
@@ -148,31 +176,18 @@ def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[H
     return requeues
 
 
-def _renew_claims(
-    connection: Connection,
-    c: QueueColumns,
-    worker: str,
-    lease: float,
-    tokens: Collection[int],
-    made_within: float,
-) -> None:
-    """Renew the claims that have one of `tokens` or are under `made_within` seconds old."""
-    is_recent = c.started_at > from_now(-made_within)
-    rows = connection.execute(_held(c, worker).add_columns(is_recent))
-    claims = [
+def _live_claims(
+    connection: Connection, c: QueueColumns, worker: str, tokens: Collection[int], within: float
+) -> list[HeldClaim]:
+    """The worker's claims that have one of `tokens` or are under `within` seconds old."""
+    rows = connection.execute(_held(c, worker).add_columns(c.started_at > from_now(-within)))
+    return [
         HeldClaim(tuple(key), token) for *key, token, recent in rows if recent or token in tokens
     ]
-    if claims:
-        leases.renew(connection, c, claims, lease, spares_snapshots=True)
 
 
-def _lock_claims(
-    connection: Connection, c: QueueColumns, worker: str
-) -> tuple[list[HeldClaim], bool]:
-    """Lock the worker's claims that nobody else has locked, and say whether that is all."""
-    locked = connection.execute(_held(c, worker).with_for_update(skip_locked=True)).all()
-    are_all = len(locked) == len(connection.execute(_held(c, worker)).all())
-    return [HeldClaim(tuple(key), token) for *key, token in locked], are_all
+def _claims(connection: Connection, c: QueueColumns, worker: str) -> list[HeldClaim]:
+    return [HeldClaim(tuple(key), token) for *key, token in connection.execute(_held(c, worker))]
 
 
 def _held(c: QueueColumns, worker: str) -> AnySelect:

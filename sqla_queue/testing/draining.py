@@ -1,21 +1,24 @@
 """Running jobs for real, inside a test's own transaction."""
 
 import asyncio
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, func, null, select
+from sqlalchemy import Connection, Executable, Update, func, null, select
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.util import await_only
 
 from sqla_queue import options as check
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import (
     NOW,
+    AnyRow,
     Condition,
     constant,
     epoch,
@@ -24,7 +27,10 @@ from sqla_queue.db.expressions import (
     one_of,
     update_queue,
 )
+from sqla_queue.db.keys import is_not_among, key_parameters, key_types, same_row
+from sqla_queue.db.narrowing import narrow
 from sqla_queue.db.sessions import SessionFunction, connection_for
+from sqla_queue.db.sqlstate import is_refusal
 from sqla_queue.durations import Duration
 from sqla_queue.errors import Snooze
 from sqla_queue.handling.job import ClaimedJob, claimed_columns
@@ -34,11 +40,14 @@ from sqla_queue.handling.sessions import session_factory
 from sqla_queue.jobs import claim, outcomes
 from sqla_queue.jobs.adoption import adopt
 from sqla_queue.jobs.claim import pick_in_order
+from sqla_queue.jobs.fencing import Claim
+from sqla_queue.jobs.refusals import Refusals, bury, nested
+from sqla_queue.jobs.refused_claims import RefusedClaims, claims_of, passed_over
 from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.queries import records
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.schema.checks import EARLIEST
-from sqla_queue.schema.columns import columns_of
+from sqla_queue.schema.columns import Key, columns_of
 
 _LEASE = 3600
 
@@ -56,7 +65,8 @@ def drain(
 
     Handlers work in savepoints of the session's transaction. With `advance`, that much time
     passes for the jobs, which run as they come due. A handler's error is recorded as a worker
-    would record it, and then raised unless `raise_errors` is false.
+    would record it, and then raised unless `raise_errors` is false. So is the database's refusal to
+    write a job's row, once the other jobs have run.
     """
     if not queues:
         raise TypeError("Name the queues to drain: drain(session, jobs)")
@@ -76,6 +86,8 @@ def drain(
                     each.let_pass(step)
                 left -= step
             else:
+                for each in drains:
+                    each.raise_refusal()
                 return ran
     finally:
         _show_changes(session, is_async=drains[0].connection.dialect.is_async)
@@ -92,6 +104,14 @@ class _Drain:
         names = list(self._definition.handlers)
         self._task = c.task_or(constant("".join(names)))
         self._is_ours = one_of(self._task, names)
+        self._block = partial(nested, self.connection)
+        self._refused_claims = Refusals[Claim](c, "its claim", credit=math.inf)
+        self._refused_outcomes = Refusals[ClaimedJob](c, "its outcome", credit=math.inf)
+
+    def raise_refusal(self) -> None:
+        error = self._refused_claims.latest_error or self._refused_outcomes.latest_error
+        if error and self._raise_errors:
+            raise error
 
     def run_next(self) -> list[JobRecord]:
         c, connection = self.columns, self.connection
@@ -114,7 +134,11 @@ class _Drain:
             # The test may have an event loop running in this thread, so the handler gets another.
             with ThreadPoolExecutor(1) as thread:
                 thread.submit(asyncio.run, runner.run_async(jobs)).result()
-        outcomes.record(connection, c, [job for job in jobs if not job.is_stored])
+        self._refused_outcomes.attempt(
+            [job for job in jobs if not job.is_stored],
+            self._record,
+            partial(bury, self._block, c, "processing"),
+        )
         if self._errors and self._raise_errors:
             raise self._errors[0]
         return [record for job in jobs if (record := records.get(connection, c, job.key))]
@@ -131,7 +155,18 @@ class _Drain:
         c, passed = self.columns, from_now(seconds) - NOW
         times = (c.run_at, c.enqueued_at)
         earlier = update_queue(c, {time: func.greatest(time - passed, EARLIEST) for time in times})
-        self.connection.execute(earlier.where(one_of(c.status, ["pending", "waiting"])))
+        given = earlier.where(same_row(c, unnest("rows", key_types(c))))
+
+        def move(keys: list[Key]) -> None:
+            with self._block():
+                self.connection.execute(given, key_parameters("rows", c, keys))
+
+        waiting = select(*c.keys).where(one_of(c.status, ["pending", "waiting"]))
+        narrow([tuple(key) for key in self.connection.execute(waiting)], move, is_refusal)
+
+    def _record(self, jobs: list[ClaimedJob]) -> int:
+        with self._block():
+            return len(jobs) - outcomes.record(self.connection, self.columns, jobs)
 
     def _claim(self, where: Condition, limit: int) -> list[ClaimedJob]:
         c, handlers = self.columns, self._definition.handlers
@@ -140,11 +175,25 @@ class _Drain:
         caps = claim.by_task(self._task, {name: h.max_attempts for name, h in handlers.items()})
         token, labelling = claim.new_token(), self._definition.labelling
         lane = labelling.expression() if labelling else null()
-        claimed = claim.lease(c, pick_in_order(c, [where], limit), caps).returning(
+        parameters = claim.lease_parameters(_LEASE, "drain", token)
+        picked = pick_in_order(c, [where, is_not_among(c, "passed_over")], limit)
+        claimed = claim.lease(c, picked, caps).returning(
             c.queue_in(c.table), *claimed_columns(c, self._task), lane.label("lane")
         )
+
+        def execute(statement: Executable) -> Sequence[AnyRow]:
+            with self._block():
+                given = parameters | passed_over(c, self._refused_claims)
+                return self.connection.execute(statement, given).all()
+
+        def claim_given() -> Update:
+            return claim.lease(c, claim.pick_given(c), caps)
+
+        refused = RefusedClaims(c, self._refused_claims, self._block, claim_given, parameters)
         jobs = []
-        for row in self.connection.execute(claimed, claim.lease_parameters(_LEASE, "drain", token)):
+        for row in refused.despite(
+            partial(execute, claimed), lambda: execute(claims_of(c, picked))
+        ):
             jobs.append(ClaimedJob.from_row(row[:-1], token, queue=row[0]))
             jobs[-1].lane = row.lane
         return sorted(jobs, key=lambda job: (job.due, job.key))

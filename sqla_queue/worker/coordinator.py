@@ -115,7 +115,10 @@ class Coordinator(Service):
         return [
             partial(self._report_presence, consumer),
             Reclaimer(
-                consumer.columns, self._settings.lease, partial(self._claimer.hint, consumer)
+                consumer.columns,
+                self._settings.lease,
+                consumer.held.refused.reclaim,
+                partial(self._claimer.hint, consumer),
             ),
             partial(self._adopt, consumer),
             partial(_end_silent_workers_transactions, consumer.columns),
@@ -146,6 +149,7 @@ class Coordinator(Service):
             running=claimer.running,
             jobs_ended=claimer.jobs_ended,
             problems=self._problems(),
+            refusals=consumer.held.refused.report(),
             application_name=application_name(),
         )
         if report.problems and time.monotonic() > self._warn_at:

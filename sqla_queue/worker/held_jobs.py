@@ -7,14 +7,16 @@ Outcomes are written in batches, to save commits:
 - Requeues are written in a transaction of their own, before the next claim.
 
 One locked row or one violated constraint fails a whole batch. Such a batch is set aside, and its
-rows are then written as they come free, so that one bad row holds up no other. After any other
-error the batch is kept and written again, which is harmless because every write is fenced.
+rows are then written as they come free, so that one bad row holds up no other. A job whose outcome
+is refused dies, or else stays held until the write is allowed, so its handler need not run again.
+After any other error the batch is kept and written again, which is harmless as writes are fenced.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -22,14 +24,14 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.codec.failures import Failure
-from sqla_queue.connections.retrying import brief
 from sqla_queue.connections.service_connection import ServiceConnection
-from sqla_queue.db.narrowing import narrow
-from sqla_queue.db.sqlstate import is_about_locks, is_refusal
+from sqla_queue.db.sqlstate import is_about_a_row, is_about_locks, is_rule
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs import fencing, outcomes
 from sqla_queue.jobs.backoff import DEFAULT_BACKOFF, delay_after
 from sqla_queue.jobs.failure_log import log_failure
+from sqla_queue.jobs.refusals import MOST_REFUSED, Refusals, Refused, RefusedRows, end
+from sqla_queue.jobs.retry import Requeue
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.completer import Write
 from sqla_queue.worker.service import logger
@@ -39,6 +41,9 @@ T = TypeVar("T")
 RETRY_LOCKED_AFTER = 0.1
 _WORTH_A_COMMIT = 50
 """Fewer completions than this cost less as part of a claim than in a commit of their own."""
+_PATIENCE = 60.0
+"""Seconds after which a refused outcome counts as a failed attempt, if nothing shows whose fault
+it is. Until then the job takes up room under its limit, and holds up its serial key."""
 
 
 class HeldJobs:
@@ -61,9 +66,12 @@ class HeldJobs:
         self._to_requeue: list[ClaimedJob] = []
         self._set_aside: deque[ClaimedJob] = deque()  # the completer's thread appends too
         self._retry_at = 0.0
+        self.refused = RefusedRows(c)
+        self._refusals: Refusals[ClaimedJob] = self.refused.outcome
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        """The jobs that are worth waiting for, which those with a refused outcome are not."""
+        return max(0, len(self._jobs) - len(self._refusals))
 
     def snapshot(self) -> list[ClaimedJob]:
         return list(self._jobs)
@@ -84,8 +92,11 @@ class HeldJobs:
             elif job.requeue is None:
                 self._done.append(job)
             else:
+                if job.is_completion_refused:
+                    self._make_fatal(job, job.requeue)
                 self._to_requeue.append(job)
         self._jobs.difference_update(stored)
+        self._refusals.passes += len(stored)
 
     def hand_back_running(self, jobs: Sequence[ClaimedJob]) -> None:
         """Give jobs back to the queue although their handlers have not returned."""
@@ -100,6 +111,15 @@ class HeldJobs:
             self._write(self._to_requeue, self._database.transaction(), self._record)
         if self._set_aside and time.monotonic() >= self._retry_at:
             self._retry_set_aside()
+        if self._refusals:
+            self._retry_refused()
+
+    def let_go(self) -> None:
+        """Make a last try at the refused outcomes, as the worker is stopping."""
+        self._attempt(self._refusals.unjudged())
+        for refused in self._refusals.rows:
+            if not refused.is_blamed:
+                self._end(refused, fatal=False)
 
     def write_done(self) -> None:
         """Write the completions now, without a claim."""
@@ -136,13 +156,15 @@ class HeldJobs:
             with block as connection:
                 result = write(connection, batch)
         except DBAPIError as error:
-            if not (batch and (is_about_locks(error) or is_refusal(error))):
+            if not (batch and (is_about_locks(error) or is_about_a_row(error))):
                 raise
             self._set_aside.extend(batch)
             batch.clear()
             return None
         # Behind a pooler the block commits as it ends, so the jobs are held until then.
         self._jobs.difference_update(batch)
+        if batch and batch[0].requeue is None:
+            self._refusals.passes += len(batch)
         batch.clear()
         return result
 
@@ -157,16 +179,30 @@ class HeldJobs:
         self.report_lost(outcomes.record(connection, self._columns, jobs))
 
     def _retry_set_aside(self) -> None:
-        jobs = list(self._set_aside)
-        for job, error in narrow(jobs, self._write_unlocked, is_refusal):
-            self._refused(job, error)
-        self._set_aside.extend(job for job in jobs if job in self._jobs)
-        for _ in jobs:
-            self._set_aside.popleft()
+        self._attempt([self._set_aside.popleft() for _ in range(len(self._set_aside))])
         self._retry_at = time.monotonic() + RETRY_LOCKED_AFTER
 
-    def _write_unlocked(self, jobs: list[ClaimedJob]) -> None:
-        """Write the jobs whose rows nobody has locked. The others are still held afterwards."""
+    def _retry_refused(self) -> None:
+        if self._attempt(due := set(self._refusals.due())):
+            for each in self._refusals.rows:
+                is_overdue = each.claim in due and time.monotonic() > each.since + _PATIENCE
+                if is_overdue and not each.is_blamed and is_rule(each.error):
+                    self._end(each, fatal=False)
+        if len(self._refusals) >= MOST_REFUSED:
+            raise self._refusals.rows[-1].error
+
+    def _attempt(self, jobs: Collection[ClaimedJob]) -> int:
+        try:
+            return self._refusals.attempt(list(jobs), self._write_unlocked, self._end)
+        finally:
+            for job in filter(self._jobs.__contains__, jobs):
+                if job in self._refusals:
+                    job.payload = ""  # it may be held for long, outside the memory budget
+                else:
+                    self._set_aside.append(job)
+
+    def _write_unlocked(self, jobs: list[ClaimedJob]) -> int:
+        """Write the jobs whose rows nobody has locked, and return how many were completions."""
         c = self._columns
         try:
             with self._database.transaction() as connection:
@@ -175,21 +211,30 @@ class HeldJobs:
                 holding = set(connection.scalars(fencing.holding(c), parameters))
                 self._record(connection, [jobs[position - 1] for position in ours])
         except DBAPIError as error:
-            if is_about_locks(error) and not is_refusal(error):
-                return
+            if is_about_locks(error) and not is_about_a_row(error):
+                return 0
             raise
         waiting = [jobs[position - 1] for position in holding - ours]
         self._jobs.difference_update(set(jobs).difference(waiting))
+        return sum(jobs[position - 1].requeue is None for position in ours)
 
-    def _refused(self, job: ClaimedJob, error: Exception) -> None:
-        """Deal with an outcome that a constraint or trigger of the application rejects.
+    def _make_fatal(self, job: ClaimedJob, requeue: Requeue) -> None:
+        """Another run would be refused as well, unless the rule is one that refuses every job."""
+        is_retried = not (requeue.fatal or requeue.free) and job.attempt < job.max_attempts
+        if is_retried and self._refusals.take_credit():
+            job.requeue = replace(requeue, fatal=True)
+            logger.error("Job %s (%s) is dead, as its completion was refused", job.id, job.task)
 
-        A rejected completion becomes a failure, which is written later.
-        """
-        logger.error("The outcome of job %s (%s) was refused: %s", job.id, job.task, brief(error))
-        # Not even a failure can be written, so the job is left until its lease runs out.
-        if job.requeue:
+    def _end(self, refused: Refused[ClaimedJob], *, fatal: bool = True) -> bool | None:
+        """Store the refusal as the job's error, above the handler's own if there was one."""
+        job, error = refused.claim, refused.error
+        own = job.requeue and job.requeue.failure
+        failure = Failure(Failure.of(refused.message).message, own.traceback if own else None)
+        delay = delay_after(DEFAULT_BACKOFF, job.attempt, error)
+        requeue = Requeue(delay, failure, free=not (fatal or is_rule(error)), fatal=fatal)
+        if has_ended := end(self._database.transaction, self._columns, "processing", job, requeue):
             self._jobs.discard(job)
-            return
-        job.fail(Failure.of(error), delay_after(DEFAULT_BACKOFF, job.attempt, error))
-        log_failure(job, error)
+            self._refusals.forget(job)
+            if not requeue.free:
+                log_failure(job, error, is_fatal=fatal)
+        return has_ended

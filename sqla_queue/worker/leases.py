@@ -2,9 +2,13 @@
 
 import time
 from concurrent.futures import Future
+from functools import partial
 
+from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.jobs import leases, progress
+from sqla_queue.jobs import fencing, leases, progress
+from sqla_queue.jobs.refusals import bury
+from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.service import Service, Siblings
@@ -45,6 +49,8 @@ class Leases(Service):
     def _renew(self, consumer: Consumer, *, everything: bool) -> None:
         locked = self._locked.pop(consumer, ())
         held = consumer.held.snapshot()
+        for refusals in (consumer.held.refused.progress, consumer.held.refused.renewal):
+            refusals.keep_only(held)
         jobs = [job for job in held if everything or job.progress or job in locked]
         if not jobs:
             return
@@ -56,33 +62,62 @@ class Leases(Service):
             by_snapshot.setdefault(job.has_snapshot, []).append(job)
         try:
             for has_snapshot, alike in by_snapshot.items():
-                self._renew_alike(consumer, alike, has_snapshot)
+                self._renew_alike(consumer, alike, has_snapshot, everything=everything)
         finally:
             renewal.set_result(None)
 
-    def _renew_alike(self, consumer: Consumer, jobs: list[ClaimedJob], has_snapshot: bool) -> None:
-        c, reported = consumer.columns, [job.progress for job in jobs]
-        with self.databases[consumer.definition.binds.engine].statement() as connection:
-            holding = leases.renew(
-                connection, c, jobs, self._lease, reported, spares_snapshots=has_snapshot
-            )
-            passed_over = {jobs[index] for index, each in holding.items() if not each.is_renewed}
-            aside = {
-                job: encoded
-                for job, encoded in zip(jobs, reported, strict=True)
-                if encoded and (job in passed_over or job.has_progress_aside)
-            }
-            if aside:
+    def _renew_alike(
+        self, consumer: Consumer, jobs: list[ClaimedJob], has_snapshot: bool, *, everything: bool
+    ) -> None:
+        c, refused = consumer.columns, consumer.held.refused
+        database = self.databases[consumer.definition.binds.engine]
+        reported = {job: job.progress for job in jobs if job.progress}
+        answers: dict[ClaimedJob, leases.Renewal | None] = {}
+
+        def renew(part: list[ClaimedJob], *, with_progress: bool = False) -> int:
+            encoded = [reported[job] for job in part] if with_progress else ()
+            with database.statement() as connection:
+                holding = leases.renew(
+                    connection, c, part, self._lease, encoded, spares_snapshots=has_snapshot
+                )
+            answers.update((job, holding.get(index)) for index, job in enumerate(part))
+            return sum(each.is_renewed for each in holding.values())
+
+        # Progress that the database refuses goes to the registry, and costs no job its lease.
+        refused.progress.attempt(
+            [job for job in reported if job not in refused.progress],
+            partial(renew, with_progress=True),
+        )
+        rest = [j for j in jobs if j not in answers and (everything or j not in refused.renewal)]
+        # A job may well end before its lease does, so it dies only at a second routine renewal,
+        # which is the last before the lease runs out.
+        kill = partial(bury, database.transaction, c, "processing")
+        if refused.renewal.attempt(rest, renew, kill, grace=self._lease / 4):
+            answers |= _without_renewing(database, c, [job for job in rest if job not in answers])
+
+        locked = {job for job, answer in answers.items() if answer and not answer.is_renewed}
+        if aside := {
+            job: encoded
+            for job, encoded in reported.items()
+            if job in locked or job.has_progress_aside or job in refused.progress
+        }:
+            with database.statement() as connection:
                 progress.put(connection, c, aside.items())
-        for job, stored in zip(jobs, reported, strict=True):
+        for job, stored in reported.items():
             job.has_progress_aside |= job in aside
             if job.progress is stored:
                 job.progress = None
-        if passed_over:
-            self._locked.setdefault(consumer, set()).update(passed_over)
-        told_to_stop = (
-            job
-            for index, job in enumerate(jobs)
-            if index not in holding or holding[index].cancel_requested
-        )
+        if locked:
+            self._locked.setdefault(consumer, set()).update(locked)
+        told_to_stop = (job for job, each in answers.items() if not each or each.cancel_requested)
         self._claimer.cancel([job for job in told_to_stop if not job.is_ending])
+
+
+def _without_renewing(
+    database: ServiceConnection, c: QueueColumns, jobs: list[ClaimedJob]
+) -> dict[ClaimedJob, leases.Renewal | None]:
+    """What a renewal would have told of these jobs: whether they are lost or cancelled."""
+    with database.statement() as connection:
+        rows = connection.execute(fencing.holding(c), fencing.claim_parameters(c, jobs))
+        holding = {at: leases.Renewal(is_cancelled, is_renewed=False) for at, is_cancelled in rows}
+    return {job: holding.get(position) for position, job in enumerate(jobs, 1)}

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from sqla_queue.connections.retrying import LONGEST_PAUSE
 from sqla_queue.connections.service_connection import ServiceConnection
-from sqla_queue.jobs import leases
-from sqla_queue.jobs.leases import has_expired
+from sqla_queue.jobs import reclaiming
+from sqla_queue.jobs.fencing import Claim
 from sqla_queue.jobs.notify import announce_on
+from sqla_queue.jobs.refusals import Refusals
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.leases import LOCKED_ROWS_EVERY
 from sqla_queue.worker.service import logger
@@ -20,11 +21,18 @@ _OUTAGE = 3.0
 class Reclaimer:
     """The periodic call that takes back one queue's jobs whose leases have run out."""
 
-    def __init__(self, c: QueueColumns, lease: float, on_reclaimed: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        c: QueueColumns,
+        lease: float,
+        refusals: Refusals[Claim],
+        on_reclaimed: Callable[[], None],
+    ) -> None:
         self._columns = c
         self._lease = lease
         self._on_reclaimed = on_reclaimed
         self._look_again_by = math.inf
+        self._refusals = refusals
         self._has_seen_expired = False
 
     def __call__(self, database: ServiceConnection) -> float:
@@ -41,17 +49,19 @@ class Reclaimer:
         return pause
 
     def _look(self, database: ServiceConnection) -> float:
-        c, reclaimed = self._columns, 0
-        with database.transaction() as connection:
-            if self._has_seen_expired and (reclaimed := len(leases.reclaim(connection, c))):
+        c, refusals, claims = self._columns, self._refusals, []
+        if self._has_seen_expired:
+            claims = reclaiming.expired(database.statement, c, refusals)
+        if reclaimed := reclaiming.take_back(database.transaction, c, refusals, claims):
+            with database.statement() as connection:
                 announce_on(connection, c)
-            has_more = bool(connection.scalar(has_expired(c)))
-        if reclaimed:
             logger.warning("Took back jobs whose lease ran out: %d", reclaimed)
             self._on_reclaimed()
         # A live worker cannot renew a lease while its row is locked. So expired leases are only
         # noted on one check, and taken back on the next.
-        self._has_seen_expired = has_more
+        self._has_seen_expired = has_more = bool(
+            reclaiming.expired(database.statement, c, refusals, limit=1)
+        )
         if reclaimed and has_more:
             return 3 * LOCKED_ROWS_EVERY
         return min(1.0, max(3 * LOCKED_ROWS_EVERY, self._lease / 3))

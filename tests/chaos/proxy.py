@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 COMMIT = r"^COMMIT"
 CLAIM = r"picked AS MATERIALIZED"
 
+_TRICKLE_EVERY, _LINK_BUFFER = 0.01, 1_000_000
 _READY_FOR_QUERY = b"Z\x00\x00\x00\x05"
 # The server reports the name at the start, and whenever it changes.
 _APPLICATION_NAME = re.compile(rb"(?s)S\0\0\0.application_name\0([^\0]*)")
@@ -24,6 +25,7 @@ class Proxy:
         self._traps = []
         self._is_refusing = False
         self._is_stalling = False
+        self._rate = None
 
     def __enter__(self):
         # Not uvloop, which an older uvicorn makes the default: it reads from a client too early.
@@ -68,6 +70,10 @@ class Proxy:
         """Serve new connections again, and forget the replies that were still to be lost."""
         self._is_refusing = self._is_stalling = False
         self._call(self._traps.clear)
+
+    def throttle(self, bytes_per_second):
+        """Let each connection's replies through at this rate, as a slow link does."""
+        self._rate = bytes_per_second
 
     def redirect(self, server_url):
         """Send new connections to another server, as a failover does."""
@@ -143,6 +149,7 @@ class _Pair:
         self._previous = self._application_name = ""
         self._trap = None
         self._swallowed = b""
+        self._in_transit = bytearray()
 
     def stall(self):
         self.is_stalled = True
@@ -191,12 +198,34 @@ class _Pair:
         for name in _APPLICATION_NAME.findall(data):
             self._application_name = name.decode()
         if self._trap is None:
-            self.client.transport.write(data)
+            self._to_client(data)
             return
         self._swallowed += data
         if self._swallowed[-6:-1] == _READY_FOR_QUERY:
             self.stall() if self._trap.stalls else self.close()
             self._trap.sprung.set_result(self._caught)
+
+    def _to_client(self, data):
+        if not self._proxy._rate:
+            self.client.transport.write(data)
+            return
+        is_idle = not self._in_transit
+        self._in_transit += data
+        if is_idle:
+            self._trickle()
+
+    def _trickle(self):
+        if self.is_stalled or self.client.transport.is_closing():
+            return
+        size = int(self._proxy._rate * _TRICKLE_EVERY)
+        self.client.transport.write(bytes(self._in_transit[:size]))
+        del self._in_transit[:size]
+        if len(self._in_transit) > _LINK_BUFFER:
+            self.server.transport.pause_reading()
+        else:
+            self.server.transport.resume_reading()
+        if self._in_transit:
+            self._proxy._loop.call_later(_TRICKLE_EVERY, self._trickle)
 
 
 class _Statements:
