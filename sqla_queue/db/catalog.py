@@ -1,5 +1,6 @@
 """Tables as the server knows them, and DDL on names that only the server knows."""
 
+import time
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, Table, select, text
@@ -9,6 +10,13 @@ from sqla_queue.db.settings import configure
 from sqla_queue.errors import SchemaError
 
 LOCK_TIMEOUT = 0.1
+_LOOK_EVERY = 0.005
+
+_HOLDERS = text("""
+SELECT virtualtransaction FROM pg_locks
+WHERE relation IN (SELECT to_regclass(name) FROM unnest(CAST(:tables AS text[])) AS name)
+  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+  AND granted AND mode <> 'SIReadLock' AND pid IS DISTINCT FROM pg_backend_pid()""")
 
 _RELATION = text("""
 SELECT c.oid::bigint, nspname, relname, pg_get_userbyid(relowner), spcname,
@@ -61,3 +69,18 @@ def limit_waits(connection: Connection, seconds: float) -> None:
     limits = {"lock_timeout": LOCK_TIMEOUT, "statement_timeout": seconds}
     settings = {name: str(min(max(round(s * 1000), 1), 2**31 - 1)) for name, s in limits.items()}
     configure(connection, settings, local=True)
+
+
+def lock_tables(connection: Connection, *tables: str) -> None:
+    """Lock tables exclusively, without their partitions, or raise the error of a lock timeout.
+
+    To wait for a lock behind a long transaction would hold up everybody else in vain. So this first
+    watches the present holders leave, and joins no queue if one of them stays.
+    """
+    holders = set(connection.scalars(_HOLDERS, {"tables": list(tables)}))
+    give_up_at = time.monotonic() + LOCK_TIMEOUT
+    while holders and time.monotonic() < give_up_at:
+        run(connection, f"SELECT pg_sleep({_LOOK_EVERY})")
+        holders &= set(connection.scalars(_HOLDERS, {"tables": list(tables)}))
+    named = ", ".join(f"ONLY {table}" for table in tables)
+    run(connection, f"LOCK TABLE {named}{' NOWAIT' if holders else ''}")

@@ -9,6 +9,7 @@ from sqlalchemy import Delete, Insert, delete, select
 from sqlalchemy.dialects.postgresql import insert
 
 from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant
+from sqla_queue.db.locks import delete_unlocked
 from sqla_queue.schema.columns import QueueColumns
 
 
@@ -23,6 +24,8 @@ class Kind(StrEnum):
     REMOVED_GROUP = "removed_group"
     HISTORY_PERIOD = "history_period"
     """How long a service chose to keep history."""
+    RESULT = "result"
+    """A parent's result, kept for its children."""
     SAMPLE = "sample"
     """Earlier readings, from which monitoring works out trends."""
 
@@ -37,6 +40,11 @@ def put(c: QueueColumns, kind: Kind) -> Insert:
     return statement.on_conflict_do_update(
         index_elements=["kind", "name"], set_={"data": statement.excluded.data, "updated_at": NOW}
     )
+
+
+def remove_unlocked(c: QueueColumns, kind: Kind, *where: Condition) -> Delete:
+    """For cleaning up, which need not wait for an entry that somebody has locked."""
+    return delete_unlocked(c.registry, c.registry.c.kind == constant(kind), *where)
 
 
 def remove(c: QueueColumns, kind: Kind, *where: Condition) -> Delete:

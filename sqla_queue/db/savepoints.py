@@ -5,11 +5,12 @@ from contextlib import contextmanager
 
 from sqlalchemy import Connection
 
+from sqla_queue.db.precompiled import command
 from sqla_queue.db.transactions import in_transaction
 
 
 @contextmanager
-def savepoint(connection: Connection) -> Iterator[None]:
+def savepoint(connection: Connection) -> Iterator[Connection]:
     """Like `begin_nested()`, which compiles two new statements each time.
 
     That takes twice as long as an INSERT within them.
@@ -17,10 +18,10 @@ def savepoint(connection: Connection) -> Iterator[None]:
     with in_transaction(connection):
         _run(connection, "SAVEPOINT sqla_queue")
         try:
-            yield
+            yield connection
         except BaseException:
             if not connection.invalidated:
-                connection.exec_driver_sql("ROLLBACK TO SAVEPOINT sqla_queue")
+                command(connection, "ROLLBACK TO SAVEPOINT sqla_queue")
                 _run(connection, "RELEASE SAVEPOINT sqla_queue")
             raise
         _run(connection, "RELEASE SAVEPOINT sqla_queue")

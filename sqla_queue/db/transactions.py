@@ -7,6 +7,8 @@ from sqlalchemy import Connection
 
 from sqla_queue.db.precompiled import command
 
+_IS_OPEN = "sqla_queue.explicit_transaction"
+
 
 def is_autocommit(connection: Connection) -> bool:
     return getattr(connection.connection.dbapi_connection, "autocommit", False) is True
@@ -18,20 +20,25 @@ def has_snapshot(isolation_level: str | None) -> bool:
 
 
 def in_transaction(connection: Connection) -> AbstractContextManager[None]:
-    """Open a transaction if the connection is in autocommit mode, and otherwise do nothing.
+    """Open a transaction if the connection is in autocommit mode and has none.
 
     Under autocommit, local settings and locks would end with the statement that took them.
     """
-    return explicit_transaction(connection) if is_autocommit(connection) else nullcontext()
+    needs_one = is_autocommit(connection) and _IS_OPEN not in connection.info
+    return explicit_transaction(connection) if needs_one else nullcontext()
 
 
 @contextmanager
 def explicit_transaction(connection: Connection, begin: str = "BEGIN") -> Iterator[None]:
     command(connection, begin)
+    info = connection.info
+    info[_IS_OPEN] = True
     try:
         yield
     except BaseException:
         if not connection.invalidated:
             command(connection, "ROLLBACK")
         raise
+    finally:
+        info.pop(_IS_OPEN, None)
     command(connection, "COMMIT")

@@ -158,12 +158,19 @@ def _insert_jobs(
             "watched": waits,
         }
     rows = select(*values.values()).join_from(events, groups, true()).order_by(events.c.position)
-    jobs = insert(c.table).from_select(list(values), rows).returning(c.serial_key).cte("delivered")
+    jobs = (
+        insert(c.table)
+        .from_select(list(values), rows)
+        .returning(c.id, c.serial_key)
+        .cte("delivered")
+    )
     count = select(func.count()).select_from(jobs)
     if not keyed:
         return count
-    keys = select(jobs.c.serial_key).where(jobs.c.serial_key.is_not(None)).distinct()
-    return count.add_cte(insert(c.signals).from_select(["serial_key"], keys).cte("signalled"))
+    key = jobs.c.serial_key
+    firsts = select(func.min(jobs.c.id), key).where(key.is_not(None)).group_by(key)
+    signalled = insert(c.signals).from_select(["job_id", "serial_key"], firsts)
+    return count.add_cte(signalled.cte("signalled"))
 
 
 def _events() -> CTE:

@@ -7,12 +7,15 @@ import msgspec
 from sqlalchemy import Connection, select, true
 from sqlalchemy.orm import Session
 
-from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT, ServiceConnection
 from sqla_queue.db import registry
+from sqla_queue.db.catalog import limit_waits
 from sqla_queue.db.expressions import AnySelect, constant, has_status
+from sqla_queue.db.narrowing import narrow
 from sqla_queue.db.registry import Kind
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.db.settings import CLAIM_PLANS, steered
+from sqla_queue.db.sqlstate import is_about_locks
 from sqla_queue.durations import LONGEST
 from sqla_queue.errors import ArgumentError
 from sqla_queue.events.backlogs import backlogs
@@ -21,6 +24,8 @@ from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import JobColumns, per_model
 
 logger = get_logger("sqla_queue.events")
+
+_LOCKED_RETRY = 1.0
 
 _TIDY_EVERY = 10.0
 _TIDY_AGAIN = 0.2
@@ -69,13 +74,23 @@ def register(c: JobColumns, groups: Sequence[Group], database: ServiceConnection
     """Record the worker's groups, so that publishers without their code deliver to them too.
 
     Registering again would bring back a group that was removed meanwhile. So this runs only when
-    the worker starts, and returns the longest possible wait until its next run.
+    the worker starts, and again only while an open transaction keeps a group from being written.
     """
-    by_task = {each.task: each for each in sorted(groups, key=lambda each: each.task)}
-    entries = [{"name": task, "data": msgspec.to_builtins(each)} for task, each in by_task.items()]
-    with database.transaction() as connection:
-        connection.execute(registry.put(c, Kind.GROUP), entries)
-        revived = _forget(connection, c, Kind.REMOVED_GROUP, list(by_task))
+    by_task = {each.task: each for each in groups}
+    revived: list[str] = []
+
+    def write(tasks: list[str]) -> None:
+        entries = [{"name": task, "data": msgspec.to_builtins(by_task[task])} for task in tasks]
+        with database.transaction() as connection:
+            limit_waits(connection, STATEMENT_TIMEOUT)
+            connection.execute(registry.put(c, Kind.GROUP), entries)
+            forgotten = _forget(connection, c, Kind.REMOVED_GROUP, tasks)
+        revived.extend(forgotten)
+
+    with database.statement() as connection:
+        registered = _entries(connection, c, Kind.GROUP)
+    changed = sorted(task for task, group in by_task.items() if registered.get(task) != group)
+    locked = narrow(changed, write, is_about_locks)
     for task in revived:
         logger.warning(
             "Group %r of topic %r was removed, but this worker has its subscriber, "
@@ -83,7 +98,7 @@ def register(c: JobColumns, groups: Sequence[Group], database: ServiceConnection
             by_task[task].group,
             by_task[task].topic,
         )
-    return LONGEST
+    return _LOCKED_RETRY if locked else LONGEST
 
 
 def group_records(session: Session, c: JobColumns, declared: Sequence[Group]) -> list[GroupRecord]:

@@ -6,7 +6,7 @@ on that signal counts the children down, or makes them dead if the parent ended 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     BigInteger,
@@ -16,7 +16,7 @@ from sqlalchemy import (
     Update,
     and_,
     case,
-    exists,
+    false,
     func,
     insert,
     null,
@@ -29,12 +29,12 @@ from sqlalchemy import (
 from sqlalchemy.sql.selectable import CTE, TableValuedAlias
 
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.expressions import NOW, constant, update_queue
+from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, update_queue
 from sqla_queue.db.keys import looks_up
-from sqla_queue.jobs.failure_log import log_deaths
+from sqla_queue.db.precompiled import fetch
+from sqla_queue.jobs import stored_results
 from sqla_queue.jobs.retry import failure_values
 from sqla_queue.schema.columns import JobColumns, per_model
-from sqla_queue.status import Status
 
 
 def waiting_for(parents: Sequence[int]) -> dict[str, Any]:
@@ -56,38 +56,91 @@ def _insert_dependencies(c: JobColumns) -> Insert:
     return insert(c.dependencies).from_select(["child_id", "parent_id"], edges)
 
 
-def update_children(connection: Connection, c: JobColumns, parents: set[int]) -> set[int]:
-    """Release or fail the children of those `parents` that have ended, and watch the rest.
+class Link(NamedTuple):
+    """A job that has to be written on account of a parent: its child, or the parent itself."""
 
-    Returns the jobs for which it left new signals, among them parents that were locked.
-    """
-    parameters = {"signalled_id": sorted(parents)}
-    connection.execute(_watch(c), parameters)
-    signalled = connection.execute(_update_children(c), parameters).all()
-    log_deaths(connection, c, {(job_id,): Status.DEAD for job_id, died in signalled if died})
-    return {job_id for job_id, _ in signalled}
+    parent: int
+    job: int
+    is_ours: bool
+    """Whether this transaction has the job locked. If not, somebody else has."""
+    is_done: bool
+    """Whether the parent is done."""
+    is_large: bool
+    """Whether the parent's result is too large to copy."""
+
+
+def lock_unwatched(connection: Connection, c: JobColumns, parents: list[int]) -> list[int]:
+    """Lock those of `parents` that are not `watched`, unless somebody else has them locked."""
+    return [row[0] for row in fetch(connection, _lock_unwatched(c), {"signalled_id": parents})]
+
+
+@per_model
+def _lock_unwatched(c: JobColumns) -> AnySelect:
+    unwatched = select(c.id).where(looks_up(c.id, _signalled().c.id), ~c.watched)
+    return unwatched.with_for_update(of=c.table, key_share=True, skip_locked=True)
+
+
+def watch(connection: Connection, c: JobColumns, parents: list[int]) -> None:
+    connection.execute(_watch(c), {"signalled_id": parents})
 
 
 @per_model
 def _watch(c: JobColumns) -> Update:
-    """Mark the signalled jobs as `watched`, except for those that somebody has locked."""
-    unwatched = (
-        select(c.id)
-        .where(looks_up(c.id, _signalled().c.id), ~c.watched)
-        .with_for_update(of=c.table, key_share=True, skip_locked=True)
-        .cte("_unwatched")
+    return update_queue(c, {c.watched: true()}).where(looks_up(c.id, _signalled().c.id))
+
+
+def links(connection: Connection, c: JobColumns, parents: list[int]) -> list[Link]:
+    """Lock the children that have yet to learn how one of `parents` ended. Never waits.
+
+    A parent that is still not `watched` is listed too, as a job that could not be locked.
+    """
+    return list(map(Link._make, fetch(connection, _links(c), {"signalled_id": parents})))
+
+
+@per_model
+def _links(c: JobColumns) -> Executable:
+    outcomes, edge, child = _parent_outcomes(c), c.dependencies.c, c.table.alias("child")
+    is_child = looks_up(child.c.id, edge.child_id)
+    # A child that died of this parent has nothing to learn, until it is retried.
+    is_news = or_(edge.state != outcomes.c.status, child.c.status == constant("waiting"))
+    untold = (
+        select(edge.child_id)
+        .join_from(c.dependencies, child, is_child)
+        .where(*_is_unsettled(c, outcomes), is_news)
+        .offset(constant(0))
+        .correlate(outcomes)
+        .lateral("_untold")
     )
-    return update_queue(c, {c.watched: true()}).where(looks_up(c.id, unwatched.c.id))
+    locked = (
+        select(c.id)
+        .where(looks_up(c.id, untold.c.child_id))
+        .with_for_update(of=c.table, key_share=True, skip_locked=True)
+        .correlate(untold)
+        .lateral("_locked")
+    )
+    is_done = outcomes.c.status == constant("done")
+    is_large = stored_results.is_large(outcomes.c.result).is_(true())
+    children = (
+        select(outcomes.c.id, untold.c.child_id, locked.c.id.is_not(None), is_done, is_large)
+        .join_from(outcomes, untold, true())
+        .outerjoin(locked, true())
+    )
+    unwatched = select(outcomes.c.id, outcomes.c.id.label("job"), false(), false(), false())
+    # PostgreSQL allows no row locks directly in a UNION.
+    return union_all(select(children.cte("_locking")), unwatched.where(~outcomes.c.watched))
+
+
+def update_children(
+    connection: Connection, c: JobColumns, parents: list[int], children: list[int]
+) -> list[int]:
+    """Count down, release or fail children that `links()` has locked. Return those that died."""
+    parameters = {"signalled_id": parents, "children_id": children}
+    return list(connection.scalars(_update_children(c), parameters))
 
 
 @per_model
 def _update_children(c: JobColumns) -> Executable:
-    """Apply the outcomes of the signalled jobs to their children, and return new signals.
-
-    With each signal comes whether its job has just died.
-    """
-    outcomes = _parent_outcomes(c)
-    children = _children(c, outcomes)
+    children = _children(c, _parent_outcomes(c))
     # Two kinds of child need a signal of their own: a dead one, whose children must die too, and
     # one that now waits only for its serial key.
     follow_up = select(children.c.id, children.c.serial_key).where(
@@ -96,13 +149,9 @@ def _update_children(c: JobColumns) -> Executable:
             and_(children.c.serial_key.is_not(None), children.c.parents_left == constant(0)),
         )
     )
-    unwatched = select(outcomes.c.id, null()).where(~outcomes.c.watched)
+    signalled = insert(c.signals).from_select(["job_id", "serial_key"], follow_up)
     died = select(children.c.id).where(children.c.finished_at == NOW)
-    return (
-        insert(c.signals)
-        .from_select(["job_id", "serial_key"], union_all(follow_up, unwatched))
-        .returning(c.signals.c.job_id, c.signals.c.job_id.in_(died))
-    )
+    return died.add_cte(signalled.cte("_followed_up"))
 
 
 def _signalled() -> TableValuedAlias:
@@ -110,37 +159,52 @@ def _signalled() -> TableValuedAlias:
 
 
 def _parent_outcomes(c: JobColumns) -> CTE:
-    """What became of each signalled job. History is asked only about those that have children."""
+    """What became of each signalled job, with its result unless that is stored for its children."""
     signalled, live = _signalled(), c.table.alias("live")
-    has_children = exists().where(looks_up(c.dependencies.c.parent_id, signalled.c.id))
+    stored = (
+        stored_results.of_parent(c, signalled.c.id)
+        .with_only_columns(constant("done").label("status"))
+        .where(live.c.id.is_(None))
+        .correlate(signalled, live)
+        .lateral("_stored")
+    )
     past = (
         select(c.history.c.status, c.history.c.result)
-        .where(c.history.c.id == signalled.c.id, live.c.id.is_(None))
-        .where(has_children.correlate(signalled))
+        .where(c.history.c.id == signalled.c.id, live.c.id.is_(None), stored.c.status.is_(None))
         .limit(constant(1))
         .lateral("_past")
     )
+    status = func.coalesce(live.c.status, stored.c.status, past.c.status, constant("gone"))
     return (
         select(
             signalled.c.id,
             live.c.id.is_not(None).label("is_live"),
             live.c.watched,
-            func.coalesce(live.c.status, past.c.status, constant("gone")).label("status"),
+            status.label("status"),
             past.c.result,
         )
         .outerjoin_from(signalled, live, looks_up(live.c.id, signalled.c.id))
+        .outerjoin(stored, true())
         .outerjoin(past, true())
-        .cte("_fates")
+        .cte("_outcomes")
+        .prefix_with("MATERIALIZED")
     )
 
 
-def _children(c: JobColumns, outcomes: CTE) -> CTE:
+def _is_unsettled(c: JobColumns, outcomes: CTE) -> tuple[Condition, ...]:
+    """Matches the dependencies on parents that have ended, unless they count as done already."""
     edge = c.dependencies.c
+    has_ended = or_(~outcomes.c.is_live, outcomes.c.status == constant("dead"))
+    return looks_up(edge.parent_id, outcomes.c.id), edge.state != constant("done"), has_ended
+
+
+def _children(c: JobColumns, outcomes: CTE) -> CTE:
+    edge, locked = c.dependencies.c, unnest("children", {"id": BigInteger()})
     edges = (
         update(c.dependencies)
         .values(state=outcomes.c.status, result=outcomes.c.result)
-        .where(looks_up(edge.parent_id, outcomes.c.id), edge.state != constant("done"))
-        .where(or_(~outcomes.c.is_live, outcomes.c.status == constant("dead")))
+        # `IS true` makes this a lookup in a hash table, where a join could be a nested loop.
+        .where(*_is_unsettled(c, outcomes), edge.child_id.in_(select(locked.c.id)).is_(true()))
         .returning(edge.child_id, edge.parent_id, edge.state)
         .cte("_settled")
     )
@@ -177,5 +241,7 @@ def _children(c: JobColumns, outcomes: CTE) -> CTE:
 
 def parent_results(connection: Connection, c: JobColumns, job_id: int) -> dict[int, Any]:
     edge = c.dependencies.c
-    edges = select(edge.parent_id, edge.result).where(edge.child_id == job_id)
+    stored = stored_results.of_parent(c, edge.parent_id).scalar_subquery()
+    result = func.coalesce(edge.result, stored).label("result")
+    edges = select(edge.parent_id, result).where(edge.child_id == job_id)
     return {row.parent_id: row.result for row in connection.execute(edges.order_by(edge.parent_id))}

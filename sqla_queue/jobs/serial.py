@@ -4,36 +4,99 @@ Such a job is inserted as `waiting`, which claims ignore. Both its insertion and
 signal (see `signals.py`), on which the key's oldest job is released. Dead jobs hold nobody up.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from sqlalchemy import Connection, Text, Update, func, select, true
+from sqlalchemy import (
+    BigInteger,
+    Connection,
+    Text,
+    Update,
+    and_,
+    case,
+    func,
+    select,
+    true,
+    tuple_,
+)
+from sqlalchemy.sql.selectable import LateralFromClause
 
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.expressions import NOW, constant, still_has_status, update_queue
+from sqla_queue.db.expressions import NOW, AnySelect, constant, still_has_status, update_queue
 from sqla_queue.db.keys import looks_up
+from sqla_queue.db.precompiled import fetch
+from sqla_queue.jobs import bookmarks
 from sqla_queue.schema.columns import JobColumns, per_model
 
 
-def release_next(connection: Connection, c: JobColumns, keys: Iterable[str]) -> None:
-    """Make the first job of each key pending, unless the key has a pending or running job."""
-    connection.execute(_release_next(c), {"keys_key": list(keys)})
+class Line(NamedTuple):
+    """The unfinished jobs of one key."""
+
+    key: str
+    lowest: int | None
+    """The lowest of their ids."""
+    next_job: int | None
+    """The waiting job whose turn has come, if there is one."""
+    is_ours: bool
+    """Whether this transaction has that job locked. If not, somebody else has."""
+    bookmark: int | None
+    bookmarked_job: int | None
+
+
+def lines(connection: Connection, c: JobColumns, signalled: Mapping[str, int]) -> list[Line]:
+    """Look at the lines of these keys, and lock each job whose turn has come. Never waits.
+
+    With each key comes an id from which jobs may have joined its line, whatever its bookmark says.
+    """
+    parameters = {"keys_key": list(signalled), "keys_from_id": list(signalled.values())}
+    return list(map(Line._make, fetch(connection, _lines(c), parameters)))
 
 
 @per_model
-def _release_next(c: JobColumns) -> Update:
-    keys, line = unnest("keys", {"key": Text()}), c.table.alias("line")
-    first = (
-        select(line.c.id, line.c.status)
-        .where(line.c.serial_key == keys.c.key, line.c.status != constant("dead"))
-        .order_by(line.c.status, line.c.id)
-        .limit(constant(1))
-        .lateral("_first_in_line")
+def _lines(c: JobColumns) -> AnySelect:
+    keys = unnest("keys", {"key": Text(), "from_id": BigInteger()})
+    bookmark = bookmarks.of_key(c, keys.c.key).lateral("_bookmark")
+    start = func.least(keys.c.from_id, func.coalesce(bookmark.c.job_id, constant(0)))
+
+    def first(status: str) -> LateralFromClause:
+        # The status is given as a range, so that no other index can serve the search.
+        job = c.table.alias(f"_{status}_job").c
+        return (
+            select(job.id, job.parents_left)
+            .where(job.serial_key == keys.c.key, job.status != constant("dead"))
+            .where(tuple_(job.status, job.id) >= tuple_(constant(status), start))
+            .where(job.status <= constant(status))
+            .order_by(job.status, job.id)
+            .limit(constant(1))
+            .correlate(keys, bookmark)
+            .lateral(f"_{status}")
+        )
+
+    pending, processing, waiting = map(first, ("pending", "processing", "waiting"))
+    is_free = func.coalesce(waiting.c.parents_left, constant(0)) == constant(0)
+    has_turn = and_(pending.c.id.is_(None), processing.c.id.is_(None), is_free)
+    next_job = case((has_turn, waiting.c.id))
+    locked = (
+        select(c.id)
+        .where(has_turn, looks_up(c.id, waiting.c.id), still_has_status(c, "waiting"))
+        .with_for_update(of=c.table, key_share=True, skip_locked=True)
+        .correlate(pending, processing, waiting)
+        .lateral("_locked")
     )
-    firsts = select(first).select_from(keys.join(first, true())).subquery("_firsts")
+    lowest = func.least(pending.c.id, processing.c.id, waiting.c.id)
+    found = select(keys.c.key, lowest, next_job, locked.c.id.is_not(None), *bookmark.c)
+    for each in (bookmark, pending, processing, waiting, locked):
+        found = found.outerjoin_from(keys, each, true())
+    return found
+
+
+def release(connection: Connection, c: JobColumns, ids: Sequence[int]) -> None:
+    """Make jobs pending that `lines()` has locked."""
+    fetch(connection, _release(c), {"released_id": ids})
+
+
+@per_model
+def _release(c: JobColumns) -> Update:
+    released = unnest("released", {"id": BigInteger()})
     values = {c.status: constant("pending"), c.run_at: func.greatest(c.run_at, NOW)}
-    return update_queue(c, values).where(
-        looks_up(c.id, firsts.c.id),
-        firsts.c.status == constant("waiting"),
-        still_has_status(c, "waiting"),
-        func.coalesce(c.parents_left, constant(0)) == constant(0),
-    )
+    return update_queue(c, values).where(looks_up(c.id, released.c.id)).returning(c.id)

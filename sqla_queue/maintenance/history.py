@@ -138,7 +138,7 @@ def _create_first(
 def _drop_expired(maintainer: Maintainer, connection: Connection, history: History) -> bool:
     if not history.expired or not maintainer.may_change(history.table, "drop expired partitions"):
         return False
-    partitions.drop(connection, history.expired[0])
+    partitions.drop(connection, history, history.expired[0])
     maintainer.report.done.append(f"Dropped partition {history.expired[0].name}")
     return True
 

@@ -3,6 +3,7 @@
 from sqlalchemy import Connection
 
 from sqla_queue.db import catalog
+from sqla_queue.jobs import bookmarks, stored_results
 from sqla_queue.maintenance import bloat, samples
 from sqla_queue.maintenance.maintainer import Maintainer
 from sqla_queue.maintenance.old_snapshots import old_snapshots
@@ -26,6 +27,19 @@ def send_missed_signals(maintainer: Maintainer) -> bool:
         ):
             return sweep.step(connection)
     return False
+
+
+def forget_unneeded(maintainer: Maintainer) -> None:
+    """Delete the bookmarks and parents' results that were kept for jobs which have finished."""
+    if not (c := maintainer.job_columns):
+        return
+    with maintainer.attempt("delete unneeded bookmarks and results"):
+        with maintainer.database.statement() as connection:
+            bookmarks.forget_old(connection, c)
+        after: str | None = ""
+        while after is not None and not maintainer.is_stopping:
+            with maintainer.database.transaction() as connection:
+                after = stored_results.forget_unneeded(connection, c, after)
 
 
 def analyze(maintainer: Maintainer) -> None:
@@ -91,6 +105,7 @@ def _drop_leftovers(maintainer: Maintainer) -> None:
         table = catalog.locate(connection, maintainer.columns.table)
         found = bloat.leftovers(maintainer.columns, bloat.indexes(connection, table))
         if found and table.is_ours and not bloat.is_being_mended(connection, table):
+            catalog.lock_tables(connection, table.sql)
             for index in found:
                 catalog.run(connection, f"DROP INDEX {catalog.quoted(table.schema, index.name)}")
                 maintainer.report.done.append(f"Dropped unfinished index {index.name}")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, select, text
 
-from sqla_queue.db.catalog import Relation, locate, quoted, run
+from sqla_queue.db.catalog import Relation, locate, lock_tables, quoted, run
 from sqla_queue.db.expressions import NOW, epoch
 from sqla_queue.jobs import history_period
 from sqla_queue.maintenance import publications
@@ -132,10 +132,9 @@ def create(connection: Connection, history: History, span: Span, *, most_moved: 
     is_in_use = span.lower - _IN_FLIGHT < history.now < span.upper + _IN_FLIGHT
     # An insert already routed to the default partition would fail once the new one is attached, so
     # the lock waits for such inserts.
-    if is_in_use:
-        run(connection, f"LOCK TABLE ONLY {parent.sql}")
+    if locked := [each.sql for each in (parent if is_in_use else None, default) if each]:
+        lock_tables(connection, *locked)
     if default:
-        run(connection, f"LOCK TABLE {default.sql}")
         if span.lower <= history.now and run(connection, _any_row(default, span, most_moved)):
             span = Span(connection.execute(select(epoch(NOW))).scalar_one(), span.upper)
             if span.lower >= span.upper:
@@ -156,7 +155,9 @@ def create(connection: Connection, history: History, span: Span, *, most_moved: 
     return name
 
 
-def drop(connection: Connection, partition: Partition) -> None:
+def drop(connection: Connection, history: History, partition: Partition) -> None:
+    needed = (history.table, history.default, partition)
+    lock_tables(connection, *(each.sql for each in needed if each))
     run(connection, f"DROP TABLE {partition.sql}")
 
 

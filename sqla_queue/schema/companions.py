@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     event,
+    text,
 )
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.schema import SchemaItem, conv
@@ -73,12 +74,24 @@ def history_table(jobs: Table) -> Table:
 
 def signals_table(jobs: Table) -> Table:
     """Requests to check whether waiting jobs can run now. `jobs/signals.py` explains them."""
+    name = suffixed(jobs.name, "signals")
     return _companion(
         jobs,
         "signals",
         Column("id", BigInteger, Identity(), nullable=False),
         Column("job_id", BigInteger),
         Column("serial_key", Text),
+        Column(
+            "transaction_id", BigInteger, server_default=text("pg_current_xact_id()::text::bigint")
+        ),
+        Column("bookmarked_at", DateTime(timezone=True)),  # see `jobs/bookmarks.py`
+        Index(conv(suffixed(name, "unread")), "transaction_id", "id"),
+        Index(
+            conv(suffixed(name, "bookmarks")),
+            "serial_key",
+            "job_id",
+            postgresql_where=text("bookmarked_at IS NOT NULL"),
+        ),
         key=("id",),
     )
 

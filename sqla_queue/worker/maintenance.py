@@ -16,6 +16,9 @@ from sqla_queue.worker.service import Service, logger
 _ANALYZE_EVERY = 5.0
 _ROUND_EVERY = 60.0
 _BETWEEN_BATCHES = 0.1
+_SWEEP_SPACING = 100
+"""Behind an old snapshot a sweep passes the entries of all finished jobs, so sweeps are spaced in
+proportion to their cost."""
 _STOP_TIMEOUT = 0.5
 
 
@@ -26,6 +29,7 @@ def maintain(maintainer: Maintainer) -> Report:
         pass
     while live_table.send_missed_signals(maintainer):
         pass
+    live_table.forget_unneeded(maintainer)
     live_table.analyze(maintainer)
     live_table.shrink(maintainer)
     live_table.rebuild_indexes(maintainer)
@@ -43,6 +47,7 @@ class Maintenance(Service):
             for each in definitions
         ]
         self._due_at = dict.fromkeys(self._maintainers, 0.0)
+        self._sweep_at = dict.fromkeys(self._maintainers, 0.0)
         self._deleting: set[Maintainer] = set()
         self._refusals: set[str] = set()
 
@@ -83,18 +88,24 @@ class Maintenance(Service):
         if is_due:
             history.keep_partitions(maintainer)
             live_table.sample(maintainer)
+            live_table.forget_unneeded(maintainer)
         if is_due or maintainer in self._deleting:
             self._deleting.discard(maintainer)
             if history.delete_expired_rows(maintainer):
                 self._deleting.add(maintainer)
         if not self._is_stopping:
-            live_table.send_missed_signals(maintainer)
+            self._sweep(maintainer)
             live_table.analyze(maintainer)
         if is_due and not self._is_stopping:
             live_table.shrink(maintainer)
             live_table.rebuild_indexes(maintainer)
             pause = 2 * _ANALYZE_EVERY if maintainer.report.put_off else _ROUND_EVERY
             self._due_at[maintainer] = time.monotonic() + pause - _ANALYZE_EVERY
+
+    def _sweep(self, maintainer: Maintainer) -> None:
+        if (began := time.monotonic()) >= self._sweep_at[maintainer]:
+            live_table.send_missed_signals(maintainer)
+            self._sweep_at[maintainer] = began + _SWEEP_SPACING * (time.monotonic() - began)
 
     def _log(self, maintainer: Maintainer) -> None:
         report, maintainer.report = maintainer.report, Report()

@@ -1,0 +1,233 @@
+"""Releasing the jobs that wait for a serial key or for their parents, as signals ask.
+
+One transaction at a time acts on a key or a parent, under an advisory lock. None of this waits: if
+that lock is taken, or a job is locked, or the database refuses to write it, then its signal is left
+in the table to be tried again, and all the other jobs go on.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
+
+from sqla_queue.db.narrowing import narrow
+from sqla_queue.db.precompiled import command
+from sqla_queue.db.savepoints import savepoint
+from sqla_queue.db.sqlstate import is_refusal
+from sqla_queue.jobs import bookmarks, dependencies, serial, signal_reader, stored_results
+from sqla_queue.jobs.failure_log import log_deaths
+from sqla_queue.jobs.notify import announce_on
+from sqla_queue.jobs.serial import Line
+from sqla_queue.jobs.signal_reader import Position, Signal
+from sqla_queue.loggers import get_logger
+from sqla_queue.schema.columns import JobColumns, per_model
+from sqla_queue.status import Status
+
+logger = get_logger("sqla_queue.worker")
+
+_REMIND_EVERY = 600.0
+_NAMED_IN_LOG = 10
+
+
+@dataclass
+class Memory:
+    """What a worker keeps from batch to batch. Without it, bookmarks cannot be relied on."""
+
+    tally: bookmarks.Tally = field(default_factory=bookmarks.Tally)
+    unheard: set[str] = field(default_factory=set)
+    """Keys with a signal that was read but not acted on, and that may belie their bookmark."""
+
+
+class Batch:
+    """One batch of signals, acted on in one transaction."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        c: JobColumns,
+        position: Position,
+        memory: Memory | None,
+        *,
+        narrows: bool,
+    ) -> None:
+        self._connection, self._columns = connection, c
+        self._memory, self._narrows = memory, narrows
+        self.position = position
+        """Where the next batch starts."""
+        self.had_turn = self.is_full = self.has_progressed = False
+        self.left: dict[int, bool] = {}
+        """The signals that are still in the table, and whether a refusal is the reason."""
+        self.keys: set[str] = set()
+        """The serial keys that it looked at."""
+        self._refusals: dict[int, Exception] = {}
+        self._unfinished: dict[str | int | None, bool] = {}
+        """The keys and parents that need another try, and whether a refusal is the reason."""
+
+    def run(self, again: list[int] | None) -> None:
+        connection, c, memory = self._connection, self._columns, self._memory
+        taken = signal_reader.take(connection, c, again or self.position, as_worker=bool(memory))
+        if taken is None:
+            return
+        self.had_turn, (snapshot, batch) = True, taken
+        if not again:
+            self.is_full = len(batch) == signal_reader.BATCH
+            self.position = self.position.after(snapshot, max(batch)[:2] if self.is_full else None)
+        ours = [each for each in batch if each.is_ours]
+        if memory:
+            memory.unheard.update(s.serial_key for s in batch if s.serial_key and not s.is_ours)
+        if parents := sorted({each.job_id for each in ours if each.job_id and each.is_parent}):
+            self._tell_children(parents)
+        if keyed := [each for each in ours if each.serial_key is not None]:
+            self._move_lines(keyed)
+        self._delete_or_leave(batch)
+        _report(c, self._refusals)
+
+    def _delete_or_leave(self, batch: list[Signal]) -> None:
+        """Delete the signals that were acted on, but keep one for each unfinished key or parent."""
+        ours = sorted((each for each in batch if each.is_ours), reverse=True)
+        kept = {
+            subject: each.id
+            for each in ours
+            for subject in (each.serial_key, each.job_id if each.is_parent else None)
+            if subject in self._unfinished
+        }
+        spent = {each.id for each in ours} - set(kept.values())
+        deleted = signal_reader.delete(self._connection, self._columns, list(spent))
+        self.has_progressed |= bool(deleted)
+        self.left = {each.id: False for each in batch if each.id not in deleted}
+        self.left |= {each: self._unfinished[subject] for subject, each in kept.items()}
+
+    def _tell_children(self, parents: list[int]) -> None:
+        connection, c = self._connection, self._columns
+        unwatched = dependencies.lock_unwatched(connection, c, parents)
+        self._write(unwatched, partial(dependencies.watch, connection, c))
+        links = dependencies.links(connection, c, parents)
+        stored_results.store(connection, c, {e.parent for e in links if e.is_done and e.is_large})
+        died: list[int] = []
+        self._write(
+            sorted({each.job for each in links if each.is_ours}),
+            lambda ids: died.extend(dependencies.update_children(connection, c, parents, ids)),
+        )
+        log_deaths(connection, c, {(job_id,): Status.DEAD for job_id in died})
+        untold = [each for each in links if self._put_off(each.parent, each.job, each.is_ours)]
+        # History may have dropped the parent by the time that these children can be told.
+        stored_results.store(connection, c, {each.parent for each in untold if each.is_done})
+
+    def _move_lines(self, keyed: list[Signal]) -> None:
+        connection, c, memory = self._connection, self._columns, self._memory
+        lines = self._lines(keyed)
+        self.keys = {line.key for line in lines}
+        ready = [line.next_job for line in lines if line.next_job and line.is_ours]
+        self._write(ready, partial(serial.release, connection, c))
+        old, new = [], {}
+        for line in lines:
+            is_released = line.next_job and not self._put_off(line.key, line.next_job, line.is_ours)
+            is_due = is_released and memory and memory.tally.is_due(line.key)
+            if line.lowest and (is_due or line.lowest < (line.bookmarked_job or 0)):
+                old.append(line.bookmark)
+                new[line.key] = line.lowest
+        if new:
+            bookmarks.replace(connection, c, old, new)
+
+    def _lines(self, keyed: list[Signal]) -> list[Line]:
+        """Look at the signalled lines, from their bookmarks unless a signal says otherwise."""
+        connection, c, memory = self._connection, self._columns, self._memory
+        starts: dict[str, int] = {}
+        for each in keyed:
+            key = each.serial_key or ""
+            start = (each.job_id or 0) if memory and key not in memory.unheard else 0
+            starts[key] = min(start, starts.get(key, start))
+        lines = {line.key: line for line in serial.lines(connection, c, starts)}
+        # A job below a bookmark may have a signal that is yet to be read, and must not be passed.
+        skipped = {
+            key: min(line.bookmarked_job, starts[key])
+            for key, line in lines.items()
+            if line.next_job and line.bookmarked_job and starts[key]
+        }
+        if skipped:
+            later = signal_reader.peek(connection, c, self.position)
+            doubted = skipped if later is None else [k for k, j in later if j < skipped.get(k, 0)]
+            if doubted:
+                whole = serial.lines(connection, c, dict.fromkeys(doubted, 0))
+                lines |= {line.key: line for line in whole}
+        return list(lines.values())
+
+    def _write(self, jobs: list[int], write: Callable[[list[int]], object]) -> None:
+        def write_or_undo(part: list[int]) -> None:
+            with savepoint(self._connection):
+                write(part)
+
+        if self._narrows:
+            self._refusals.update(narrow(jobs, write_or_undo, is_refusal))
+        elif jobs:
+            write(jobs)
+        self.has_progressed |= any(job not in self._refusals for job in jobs)
+
+    def _put_off(self, subject: str | int, job: int, is_ours: bool) -> bool:
+        """If the job could not be written, note that its key or parent needs another try."""
+        is_refused = job in self._refusals
+        if is_refused or not is_ours:
+            self._unfinished[subject] = is_refused and self._unfinished.get(subject, True)
+        return is_refused or not is_ours
+
+
+def release_batch(
+    transaction: Callable[[], AbstractContextManager[Connection]],
+    c: JobColumns,
+    position: Position,
+    memory: Memory | None = None,
+    again: list[int] | None = None,
+) -> Batch:
+    """Act on the next signals after `position`, or try those `again` that were left earlier.
+
+    Savepoints would slow every batch down, so only a batch that has been refused is narrowed.
+    """
+
+    def attempt(*, narrows: bool) -> Batch:
+        with transaction() as connection:
+            if narrows and memory:  # an application's transaction keeps its own setting
+                command(connection, "SET CONSTRAINTS ALL IMMEDIATE")
+            batch = Batch(connection, c, position, memory, narrows=narrows)
+            batch.run(again)
+            if memory and batch.has_progressed:
+                announce_on(connection, c)
+        if memory:
+            memory.unheard -= batch.keys
+        return batch
+
+    try:
+        return attempt(narrows=False)
+    except DBAPIError as error:
+        if not is_refusal(error):
+            raise
+    return attempt(narrows=True)
+
+
+def _report(c: JobColumns, refusals: dict[int, Exception]) -> None:
+    """Log the refused jobs that were not logged lately, with one line for each message."""
+    if not refusals:
+        return
+    quiet_until, now = _quiet_until(c), time.monotonic()
+    for job in [job for job, until in list(quiet_until.items()) if until < now]:
+        quiet_until.pop(job, None)
+    by_message = defaultdict(list)
+    for job in refusals.keys() - quiet_until.keys():
+        quiet_until[job] = now + _REMIND_EVERY
+        by_message[str(getattr(refusals[job], "orig", "")).partition("\n")[0]].append(job)
+    for message, jobs in by_message.items():
+        named = ", ".join(map(str, sorted(jobs)[:_NAMED_IN_LOG]))
+        more = f" and {len(jobs) - _NAMED_IN_LOG} more" if len(jobs) > _NAMED_IN_LOG else ""
+        logger.error(
+            "Waiting jobs are held up until the database accepts a write to job %s%s in %s: %s",
+            *(named, more, c.table.name, message),
+        )
+
+
+@per_model
+def _quiet_until(_: JobColumns) -> dict[int, float]:
+    return {}

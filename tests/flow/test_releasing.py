@@ -1,0 +1,254 @@
+"""No locked or refused waiting job holds up the others, and releasing gets no dearer with age."""
+
+import logging
+from contextlib import contextmanager
+
+import pytest
+from sqlalchemy import text
+
+from sqla_queue import Context
+from sqla_queue.jobs import bookmarks, signal_reader
+from sqla_queue.schema import columns_of
+from tests.support.app import Job
+from tests.support.maintaining import count, maintain, open_transaction
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def seen():
+    return []
+
+
+@pytest.fixture
+def note(app, seen):
+    @app.jobs.task(max_attempts=1)
+    def note(name: str = "") -> str:
+        seen.append(name)
+        assert name != "fails once" or seen.count(name) > 1
+        return name
+
+    return note
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr(signal_reader, "BATCH", 2)
+    monkeypatch.setattr(columns_of(Job), "statements", {})
+
+
+def hold(app, session, how, job):
+    if how == "cancel":
+        app.jobs.cancel(session, job)
+    else:
+        session.execute(text(how), {"id": job})
+
+
+LOCK = "SELECT FROM jobs WHERE id = :id FOR UPDATE"
+
+
+@pytest.mark.parametrize(
+    ("how", "commits"), [("cancel", True), ("cancel", False), (LOCK, True)], ids=str
+)
+def test_locked_waiting_jobs_delay_only_their_own_line(app, note, seen, how, commits):
+    head, _ = (app.enqueue(note.using(serial="held"), name) for name in ("head", "behind"))
+    parent = app.enqueue(note, "parent")
+    child, _ = (app.enqueue(note.using(after=parent), name) for name in ("child", "sibling"))
+    app.enqueue_many(note.using(serial="other"), [{"name": "other"}] * 2)
+    with app.Session() as session:
+        for job in (head, child):
+            hold(app, session, how, job)
+        with app.jobs.worker():
+            wait_until(lambda: app.counts().get("done") == 4)
+            assert sorted(seen) == ["other", "other", "parent", "sibling"]
+            session.commit() if commits else session.rollback()
+            wait_until(lambda: not count(app, "jobs") and not count(app, "jobs_signals"))
+    survivors = [] if how == "cancel" and commits else ["head"]
+    assert [name for name in seen if name in ("head", "behind")] == [*survivors, "behind"]
+    assert seen.count("child") == len(survivors)
+
+
+def test_burst_gets_past_batches_of_locked_jobs_and_ends(app, note, seen, small_batches):
+    parent = app.enqueue(note.using(delay=3600))
+    held = [parent, *(app.enqueue(note.using(serial=key), "held") for key in range(5))]
+    app.enqueue(note.using(after=parent))
+    app.enqueue(note.using(serial="free"), "free")
+    with app.Session() as session:
+        for job in held:
+            hold(app, session, LOCK, job)
+        app.work()
+        assert seen == ["free"]
+    app.work()
+    assert seen == ["free", *["held"] * 5]
+
+
+def test_open_claim_that_released_a_job_delays_no_other_key(app, note, seen):
+    with app.engine.connect() as late:
+        late.execute(
+            text(
+                "INSERT INTO jobs (task, payload, serial_key, status) "
+                "VALUES ('note', jsonb_build_object('name', 'late'), 'k', 'waiting')"
+            )
+        )
+        late.execute(text("INSERT INTO jobs_signals (serial_key) VALUES ('k')"))
+        app.enqueue(note.using(serial="k"), "claimed")
+        with app.Session() as session:
+            (claimed,) = session.claim(Job)
+            late.commit()
+            app.enqueue(note.using(after=app.enqueue(note.using(serial="other"), "other")), "child")
+            with app.jobs.worker():
+                wait_until(lambda: app.counts().get("done") == 2)
+                assert seen == ["other", "child"]
+                session.complete(claimed)
+                session.commit()
+                wait_until(lambda: "late" in seen)
+
+
+CHECK = "ALTER TABLE jobs ADD CONSTRAINT veto CHECK (payload->>'name' <> 'bad') NOT VALID"
+TRIGGER = """
+CREATE FUNCTION veto() RETURNS trigger LANGUAGE plpgsql AS
+$$ BEGIN RAISE insufficient_privilege USING MESSAGE = 'a veto'; END $$;
+CREATE CONSTRAINT TRIGGER veto AFTER UPDATE ON jobs INITIALLY DEFERRED
+FOR EACH ROW WHEN (NEW.payload->>'name' = 'bad') EXECUTE FUNCTION veto()"""
+
+
+@pytest.mark.parametrize(
+    ("veto", "lift"),
+    [(CHECK, "ALTER TABLE jobs DROP CONSTRAINT veto"), (TRIGGER, "DROP TRIGGER veto ON jobs")],
+    ids=["check", "deferred trigger"],
+)
+def test_refused_waiting_jobs_are_reported_once_and_go_on_later(
+    app, note, seen, caplog, veto, lift
+):
+    parent = app.enqueue(note, "good")
+    bad = [app.enqueue(note.using(**how), "bad") for how in ({"serial": "k"}, {"after": parent})]
+    app.enqueue(note.using(serial="k"), "behind")
+    for key in range(5):
+        app.enqueue(note.using(serial=key), "good")
+        app.enqueue(note.using(after=parent), "good")
+    app.sql(veto)
+    columns_of(Job).statements.clear()  # forgets which ids were logged in other tests
+    app.work()
+    assert seen == ["good"] * 11
+    app.sql("DELETE FROM jobs_history")
+    with app.jobs.worker():
+        app.enqueue(note.using(serial=0), "good")
+        wait_until(lambda: len(seen) == 12)
+        app.sql(lift)
+        wait_until(lambda: not count(app, "jobs"))
+    assert sorted(seen[12:]) == ["bad", "bad", "behind"]
+    errors = [each.getMessage() for each in caplog.records if each.levelno >= logging.ERROR]
+    assert len(errors) == 2
+    assert all(
+        f"job {job} " in line and "veto" in line for job, line in zip(bad, errors, strict=True)
+    )
+
+
+def test_claim_gets_past_a_refused_waiting_job(app, note):
+    _, good = (app.enqueue(note.using(serial=name), name) for name in ("bad", "good"))
+    app.sql(CHECK)
+    with app.Session.begin() as session:
+        assert [job.id for job in session.claim(Job, limit=5)] == [good]
+
+
+def test_large_result_is_stored_once_and_outlives_history(app):
+    @app.jobs.task
+    def produce() -> list[int]:
+        return list(range(20_000))
+
+    @app.jobs.task(queue="later")
+    def consume(ctx: Context) -> int:
+        return sum(map(sum, ctx.parent_results().values()))
+
+    children = app.enqueue_many(consume.using(after=app.enqueue(produce)), [{}] * 40)
+    app.work(queues="default")
+    (one,) = app.sql("SELECT pg_column_size(result) FROM jobs_history")
+    sizes = "SELECT pg_table_size('jobs_dependencies') + pg_table_size('jobs_registry')"
+    assert app.sql(sizes)[0] < 5 * one
+    app.sql("DELETE FROM jobs_history")
+    maintain(app.jobs)
+    app.work()
+    assert {app.get(child).result for child in children} == {sum(range(20_000))}
+    maintain(app.jobs)
+    assert app.sql("SELECT name FROM jobs_registry WHERE kind = 'result'") == []
+
+
+def test_result_is_copied_while_a_worker_that_needs_copies_is_alive(app, note):
+    app.sql("INSERT INTO jobs_registry VALUES ('worker', 'old', '{}', now() + interval '1 hour')")
+    large = str(list(range(2_000)))
+    app.enqueue(note.using(after=app.enqueue(note, large), queue="later"))
+    app.work(queues="default")
+    assert app.sql("SELECT result FROM jobs_dependencies") == [large]
+
+
+def entries_read(app):
+    """In the indexes that releasing reads, once the worker's connections have reported."""
+    others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND "
+    wait_until(lambda: not app.sql(others + "application_name LIKE 'sqla_queue%'"))
+    deleted = "SELECT n_tup_del FROM pg_stat_user_tables WHERE relname = 'jobs'"
+    wait_until(lambda: app.sql(deleted) == [count(app, "jobs_history")])
+    ours = "indexrelname ~ '^jobs_(serial|signals|dependencies)'"
+    return app.sql(f"SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE {ours}")[0]
+
+
+@pytest.mark.parametrize("arrival", ["backlog", "one by one", "chain of parents"])
+def test_releasing_behind_an_old_snapshot_does_not_walk_finished_jobs(app, arrival):
+    jobs = 300
+
+    @app.jobs.task
+    def step(ctx: Context, left: int = 0):
+        if left:
+            how = {"serial": "k"} if arrival == "one by one" else {"after": ctx.job_id}
+            ctx.session.enqueue(step.using(**how), left - 1)
+
+    if arrival == "backlog":
+        app.enqueue_many(step.using(serial="k"), [{}] * jobs)
+    else:
+        app.enqueue(step, jobs - 1)
+    # The transaction has written, so it stays among those whose signals may yet commit.
+    with open_transaction(app.engine, "SELECT pg_current_xact_id()"):
+        app.work()
+    assert count(app, "jobs_history") == jobs
+    assert entries_read(app) / jobs < 100
+
+
+@contextmanager
+def past_a_bookmark(app, note):
+    """Run enough jobs of key "k" to bookmark it, after whatever the caller has put in its line."""
+    app.enqueue_many(note.using(serial="k"), [{}] * (bookmarks.EVERY + 1))
+    app.work()
+    assert count(app, "jobs_signals WHERE bookmarked_at IS NOT NULL") == 1
+    # A signal for the key now comes a whole batch before that of the job below the bookmark.
+    app.enqueue(note.using(serial="k"), "last")
+    app.enqueue(note.using(serial="other"))
+    yield
+    app.work()
+
+
+def test_retried_job_below_the_bookmark_goes_first(app, note, seen, small_batches):
+    dead = app.enqueue(note.using(serial="k"), "fails once")
+    with past_a_bookmark(app, note), app.Session.begin() as session:
+        app.jobs.retry(session, dead)
+    assert list(filter(None, seen)) == ["fails once", "fails once", "last"]
+
+
+def test_late_commit_below_the_bookmark_goes_first(app, note, seen):
+    with app.Session() as late:
+        late.enqueue(note.using(serial="k"), "late")
+        late.flush()
+        with past_a_bookmark(app, note):
+            late.commit()
+    assert list(filter(None, seen)) == ["late", "last"]
+    app.sql("UPDATE jobs_signals SET bookmarked_at = now() - interval '1 day'")
+    maintain(app.jobs)
+    assert count(app, "jobs_signals") == 0
+
+
+def test_signal_that_commits_behind_the_workers_position_is_read(app, note, seen, monkeypatch):
+    monkeypatch.setattr("sqla_queue.maintenance.live_table.send_missed_signals", lambda _: False)
+    with app.jobs.worker(), app.Session() as late:
+        late.enqueue(note.using(serial="late"), "late")
+        late.flush()
+        app.enqueue_many(note.using(serial="k"), [{}] * 3)
+        wait_until(lambda: len(seen) == 3)
+        late.commit()
+        wait_until(lambda: "late" in seen)
