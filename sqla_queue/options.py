@@ -25,6 +25,7 @@ _OTHER_SPELLINGS = {
     ("min_backoff", "max_backoff"): "backoff=",
     ("time_limit", "soft_time_limit"): "timeout=, in seconds",
     ("on_failure", "link_error", "on_retry_exhausted"): "@task.on_dead",
+    ("max_age", "expiration", "expires_at", "ttl"): "expires=, in seconds",
     ("countdown",): "delay=",
     ("eta",): "run_at=",
 }

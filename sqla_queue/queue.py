@@ -229,7 +229,7 @@ class JobQueue(BaseQueue):
             raise DefinitionError("limit= takes a Limit, such as Limit(running=3)")
         limit_key = _column(self._columns, handler.limit and handler.limit.by, "A Limit's by")
         defaults: Any = {name: value for name, value in options.items() if name in _JOB_DEFAULTS}
-        defaults["max_attempts"] = handler.max_attempts
+        defaults |= {"max_attempts": handler.max_attempts, "expires": handler.expires}
         if handler.limit or handler.batch_size:
             self._labelling.own_lanes[handler.name] = limit_key
         if handler.limit:

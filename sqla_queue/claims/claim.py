@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import Any, TypedDict, TypeVar, Unpack
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Boolean, Connection, Integer, Pool, Update, bindparam, or_, select
+from sqlalchemy import Boolean, Connection, Integer, Pool, Update, bindparam, false, or_, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Mapper, Session, aliased
 from sqlalchemy.orm.attributes import instance_state
@@ -27,7 +27,7 @@ from sqla_queue.db.transactions import is_autocommit
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
 from sqla_queue.internals.expressions import print_as_postgresql
-from sqla_queue.jobs import adoption, history_period, reclaiming
+from sqla_queue.jobs import adoption, expiry, history_period, reclaiming
 from sqla_queue.jobs.claim import lease, lease_parameters, pick_given, pick_in_order, process_name
 from sqla_queue.jobs.leases import is_expired
 from sqla_queue.jobs.refusals import RefusedRows, nested
@@ -310,9 +310,10 @@ def _by_keys(c: QueueColumns) -> AnySelect:
 
 
 def _overdue_work(c: QueueColumns) -> tuple[Condition, ...]:
-    """Three conditions: that a lease has run out, a signal waits, and a row is to be adopted."""
+    """That a lease has run out, a signal waits, a row is to be adopted, and a job has expired."""
     has_expired = select(constant(1)).where(is_expired(c)).correlate(None).exists()
-    return has_expired, has_signals(c), adoption.has_unadopted(c)
+    is_late = expiry.has_overdue(c.as_jobs).correlate(None).exists() if c.as_jobs else false()
+    return has_expired, has_signals(c), adoption.has_unadopted(c), is_late
 
 
 @per_model
@@ -322,7 +323,9 @@ def _is_behind(c: QueueColumns) -> AnySelect:
 
 def _catch_up(connection: Connection, c: QueueColumns, refused: RefusedRows) -> None:
     """Reclaim expired leases and release waiting jobs, since there may be no worker to do it."""
-    has_expired, is_signalled, has_unadopted = connection.execute(_is_behind(c)).one()
+    has_expired, is_signalled, has_unadopted, is_late = connection.execute(_is_behind(c)).one()
+    if is_late:
+        expiry.cancel_late(connection, c, {})
     if has_expired:
         block = partial(nested, connection)
         reclaiming.take_back(
@@ -330,5 +333,5 @@ def _catch_up(connection: Connection, c: QueueColumns, refused: RefusedRows) -> 
         )
     if has_unadopted:
         adoption.adopt(connection, c)
-    if c.as_jobs and (is_signalled or has_expired or has_unadopted):
+    if c.as_jobs and (is_signalled or has_expired or has_unadopted or is_late):
         release_waiting(connection, c.as_jobs)

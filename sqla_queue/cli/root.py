@@ -34,6 +34,7 @@ MODULES = {
     "schedules": "schedules",
     "show": "jobs",
     "status": "status",
+    "tasks": "tasks",
     "worker": "worker",
     "workers": "status",
 }

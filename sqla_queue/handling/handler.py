@@ -18,6 +18,7 @@ from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.retry_on import ErrorClasses, RetryOn
 from sqla_queue.handling.transaction import JobTransaction
+from sqla_queue.jobs import expiry
 from sqla_queue.jobs.backoff import DEFAULT_MAX_ATTEMPTS, Backoff, wait_strategy
 from sqla_queue.jobs.limits import Limit
 
@@ -32,6 +33,8 @@ class HandlerOptions(TypedDict, total=False):
     retry_on: ErrorClasses
     """Any other exception makes the job dead at once. All are retried by default."""
     timeout: Duration
+    expires: Duration | None
+    """Cancel a job that has not started this long after it was enqueued."""
     commits: bool
     """Let the handler commit `ctx.session` itself. What it commits may repeat on a retry."""
 
@@ -62,6 +65,7 @@ class Handler:
         self.retry_on = RetryOn(options.get("retry_on"))
         timeout = options.get("timeout")
         self.timeout = None if timeout is None else check.seconds(timeout, "timeout", positive=True)
+        self.expires = expiry.checked(options.get("expires"))
         self.commits = options.get("commits")
         """Whether the handler may commit its session. `None` means that the queue's setting holds.
         """

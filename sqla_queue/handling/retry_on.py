@@ -20,7 +20,8 @@ _ALWAYS_RETRIED = (Retry, Snooze, CancelledError, LeaseLost, UnknownArgument)
 
 class RetryOn:
     def __init__(self, given: ErrorClasses | None) -> None:
-        self._retried = (BaseException,) if given is None else (*_checked(given), *_ALWAYS_RETRIED)
+        self.listed = listed = None if given is None else _checked(given)
+        self._retried = (BaseException,) if listed is None else (*listed, *_ALWAYS_RETRIED)
 
     def excludes(self, error: BaseException) -> bool:
         """Goes by the class alone, since any attribute of an application's error may raise."""

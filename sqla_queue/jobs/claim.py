@@ -41,6 +41,7 @@ from sqla_queue.db.expressions import (
 from sqla_queue.db.keys import keys_in
 from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs.adoption import is_in_turn
+from sqla_queue.jobs.expiry import in_time
 from sqla_queue.jobs.fencing import fenced, held_claims
 from sqla_queue.jobs.lanes import due_in_lane, is_open, lane_heads
 from sqla_queue.options import MAX_COUNT
@@ -160,7 +161,7 @@ def is_picked(c: QueueColumns, picked: CTE) -> Condition:
 
 def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CTE:
     """Lock the first `limit` due rows by priority, due time and key."""
-    heads, count = lane_heads(c), constant(limit)
+    heads, count, where = lane_heads(c), constant(limit), [*where, *in_time(c, {})]
     whole = select(heads, count.label("take"))
     if c.as_jobs is None:  # rows have one lane for each priority, so lanes need no merging
         by_priority = whole.order_by(heads.c[c.priority.name].desc())

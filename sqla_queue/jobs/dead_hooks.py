@@ -40,6 +40,7 @@ from sqla_queue.db.expressions import (
     Condition,
     constant,
     has_status,
+    still_has_status,
     update_queue,
 )
 from sqla_queue.db.keys import looks_up
@@ -136,11 +137,8 @@ def _enqueue(
     *,
     are_new: bool = False,
 ) -> None:
-    """`ids` are dead jobs that this transaction has locked."""
-
     def wants(hook: DeadHook, dead: Mapping[Any, Any]) -> bool:
-        is_its_task = hook.tasks is None or dead[c.task] in hook.tasks
-        return is_its_task and (are_new or dead[c.finished_at] >= hooks[hook])
+        return hook.hears_of(dead[c.task]) and (are_new or dead[c.finished_at] >= hooks[hook])
 
     for start in range(0, len(ids), _AT_A_TIME):
         rows = connection.execute(_read(c), {"deaths_id": ids[start : start + _AT_A_TIME]})
@@ -183,7 +181,8 @@ def _read(c: JobColumns) -> AnySelect:
     return (
         select(c.id, c.task, c.queue, c.priority, c.finished_at, *_inherited(c))
         .add_columns(cast(copy, Text).label("copy"))
-        .where(looks_up(c.id, _DEATHS.c.id), _is_unhooked(c))
+        .where(looks_up(c.id, _DEATHS.c.id), still_has_status(c, "dead"), _is_unhooked(c))
+        .with_for_update(of=c.table, key_share=True)
     )
 
 

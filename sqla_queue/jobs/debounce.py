@@ -30,7 +30,15 @@ from sqlalchemy.dialects.postgresql import insert
 from sqla_queue import options as check
 from sqla_queue.db import registry
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.expressions import NOW, constant, from_now, has_status, json_text, update_queue
+from sqla_queue.db.expressions import (
+    NOW,
+    constant,
+    epoch,
+    from_now,
+    has_status,
+    json_text,
+    update_queue,
+)
 from sqla_queue.db.keys import looks_up
 from sqla_queue.durations import LONGEST
 from sqla_queue.errors import ArgumentError
@@ -45,6 +53,7 @@ DEBOUNCE_MAX = "debounce_max_seconds"
 """Among the values of every debounced job, how long after the first request it is due at most."""
 
 _OVERDUE_AFTER = 2
+_SECOND = literal_column("interval '1 second'", Interval)
 _OPTIONS = ("payload", "headers", "queue", "max_attempts", "unique_until_finished")
 """The columns that the latest request decides, whether or not it gives them a value."""
 
@@ -105,13 +114,15 @@ def _insert_or_update(c: JobColumns, names: tuple[str, ...]) -> Insert:
     new = statement.excluded
     # SQLAlchemy inserts rows one by one if a parameter outside VALUES has no default.
     longest = bindparam(DEBOUNCE_MAX, LONGEST, Double)
-    deadline = c.enqueued_at + literal_column("interval '1 second'", Interval).op("*", 8)(longest)
+    deadline = c.enqueued_at + _SECOND.op("*", 8)(longest)
     # A job that is due and past its deadline keeps its place in line.
     due = func.least(new.run_at, func.greatest(deadline, func.least(c.run_at, NOW)))
     own = [name for name in names if name in c.table.c and name not in vars(JobMixin)]
     values: dict[str, Any] = {name: new[name] for name in (*_OPTIONS, *own)} | {
         "run_at": due,
         "priority": func.greatest(c.priority, new.priority),
+        # The latest request gets its whole time. In seconds, as a day may have 23 or 25 hours.
+        "expires_after": new.expires_after + _SECOND.op("*", 8)(epoch(NOW) - epoch(c.enqueued_at)),
         "lane_label": case((c.run_at == due, c.lane_label), else_=new.lane_label),
     }
     return statement.on_conflict_do_update(

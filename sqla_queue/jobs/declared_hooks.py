@@ -37,6 +37,9 @@ class DeadHook(msgspec.Struct, frozen=True):
     """If this or the priority is `None`, the dead job's holds."""
     priority: int | None = None
 
+    def hears_of(self, task: str) -> bool:
+        return self.tasks is None or task in self.tasks
+
 
 class _Entry(msgspec.Struct):
     hook: DeadHook

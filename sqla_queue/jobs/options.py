@@ -11,9 +11,10 @@ from sqlalchemy import Column
 from sqla_queue import options as check
 from sqla_queue.codec import jsonb
 from sqla_queue.db.lengths import exceeded_length
-from sqla_queue.durations import Duration
+from sqla_queue.durations import LONGEST, Duration
 from sqla_queue.errors import ArgumentError
 from sqla_queue.jobs.debounce import debounce_values
+from sqla_queue.jobs.expiry import expiry_values
 from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.insert import DELAY
 from sqla_queue.jobs.labels import Labelling
@@ -32,6 +33,8 @@ class JobOptions(TypedDict, total=False):
     max_attempts: int
     delay: Duration | None
     run_at: datetime | None
+    expires: Duration | None
+    """Cancel the job if it has not started this long after it was enqueued. `None` is never."""
     columns: Mapping[str, Any]
     """Values for the job model's own columns."""
     unique: Unique
@@ -114,6 +117,9 @@ def overridden(options: JobOptions, given: JobOptions) -> JobOptions:
         replaced |= {"debounce", "debounce_max"}
     kept: Any = {name: value for name, value in options.items() if name not in replaced}
     merged: JobOptions = kept | given
+    # Workers give a job that has no time of its own its task's, so "never" has to be stored.
+    if options.get("expires") and merged["expires"] is None:
+        merged["expires"] = LONGEST
     merged["columns"] = {**options.get("columns", {}), **given.get("columns", {})}
     return merged
 
@@ -131,7 +137,7 @@ def build_template(
     if "max_attempts" in options:
         values["max_attempts"] = check.count(options["max_attempts"], "max_attempts")
 
-    values |= debounce_values(options)
+    values |= expiry_values(options) | debounce_values(options)
     if delay := values.pop(DELAY, None) or check.delay(options.get("delay"), options.get("run_at")):
         values[DELAY] = delay
     elif run_at := options.get("run_at"):

@@ -18,8 +18,10 @@ from sqlalchemy import (
     Integer,
     Text,
     Update,
+    bindparam,
     false,
     func,
+    null,
     or_,
     select,
     true,
@@ -31,6 +33,7 @@ from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, from_
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sqlstate import is_conflict
+from sqla_queue.jobs import expiry
 from sqla_queue.jobs.claim import is_picked, pick
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.insert import DELAY, JobValues, insert_jobs, insert_plain
@@ -120,7 +123,10 @@ def _insert_or_find(connection: Connection, c: JobColumns, requests: Requests) -
         for started in (False, True):
             if left := [values for key, values in requests.items() if key not in found]:
                 existing = connection.execute(_jobs_with_keys(c, started=started), _wanted(left))
-                for task, key, job_id, is_outdone in existing:
+                for task, key, job_id, is_outdone, is_late in existing:
+                    if is_late:  # it will never run, so the request needs a job of its own
+                        connection.execute(_give_up_key(c), {"late_id": job_id})
+                        continue
                     found[task, key] = job_id, False
                     if is_outdone:
                         outdone.append(requests[task, key])
@@ -144,7 +150,8 @@ def _jobs_with_keys(c: JobColumns, *, started: bool) -> AnySelect:
     they see what it wrote. The lock is shared: other duplicates don't wait for it.
     """
     is_outdone = false() if started else _is_outdone(c)
-    job = select(c.task, c.unique_key, c.id, is_outdone.label("is_outdone")).where(
+    flags = (is_outdone.label("is_outdone"), expiry.is_late(c, {}).label("is_late"))
+    job = select(c.task, c.unique_key, c.id, *flags).where(
         c.task == _WANTED.c.task, c.unique_key == _WANTED.c.unique_key
     )
     if started:
@@ -153,6 +160,11 @@ def _jobs_with_keys(c: JobColumns, *, started: bool) -> AnySelect:
         job = job.where(c.started_at.is_(None)).with_for_update(read=True, key_share=True)
     found = job.limit(constant(1)).lateral("_existing")
     return select(found).select_from(_WANTED.join(found, true()))
+
+
+@per_model
+def _give_up_key(c: JobColumns) -> Update:
+    return update_queue(c, {c.unique_key: null()}).where(c.id == bindparam("late_id"))
 
 
 @per_model

@@ -1,6 +1,7 @@
 """Turning ticks into jobs, for both kinds of schedule."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from sqla_queue.db.expressions import constant, json_text
 from sqla_queue.db.settings import configure
 from sqla_queue.db.sqlstate import is_about_locks, is_refusal
 from sqla_queue.jobs import enqueue
+from sqla_queue.jobs.expiry import may_expire
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.headers import TICK_HEADER
 from sqla_queue.jobs.multirow import chunks, shared_parameters, shared_value
@@ -85,8 +87,11 @@ def _new_job(tick: Tick, hooked: Mapping[str, str], ahead: timedelta) -> enqueue
         task._key_of(codec.decode(tick.payload)) if task._key_of and not codec.references else None
     )
     headers = msgspec.json.decode(tick.headers) if tick.headers else hooked
+    template = task.using(run_at=tick.at - ahead)._template
+    if may_expire(template.values):  # so that a tick that was missed long ago doesn't run late
+        template = replace(template, values={**template.values, "enqueued_at": tick.at - ahead})
     return enqueue.NewJob(
-        task.using(run_at=tick.at - ahead)._template,
+        template,
         Snapshot(codec, tick.payload.encode(), {}),
         JobHandle(task.name),
         {**headers, TICK_HEADER: tick.at.isoformat()},
@@ -97,7 +102,7 @@ def _new_job(tick: Tick, hooked: Mapping[str, str], ahead: timedelta) -> enqueue
 def _can_share_values(task: Enqueueable[...]) -> bool:
     template = task._template
     c, values = template.columns, template.values
-    is_plain = not template.is_unique and "status" not in values
+    is_plain = not template.is_unique and "status" not in values and not may_expire(values)
     are_columns = all(key in c.table.c for key in values)
     return is_plain and are_columns and not c.computes_defaults(beside=values)
 

@@ -37,7 +37,7 @@ from sqla_queue.handling.job import ClaimedJob, claimed_columns
 from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.runner import Runner
 from sqla_queue.handling.sessions import session_factory
-from sqla_queue.jobs import claim, outcomes
+from sqla_queue.jobs import claim, dead_hooks, expiry, outcomes
 from sqla_queue.jobs.adoption import adopt
 from sqla_queue.jobs.claim import pick_in_order
 from sqla_queue.jobs.fencing import Claim
@@ -104,9 +104,13 @@ class _Drain:
         names = list(self._definition.handlers)
         self._task = c.task_or(constant("".join(names)))
         self._is_ours = one_of(self._task, names)
+        self._expiries = self._definition.expiries
         self._block = partial(nested, self.connection)
         self._refused_claims = Refusals[Claim](c, "its claim", credit=math.inf)
         self._refused_outcomes = Refusals[ClaimedJob](c, "its outcome", credit=math.inf)
+        if (declared := self._definition.dead_hooks) and declared.hooks:
+            declared.record(self.connection)
+            dead_hooks.enqueue_missed(self.connection, c, [])
 
     def raise_refusal(self) -> None:
         error = self._refused_claims.latest_error or self._refused_outcomes.latest_error
@@ -115,6 +119,8 @@ class _Drain:
 
     def run_next(self) -> list[JobRecord]:
         c, connection = self.columns, self.connection
+        while expiry.cancel_late(connection, c, self._expiries):
+            pass
         while adopt(connection, c) or (c.as_jobs and release_waiting(connection, c.as_jobs)):
             pass
         if not (jobs := self._claim(self._is_ours, 1)):
@@ -176,7 +182,8 @@ class _Drain:
         token, labelling = claim.new_token(), self._definition.labelling
         lane = labelling.expression() if labelling else null()
         parameters = claim.lease_parameters(_LEASE, "drain", token)
-        picked = pick_in_order(c, [where, is_not_among(c, "passed_over")], limit)
+        claimable = [where, is_not_among(c, "passed_over"), *expiry.in_time(c, self._expiries)]
+        picked = pick_in_order(c, claimable, limit)
         claimed = claim.lease(c, picked, caps).returning(
             c.queue_in(c.table), *claimed_columns(c, self._task), lane.label("lane")
         )

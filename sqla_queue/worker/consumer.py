@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.precompiled import Rows, fetch
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.jobs import fencing, finish, leases, retry
+from sqla_queue.jobs import expiry, fencing, finish, leases, retry
 from sqla_queue.jobs.claim import new_token
 from sqla_queue.worker.completer import Background
 from sqla_queue.worker.definition import QueueDefinition
@@ -40,7 +40,9 @@ class Consumer:
         self._database = database
         self._settings = settings
         caps = {name: handler.max_attempts for name, handler in definition.handlers.items()}
-        self._statements = WorkStatements(c, caps, settings.queues, definition.labelling)
+        self._statements = WorkStatements(
+            c, caps, settings.queues, definition.labelling, definition.expiries
+        )
         self._limits = Limits(c, self._statements)
         self._surveyor = Surveyor(
             definition, self._statements, self._limits, database, partial(sweeper.offer, engine)
@@ -103,14 +105,16 @@ class Consumer:
         when their leases run out, and the burst should run them too.
         """
         with self._database.transaction() as connection:
-            has_reclaimed = leases.reclaim(connection, self.columns)
+            reclaimed = leases.reclaim(connection, self.columns)
+            expired = expiry.cancel_late(connection, self.columns, self.definition.expiries)
             may_lapse = connection.scalar(
                 self._statements.held_by_silent_worker, {"silent_for": since}
             )
+        has_changed = bool(reclaimed or expired)
         # Another worker may have reclaimed the jobs just before this check. So the answer is no
         # only after two clear checks, with a survey between them.
-        was_clear, self._is_clear = self._is_clear, not (has_reclaimed or may_lapse)
-        if has_reclaimed or (self._is_clear and not was_clear):
+        was_clear, self._is_clear = self._is_clear, not (has_changed or may_lapse)
+        if has_changed or (self._is_clear and not was_clear):
             self._surveyor.start_over()
         return not (was_clear and self._is_clear)
 

@@ -23,6 +23,7 @@ from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.definition import PeriodicCall
+from sqla_queue.worker.expirer import Expirer
 from sqla_queue.worker.handlers import Handlers
 from sqla_queue.worker.reclaimer import Reclaimer
 from sqla_queue.worker.service import Service, Siblings, logger
@@ -121,6 +122,7 @@ class Coordinator(Service):
                 partial(self._claimer.hint, consumer),
             ),
             partial(self._adopt, consumer),
+            Expirer(consumer.definition, partial(self._claimer.hint, consumer)),
             partial(_end_silent_workers_transactions, consumer.columns),
             partial(_delete_leftovers, consumer.columns),
             *consumer.definition.periodic,

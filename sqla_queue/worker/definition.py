@@ -43,6 +43,11 @@ class QueueDefinition:
     trace_headers: set[str] = field(default_factory=lambda: set(TRACE_HEADERS))
     """Headers that differ for every job, and so are ignored when jobs are grouped in batches."""
 
+    @property
+    def expiries(self) -> dict[str, float]:
+        """The seconds of `expires=`, by task."""
+        return {name: each.expires for name, each in self.handlers.items() if each.expires}
+
     def environment(self, open_session: Callable[[], Any], *, is_async: bool) -> Environment:
         return Environment(
             columns=self.columns,

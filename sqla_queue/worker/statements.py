@@ -31,7 +31,7 @@ from sqla_queue.db.expressions import (
 )
 from sqla_queue.db.keys import key_parameters, key_types
 from sqla_queue.handling.job import claimed_columns
-from sqla_queue.jobs import claim, finish, labels, limits
+from sqla_queue.jobs import claim, expiry, finish, labels, limits
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.fairness import Lane
@@ -48,6 +48,7 @@ class WorkStatements:
         max_attempts: Mapping[str, int],
         queues: Sequence[str],
         labelling: Labelling | None,
+        expiries: expiry.ByTask,
     ) -> None:
         self._c = c
         self._max_attempts = max_attempts
@@ -55,17 +56,20 @@ class WorkStatements:
         self._labelling = labelling or None
         # Tasks that this worker doesn't know are left for one that does.
         self._ours = [one_of(c.as_jobs.task, max_attempts)] if c.as_jobs else []
+        self._in_time = expiry.in_time(c, expiries)
         # A queue of rows has one handler, whose name stands in for the task.
         self._task = c.task_or(constant(next(iter(max_attempts), "")))
 
     @cached_property
     def survey(self) -> AnySelect:
-        return survey(self._c, self._task, self._ours, self._in_our_queues, self._labelling)
+        return survey(
+            self._c, self._task, self._ours, self._in_time, self._in_our_queues, self._labelling
+        )
 
     @cached_property
     def claim(self) -> Update:
         """Claim from the given lanes. Rows come as they were picked: lane by lane, oldest first."""
-        c, where = self._c, list(self._ours)
+        c, where = self._c, [*self._ours, *self._in_time]
         if self._labelling:
             where.append(self._labelling.expression() == self._labelling.columns.lane_label)
         picked = claim.pick(c, self._lanes, where, bindparam("claim_limit", type_=Integer))

@@ -49,6 +49,7 @@ def survey(
     c: QueueColumns,
     task: ColumnElement[str],
     ours: Sequence[Condition],
+    in_time: Sequence[Condition],
     in_our_queues: Callable[[FromClause], Sequence[Condition]],
     labelling: Labelling | None,
 ) -> AnySelect:
@@ -64,7 +65,7 @@ def survey(
     # A locked job is passed over. If claims began at it, then for as long as its lock lasted they
     # would each walk all the jobs that had finished behind it.
     first = (
-        in_lane(c, lanes, [lanes.c.is_searched, *ours, c.run_at <= _HORIZON])
+        in_lane(c, lanes, [lanes.c.is_searched, *ours, *in_time, c.run_at <= _HORIZON])
         .where(or_(c.run_at > NOW, is_unlocked(c)))
         .add_columns(
             epoch(c.run_at).label("due"),

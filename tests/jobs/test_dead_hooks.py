@@ -64,7 +64,7 @@ def test_every_way_to_die_in_a_worker(app, doomed):
     with app.jobs.worker():
         wait_until(lambda: app.counts() == {"dead": 6, "done": 10})
     assert app.effects() == [0, 1, 2, 6]
-    errors = ["OSError", "Abort", "KeyError", "TimeoutError", "IntegrityError"]
+    errors = ["OSError", "Abort", "KeyError", "TimeoutError", "The database refused its outcome"]
     errors.append("Its parent, job 1, is dead")
     assert sorted(seen) == [(n, "dead", error) for n, error in enumerate(errors, 1)]
 
@@ -163,7 +163,7 @@ def test_arguments_that_cannot_be_had_and_hooks_that_die(app):
     with app.Session.begin() as session:
         payloads = [{"order": 1, "copies": 1}, {"order": 1, "copies": "x"}, [1]]
         session.add_all(Job(task="send", payload=each) for each in payloads)
-    app.work(concurrency=1)
+        drain(session, app.jobs, raise_errors=False)
     assert (seen, reported) == ([(None, 1), (None, "x")], payloads)
     dead = "SELECT task FROM jobs WHERE status = 'dead' ORDER BY task"
     assert app.sql(dead) == ["lenient", *["send"] * 3, *["send.on_dead"] * 3]

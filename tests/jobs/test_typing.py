@@ -86,6 +86,9 @@ def produce(session: QueueSession, other: Session, ctx: Context, order: Order) -
     enqueue(other, plain, "1")  # wrong
     ctx.session.enqueue(plain, None)  # wrong
     send.using(priority="high")  # wrong
+    send.using(expires=60)
+    send.using(expires="1h")  # wrong
+    jobs.task(expires="1h")  # wrong
     send(order)  # wrong
 
 async def produce_async(session: AsyncQueueSession, order: Order) -> None:

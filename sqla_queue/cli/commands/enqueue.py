@@ -16,6 +16,7 @@ from sqla_queue.cli.application import split_off_queue, words_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import (
     DURATION,
+    POSITIVE_DURATION,
     assignments,
     column_option,
     json_option,
@@ -44,6 +45,7 @@ from sqla_queue.task import Task
 @click.option("--priority", type=int, help="Higher runs first.")
 @click.option("--delay", type=DURATION, help="Run this much later, as in 5m.")
 @run_at_option
+@click.option("--expires", type=POSITIVE_DURATION, help="Cancel it unless it starts within this.")
 @click.option("--max-attempts", type=click.IntRange(1), metavar="N", help="In place of the task's.")
 @click.option("--unique", metavar="KEY", help="Unless a job with this key is waiting already.")
 @click.option("--debounce", type=DURATION, help="Run this long after the key's latest request.")

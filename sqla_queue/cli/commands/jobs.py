@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import click
@@ -161,6 +161,7 @@ def _facts(
     yield "Attempts", _attempts_of(job)
     yield "Enqueued", _timestamp(job.enqueued_at, now)
     yield "Due", _timestamp(job.run_at, now)
+    yield "Expires", _timestamp(document.get("expires_at"), now)
     yield "Started", _timestamp(job.started_at, now)
     yield "Finished", _timestamp(job.finished_at, now)
     yield "Worker", job.claimed_by
@@ -239,6 +240,9 @@ def _as_document(c: QueueColumns, job: JobRecord) -> dict[str, Any]:
     document = {field.name: getattr(job, field.name) for field in fields(job)}
     if c.as_jobs:
         document |= {name: job.columns[name] for name in _OF_JOBS_ONLY}
+        # Only a job that has yet to start can expire.
+        allowed = None if job.claimed_by else job.columns.get("expires_after")
+        document["expires_at"] = allowed and job.enqueued_at.astimezone(UTC) + allowed
     document["last_error"] = job.last_error and without_passwords(job.last_error)
     document["errors"] = [
         replace(
