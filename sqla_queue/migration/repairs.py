@@ -60,7 +60,7 @@ def _mend(c: QueueColumns) -> str:
     ]
     if c.as_jobs:  # a dead job must not make new ones count as its duplicates
         values.append(f"unique_key = CASE WHEN {dies} THEN NULL ELSE unique_key END")
-    passes = " AND ".join(f"({condition})" for condition in checks_for(c.role).values())
+    passes = " AND ".join(f"({each})" for each in checks_for(c.role, before_upgrade=True).values())
     return f"UPDATE {PREPARER.format_table(c.table)} SET {', '.join(values)} WHERE NOT ({passes})"
 
 

@@ -26,7 +26,7 @@ NO_WORKER_YET = Badge("no worker yet", "amber")
 def job_state(job: JobRecord, now: datetime) -> str:
     """The job's status, except that a pending job is either due or scheduled."""
     if job.status == Status.PENDING:
-        return DUE if job.run_at <= now else SCHEDULED
+        return SCHEDULED if job.run_at and job.run_at > now else DUE
     return job.status
 
 

@@ -17,6 +17,8 @@ from sqla_queue.schema.columns import JobColumns, QueueColumns, RowColumns
 EARLIEST = datetime(1969, 12, 31, tzinfo=UTC)
 LATEST = datetime(9999, 12, 31, tzinfo=UTC)
 TIMES = ("enqueued_at", "run_at", "started_at", "finished_at", "lease_expires_at")
+_LATER_TIMES = {JobColumns.role: ("hooked_death_at", "enqueued_at + expires_after")}
+"""These came with the constraints, so no stored row has an odd one."""
 
 STATUSES = {
     JobColumns.role: ("pending", "waiting", "processing", "dead"),
@@ -24,8 +26,11 @@ STATUSES = {
 }
 
 
-def checks_for(role: str) -> dict[str, str]:
-    """The conditions of a table with this role, by name. Companion tables have none."""
+def checks_for(role: str, *, before_upgrade: bool = False) -> dict[str, str]:
+    """The conditions of a table with this role, by name. Companion tables have none.
+
+    With `before_upgrade`, they name only the columns that every release has.
+    """
     if role not in STATUSES:
         return {}
     prefix = RowColumns.prefix if role == RowColumns.role else JobColumns.prefix
@@ -36,7 +41,8 @@ def checks_for(role: str) -> dict[str, str]:
         ),
         f"{status}_processing_needs_{lease}": f"{status} <> 'processing' OR {lease} IS NOT NULL",
         f"{prefix}times_must_be_after_1969_and_before_9999": are_in_range(
-            *(prefix + name for name in TIMES)
+            *(prefix + name for name in TIMES),
+            *(() if before_upgrade else _LATER_TIMES.get(role, ())),
         ),
     }
     if "waiting" in statuses:

@@ -20,9 +20,10 @@ from tests.support.app import Email, Job
 from tests.support.maintaining import examine
 from tests.support.waiting import wait_until
 
+TOO_LONG, TOO_DEEP = "1e5000", "[" * 12_000 + "]" * 12_000
 ODD_JSON = [
-    *("null", "7", '"text"', "[1, null]", '{"done": "half", "at": 1}', "1e5000", '{"done": 1e400}'),
-    *("[" * depth + "]" * depth for depth in (900, 3000)),
+    *("null", "7", '"text"', "[1, null]", '{"done": "half", "at": 1}', TOO_LONG, '{"done": 1e400}'),
+    *("[" * 700 + "]" * 700, TOO_DEEP),
     *(
         f'[{{"attempt": 1, "at": "{at}", "error": "e", "traceback": null}}]'
         for at in ("soon", "2027-02-31T00:00:00+00:00", "2027-01-01T00:00:00", "infinity")
@@ -76,22 +77,29 @@ def test_row_without_a_plain_meaning_is_refused_with_the_fix(app, table):
         *(({name: time}, "times_must_be_after_1969") for name in TIMES for time in times),
         *(({"status": status}, "status_must_be_pending_") for status in statuses),
         ({"status": "processing"}, "processing_needs_.*lease_expires_at"),
-        *([({"status": "waiting"}, "waiting_needs_a_serial_key")] if table == "jobs" else []),
     ]
+    if table == "jobs":
+        refused += [
+            ({"status": "waiting"}, "waiting_needs_a_serial_key"),
+            ({"hooked_death_at": "infinity"}, "times_must_be"),
+            ({"expires_after": "9000 years"}, "times_must_be"),
+        ]
     for values, name in refused:
         with pytest.raises(IntegrityError, match=name):
             insert(app, table, **values)
 
 
-@pytest.mark.parametrize("table", ["jobs"])
+@pytest.mark.parametrize("table", ["jobs", "emails"])
 def test_odd_rows_run_and_no_reader_crashes(shop, ran, cli, client, table):  # noqa: F811
     queue, is_jobs = getattr(shop, table), table == "jobs"
     odd = ODD_VALUES + (ODD_FOR_JOBS if is_jobs else [])
     runnable = [insert(shop, table, **values) for values in odd]
     misfits = [insert(shop, table, payload=each) for each in ODD_JSON[:9] if is_jobs]
+    if not is_jobs:  # their handler's argument is the row, which Python cannot load
+        misfits = [runnable.pop(ODD_JSON.index(each)) for each in (TOO_DEEP, TOO_LONG)]
     others = [
         insert(shop, table, status="dead"),
-        insert(shop, table, status="dead", errors="1e5000", finished_at="9999-12-31 UTC"),
+        insert(shop, table, status="dead", errors=TOO_LONG, finished_at="9999-12-31 UTC"),
         insert(shop, table, status="processing", lease_expires_at="9999-12-31 UTC"),
         insert(shop, table, run_at="9999-12-31 UTC"),
         *([] if is_jobs else [insert(shop, table, status="done")]),

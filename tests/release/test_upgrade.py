@@ -173,7 +173,7 @@ def test_worker_refuses_to_start_before_the_upgrade(old, url):
 
 def test_upgrade_that_loses_a_column_is_noticed(old):
     # Autogenerate takes a renamed column for one to drop and one to add.
-    old.migrations.sql("ALTER TABLE jobs RENAME serial_key TO former_name")
+    old.migrations.sql("ALTER TABLE jobs RENAME headers TO former_name")
     columns = old.columns()
     before = old.rows(columns)
     old.upgrade()

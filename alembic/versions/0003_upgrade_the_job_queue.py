@@ -1,9 +1,10 @@
-"""Refuse odd jobs"""
+"""Upgrade the job queue"""
 
 import sqlalchemy as sa
 from alembic import op
+from sqlalchemy.dialects import postgresql
 
-revision = "0004"
+revision = "0003"
 down_revision = "0002"
 
 
@@ -81,6 +82,14 @@ def upgrade() -> None:
         "PERFORM pg_sleep(1); END; END LOOP; PERFORM set_config('lock_timeout', "
         "usual, true); END $lock$"
     )
+    op.add_column(
+        "jobs",
+        sa.Column("hooked_death_at", sa.DateTime(timezone=True), nullable=True),
+        if_not_exists=True,
+    )
+    op.add_column(
+        "jobs", sa.Column("expires_after", sa.Interval(), nullable=True), if_not_exists=True
+    )
     op.execute(
         "ALTER TABLE jobs DROP CONSTRAINT IF EXISTS "
         "status_must_be_pending_waiting_processing_or_dead, ADD CONSTRAINT "
@@ -92,7 +101,8 @@ def upgrade() -> None:
         "times_must_be_after_1969_and_before_9999, ADD CONSTRAINT "
         "times_must_be_after_1969_and_before_9999 CHECK ('[1969-12-31 UTC,9999-12-31 "
         "UTC]'::tstzrange @> ALL (ARRAY[enqueued_at, run_at, started_at, finished_at,"
-        " lease_expires_at])) NOT VALID, DROP CONSTRAINT IF EXISTS "
+        " lease_expires_at, hooked_death_at, enqueued_at + expires_after])) NOT "
+        "VALID, DROP CONSTRAINT IF EXISTS "
         "status_waiting_needs_a_serial_key_or_parents, ADD CONSTRAINT "
         "status_waiting_needs_a_serial_key_or_parents CHECK (status <> 'waiting' OR "
         "serial_key IS NOT NULL OR parents_left IS NOT NULL) NOT VALID"
@@ -111,6 +121,19 @@ def upgrade() -> None:
             "status_waiting_needs_a_serial_key_or_parents"
         )
         op.drop_index(
+            op.f("jobs_expiry"), table_name="jobs", postgresql_concurrently=True, if_exists=True
+        )
+        op.create_index(
+            op.f("jobs_expiry"),
+            "jobs",
+            [sa.literal_column("(timezone('UTC'::text, enqueued_at) + expires_after)")],
+            unique=False,
+            postgresql_where=sa.text(
+                "expires_after IS NOT NULL AND claimed_by IS NULL AND status <> 'dead'"
+            ),
+            postgresql_concurrently=True,
+        )
+        op.drop_index(
             op.f("jobs_unadopted"), table_name="jobs", postgresql_concurrently=True, if_exists=True
         )
         op.create_index(
@@ -125,8 +148,38 @@ def upgrade() -> None:
             postgresql_concurrently=True,
         )
 
+    op.create_table(
+        "jobs_schedules",
+        sa.Column("name", sa.Text(collation="C"), nullable=False),
+        sa.Column("task", sa.Text(), nullable=False),
+        sa.Column("cron", sa.Text(), nullable=True),
+        sa.Column("timezone", sa.Text(), nullable=True),
+        sa.Column("every", sa.Double(), nullable=True),
+        sa.Column("payload", postgresql.JSONB(astext_type=sa.Text()), nullable=False),
+        sa.Column(
+            "options", postgresql.JSONB(none_as_null=True, astext_type=sa.Text()), nullable=True
+        ),
+        sa.Column(
+            "headers", postgresql.JSONB(none_as_null=True, astext_type=sa.Text()), nullable=True
+        ),
+        sa.Column("timed_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("last_tick", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("next_tick", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("due_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("last_error", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("name", name=op.f("jobs_schedules_pkey")),
+    )
+    op.execute(
+        "ALTER TABLE jobs_schedules SET (autovacuum_vacuum_scale_factor = 0.01, "
+        "autovacuum_vacuum_threshold = 5000, autovacuum_analyze_scale_factor = 0.05, "
+        "autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false)"
+    )
+    op.create_index(op.f("jobs_schedules_due"), "jobs_schedules", ["task", "due_at"], unique=False)
+
 
 def downgrade() -> None:
+    op.drop_index(op.f("jobs_schedules_due"), table_name="jobs_schedules")
+    op.drop_table("jobs_schedules")
     op.execute(
         "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
         "TABLE jobs IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL lock_timeout"
@@ -142,3 +195,6 @@ def downgrade() -> None:
         "status_waiting_needs_a_serial_key_or_parents"
     )
     op.drop_index(op.f("jobs_unadopted"), table_name="jobs", if_exists=True)
+    op.drop_index(op.f("jobs_expiry"), table_name="jobs", if_exists=True)
+    op.drop_column("jobs", "expires_after")
+    op.drop_column("jobs", "hooked_death_at")
