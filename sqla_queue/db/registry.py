@@ -26,6 +26,8 @@ class Kind(StrEnum):
     """How long a service chose to keep history."""
     RESULT = "result"
     """A parent's result, kept for its children."""
+    TEST_CLOCK = "test_clock"
+    """How far `drain()` has moved the time of schedules."""
     SAMPLE = "sample"
     """Earlier readings, from which monitoring works out trends."""
 

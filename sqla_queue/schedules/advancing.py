@@ -60,7 +60,6 @@ class Batch:
     ) -> None:
         self._connection = connection
         self._columns = task._template.columns
-        self._task_name = task.name
         self._now = now
         self._ahead = ahead
         # Many schedules tend to have their options, or their timing and their tick, in common.
@@ -70,9 +69,9 @@ class Batch:
         self.has_more = False
         """Whether due schedules may be left that nobody has locked."""
 
-    def run(self, due_from: datetime) -> list[tuple[str, Exception]]:
+    def run(self, task_name: str, due_from: datetime) -> list[tuple[str, Exception]]:
         """Tick the schedules that came due from then on, and return the names that were refused."""
-        bounds = {"wanted_task": self._task_name, "due_from": due_from, "due_by": self._now}
+        bounds = {"wanted_task": task_name, "due_from": due_from, "due_by": self._now}
         rows = self._connection.execute(_lock_due(self._columns), bounds).all()
         self.has_more = len(rows) == MOST_ROWS or bool(rows and rows[-1].size >= MOST_BYTES)
         refused = []

@@ -11,6 +11,7 @@ from sqla_queue.db import registry
 from sqla_queue.db.expressions import NOW, AnyRow, Condition, constant, from_now
 from sqla_queue.queries.counts import ScheduleCount
 from sqla_queue.schedules.declared import Cron
+from sqla_queue.schedules.ticks import by_any_name
 from sqla_queue.schedules.timing import CATCH_UP
 from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
 from sqla_queue.task import Enqueueable
@@ -53,7 +54,7 @@ def page(
 ) -> list[ScheduleRecord]:
     if not (jobs := c.as_jobs):
         return []
-    row = jobs.schedules.c
+    row, tasks = jobs.schedules.c, by_any_name(tasks)
     wanted = select(jobs.schedules, _is_overdue(jobs).label("is_overdue")).where(
         row.name > (after or ""),
         *([] if task is None else [row.task == task]),

@@ -18,7 +18,7 @@ from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, from_now
 from sqla_queue.loggers import get_logger
 from sqla_queue.schedules.advancing import Batch
-from sqla_queue.schedules.ticks import fail_early
+from sqla_queue.schedules.ticks import by_any_name, fail_early
 from sqla_queue.schema.columns import JobColumns, per_model
 from sqla_queue.task import Enqueueable
 
@@ -48,7 +48,8 @@ class Ticker:
 
     def __init__(self, c: JobColumns, tasks: Mapping[str, Enqueueable[...]]) -> None:
         self._columns = c
-        self._tasks = tasks
+        self._declared = tasks
+        self._tasks: Mapping[str, Enqueueable[...]] = {}
         self._looked_at: datetime | None = None
         self._backlogs: dict[str, datetime] = {}
         """For each task with more due schedules than one batch took, where they start."""
@@ -66,7 +67,7 @@ class Ticker:
         return pause
 
     def _round(self, database: ServiceConnection) -> float:
-        started = time.monotonic()
+        started, self._tasks = time.monotonic(), by_any_name(self._declared)
         now, firsts = self._look(database)
         due = {name: first for name, first in firsts.items() if first <= now}
         self._backlogs = {
@@ -101,7 +102,7 @@ class Ticker:
         with database.transaction() as connection:
             fail_early(connection)
             batch = Batch(connection, self._tasks[name], now)
-            refused = batch.run(first)
+            refused = batch.run(name, first)
         if refused:
             (schedule, error), others = refused[0], len(refused) - 1
             message = "Could not enqueue the schedule %r%s, and will try again"

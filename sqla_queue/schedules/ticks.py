@@ -6,14 +6,13 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, DateTime, Insert, Text, cast, func, insert, select
+from sqlalchemy import Connection, DateTime, Insert, Text, bindparam, cast, func, insert, select
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.arguments import Snapshot
 from sqla_queue.codec.failures import Failure
-from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import constant, json_text
 from sqla_queue.db.settings import configure
 from sqla_queue.db.sqlstate import is_about_locks, is_refusal
@@ -27,6 +26,7 @@ from sqla_queue.schema.columns import JobColumns, per_model
 from sqla_queue.task import Enqueueable
 
 NO_TIME = timedelta(0)
+_LINES = ("tick_times", "tick_payloads", "tick_headers")
 _FEWEST_TOGETHER = 10
 
 
@@ -59,6 +59,11 @@ def enqueue_ticks(
     if ticks:
         enqueue.insert(connection, c, jobs, announcement)
     return [job.handle for job in jobs]
+
+
+def by_any_name(tasks: Mapping[str, Enqueueable[...]]) -> dict[str, Enqueueable[...]]:
+    """A schedule may have been stored under what is now an alias of its task."""
+    return {name: task for task in tasks.values() for name in (task.name, *task._template.aliases)}
 
 
 def fail_early(connection: Connection) -> None:
@@ -117,13 +122,19 @@ def _insert_together(
     texts = {at: at.isoformat() for at in {tick.at for tick in ticks}}
     for chunk in chunks(ticks, lambda tick: (1, len(tick.payload))):
         _, times, payloads, headers = zip(*chunk, strict=True)
-        own = {"ticks_at": [texts[at] for at in times], "ticks_payload": payloads}
-        connection.execute(statement, {**shared, **own, "ticks_headers": headers})
+        lines = map(texts.__getitem__, times), payloads, (each or "" for each in headers)
+        own = dict(zip(_LINES, map("\n".join, lines), strict=True))
+        connection.execute(statement, shared | own)
 
 
 @per_model
 def _insert_ticks(c: JobColumns, shared: tuple[str, ...]) -> Insert:
-    tick = unnest("ticks", {"at": Text(), "payload": Text(), "headers": Text()}).c
+    """Each of `_LINES` is text with a line for each tick. An empty line stands for NULL."""
+    arrays = (
+        func.string_to_array(bindparam(name, type_=Text), constant("\n"), constant(""))
+        for name in _LINES
+    )
+    tick = func.unnest(*arrays).table_valued("at", "payload", "headers").render_derived("_ticks").c
     headers = func.coalesce(cast(tick.headers, JSONB), json_text("hooked"))
     values: dict[str, Any] = {key: shared_value(c.table.c[key]) for key in shared}
     values["payload"] = cast(tick.payload, JSONB)

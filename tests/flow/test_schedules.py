@@ -1,6 +1,7 @@
 """Stored schedules: changed with the application's transaction, and each tick once."""
 
 import asyncio
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from uuid import UUID, uuid4
@@ -215,6 +216,33 @@ def test_unknown_locked_and_refused_schedules_delay_no_others(
     app.sql("UPDATE jobs_schedules SET due_at = now() WHERE name = 's7'")
     wait_until(lambda: look(database) is not None and len(numbers(app)) == 29)
     assert [each.name for each in listed(app) if each.is_overdue or each.last_error] == ["s3"]
+
+
+def test_a_key_held_by_an_open_transaction_delays_no_other_schedule(app, note, database):
+    for n in range(3):
+        schedule(app, f"s{n}", note.using(unique=n), every=HOUR, arguments={"n": n})
+    let_pass(app, HOUR)
+    look = ticker_of(app.jobs)
+    with app.Session() as session:
+        session.enqueue(note.using(unique=1))
+        session.flush()
+        wait_until(lambda: look(database) is not None and numbers(app) == [0, 2])
+    wait_until(lambda: look(database) is not None and numbers(app) == [0, 1, 2])
+
+
+def test_a_renamed_task_keeps_its_schedules_and_its_key_function_reads_rows(app, database):
+    def sync(order: Order): ...
+
+    old = app.jobs.task(name="old", unique=lambda order: (order.id, order.email))(sync)
+    with app.Session.begin() as session:
+        session.add(order := Order(email="e"))
+        app.jobs.schedule(session, "a", old, every=HOUR, arguments={"order": order})
+    let_pass(app, HOUR)
+    deployed = JobQueue(Job, app.engine)
+    renamed = deployed.task(sync)
+    renamed._template = replace(renamed._template, aliases=("old",))
+    ticker_of(deployed)(database)
+    assert app.sql("SELECT task || unique_key FROM jobs") == ["sync['1', 'e']"]
 
 
 def test_many_on_one_moment_and_an_idle_look_behind_an_old_snapshot(
