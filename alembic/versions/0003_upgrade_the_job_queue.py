@@ -9,6 +9,59 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
+    op.execute(
+        "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
+        "TABLE jobs_signals IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL "
+        "lock_timeout = '200ms'; LOCK TABLE jobs_signals; EXIT; EXCEPTION WHEN "
+        "lock_not_available THEN PERFORM pg_sleep(1); END; END LOOP; PERFORM "
+        "set_config('lock_timeout', usual, true); END $lock$"
+    )
+    op.add_column(
+        "jobs_signals",
+        sa.Column(
+            "transaction_id",
+            sa.BigInteger(),
+            server_default=sa.text("pg_current_xact_id()::text::bigint"),
+            nullable=True,
+        ),
+        if_not_exists=True,
+    )
+    op.add_column(
+        "jobs_signals",
+        sa.Column("bookmarked_at", sa.DateTime(timezone=True), nullable=True),
+        if_not_exists=True,
+    )
+    # Works without blocking writers. The block commits what came before it, so keep that
+    # safe to run twice. It fails if env.py holds a transaction of its own open.
+    with op.get_context().autocommit_block():
+        op.drop_index(
+            op.f("jobs_signals_bookmarks"),
+            table_name="jobs_signals",
+            postgresql_concurrently=True,
+            if_exists=True,
+        )
+        op.create_index(
+            op.f("jobs_signals_bookmarks"),
+            "jobs_signals",
+            ["serial_key", "job_id"],
+            unique=False,
+            postgresql_where=sa.text("bookmarked_at IS NOT NULL"),
+            postgresql_concurrently=True,
+        )
+        op.drop_index(
+            op.f("jobs_signals_unread"),
+            table_name="jobs_signals",
+            postgresql_concurrently=True,
+            if_exists=True,
+        )
+        op.create_index(
+            op.f("jobs_signals_unread"),
+            "jobs_signals",
+            ["transaction_id", "id"],
+            unique=False,
+            postgresql_concurrently=True,
+        )
+
     # Works without blocking writers. The block commits what came before it, so keep that
     # safe to run twice. It fails if env.py holds a transaction of its own open.
     with op.get_context().autocommit_block():
@@ -198,3 +251,14 @@ def downgrade() -> None:
     op.drop_index(op.f("jobs_expiry"), table_name="jobs", if_exists=True)
     op.drop_column("jobs", "expires_after")
     op.drop_column("jobs", "hooked_death_at")
+    op.execute(
+        "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
+        "TABLE jobs_signals IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL "
+        "lock_timeout = '200ms'; LOCK TABLE jobs_signals; EXIT; EXCEPTION WHEN "
+        "lock_not_available THEN PERFORM pg_sleep(1); END; END LOOP; PERFORM "
+        "set_config('lock_timeout', usual, true); END $lock$"
+    )
+    op.drop_index(op.f("jobs_signals_unread"), table_name="jobs_signals", if_exists=True)
+    op.drop_index(op.f("jobs_signals_bookmarks"), table_name="jobs_signals", if_exists=True)
+    op.drop_column("jobs_signals", "bookmarked_at")
+    op.drop_column("jobs_signals", "transaction_id")
