@@ -14,7 +14,6 @@ from perf.stats import Metrics, check_count, timed
 from perf.suites.snapshot import old_snapshot
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.schedules.ticker import Ticker
-from sqla_queue.schema import columns_of
 
 SLOTS = 100
 LEAD = 2
@@ -76,7 +75,7 @@ def idle(url: URL, count: int, has_snapshot: bool, seconds: float) -> Metrics:
         for hours in (1, 3):
             moved = f"due_at = due_at + interval '{hours} hours'"
             database.execute(url, f"UPDATE jobs_schedules SET {moved}")
-        look = Ticker(columns_of(app.model).as_jobs, app.jobs.tasks)
+        look = Ticker(app.jobs._columns, app.jobs.tasks)
         connection = stack.enter_context(closing(ServiceConnection(app.engine, "coordinator")))
         for _ in range(5):  # until the cost of a sweep is known
             time.sleep(look(connection))
