@@ -334,4 +334,4 @@ def _catch_up(connection: Connection, c: QueueColumns, refused: RefusedRows) -> 
     if has_unadopted:
         adoption.adopt(connection, c)
     if c.as_jobs and (is_signalled or has_expired or has_unadopted or is_late):
-        release_waiting(connection, c.as_jobs)
+        release_waiting(connection, c.as_jobs, refused)

@@ -216,6 +216,7 @@ class RefusedRows:
         self.outcome = Refusals[Any](c, "its outcome", credit=_MOST_CREDIT)
         self.progress = Refusals[Any](c, "its progress")
         self.renewal = Refusals[Any](c, "its lease's renewal", credit=math.inf)
+        self.release = Refusals[Claim](c, "a write that waiting jobs need")
         self.reclaim = Refusals[Claim](c, "its return to the queue", credit=math.inf)
 
     @property

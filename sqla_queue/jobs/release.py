@@ -6,7 +6,6 @@ in the table to be tried again, and all the other jobs go on.
 """
 
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -15,23 +14,21 @@ from functools import partial
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from sqla_queue.db.narrowing import narrow
 from sqla_queue.db.precompiled import command
 from sqla_queue.db.savepoints import savepoint
-from sqla_queue.db.sqlstate import is_refusal
+from sqla_queue.db.sqlstate import is_about_a_row
 from sqla_queue.jobs import bookmarks, dependencies, serial, signal_reader, stored_results
 from sqla_queue.jobs.failure_log import log_deaths
+from sqla_queue.jobs.fencing import Claim, HeldClaim
 from sqla_queue.jobs.notify import announce_on
+from sqla_queue.jobs.refusals import Refusals
 from sqla_queue.jobs.serial import Line
 from sqla_queue.jobs.signal_reader import Position, Signal
-from sqla_queue.loggers import get_logger
-from sqla_queue.schema.columns import JobColumns, per_model
+from sqla_queue.schema.columns import JobColumns
 from sqla_queue.status import Status
 
-logger = get_logger("sqla_queue.worker")
-
-_REMIND_EVERY = 600.0
-_NAMED_IN_LOG = 10
+_FORGOTTEN_AFTER = 60.0
+"""A refused job that has not been tried for this long has gone, or was released elsewhere."""
 
 
 @dataclass
@@ -51,6 +48,7 @@ class Batch:
         connection: Connection,
         c: JobColumns,
         position: Position,
+        refusals: Refusals[Claim],
         memory: Memory | None,
         *,
         narrows: bool,
@@ -62,9 +60,11 @@ class Batch:
         self.had_turn = self.is_full = self.has_progressed = False
         self.left: dict[int, bool] = {}
         """The signals that are still in the table, and whether a refusal is the reason."""
+        self.written: list[int] = []
+        """The jobs that it wrote without narrowing, which a deferred constraint may yet refuse."""
         self.keys: set[str] = set()
         """The serial keys that it looked at."""
-        self._refusals: dict[int, Exception] = {}
+        self._refusals = refusals
         self._unfinished: dict[str | int | None, bool] = {}
         """The keys and parents that need another try, and whether a refusal is the reason."""
 
@@ -85,7 +85,6 @@ class Batch:
         if keyed := [each for each in ours if each.serial_key is not None]:
             self._move_lines(keyed)
         self._delete_or_leave(batch)
-        _report(c, self._refusals)
 
     def _delete_or_leave(self, batch: list[Signal]) -> None:
         """Delete the signals that were acted on, but keep one for each unfinished key or parent."""
@@ -158,19 +157,22 @@ class Batch:
         return list(lines.values())
 
     def _write(self, jobs: list[int], write: Callable[[list[int]], object]) -> None:
-        def write_or_undo(part: list[int]) -> None:
+        def write_or_undo(part: list[Claim]) -> int:
             with savepoint(self._connection):
-                write(part)
+                write([claim.key[0] for claim in part])
+            return len(part)
 
+        refused = 0
         if self._narrows:
-            self._refusals.update(narrow(jobs, write_or_undo, is_refusal))
+            refused = self._refusals.attempt(list(map(_as_claim, jobs)), write_or_undo)
         elif jobs:
             write(jobs)
-        self.has_progressed |= any(job not in self._refusals for job in jobs)
+            self.written += jobs
+        self.has_progressed |= len(jobs) > refused
 
     def _put_off(self, subject: str | int, job: int, is_ours: bool) -> bool:
         """If the job could not be written, note that its key or parent needs another try."""
-        is_refused = job in self._refusals
+        is_refused = self._narrows and _as_claim(job) in self._refusals
         if is_refused or not is_ours:
             self._unfinished[subject] = is_refused and self._unfinished.get(subject, True)
         return is_refused or not is_ours
@@ -180,6 +182,7 @@ def release_batch(
     transaction: Callable[[], AbstractContextManager[Connection]],
     c: JobColumns,
     position: Position,
+    refusals: Refusals[Claim],
     memory: Memory | None = None,
     again: list[int] | None = None,
 ) -> Batch:
@@ -190,44 +193,29 @@ def release_batch(
 
     def attempt(*, narrows: bool) -> Batch:
         with transaction() as connection:
-            if narrows and memory:  # an application's transaction keeps its own setting
+            if narrows and memory:  # an application's transaction keeps its own settings
+                command(connection, "SET LOCAL lock_timeout = '25ms'")
                 command(connection, "SET CONSTRAINTS ALL IMMEDIATE")
-            batch = Batch(connection, c, position, memory, narrows=narrows)
+            batch = Batch(connection, c, position, refusals, memory, narrows=narrows)
             batch.run(again)
             if memory and batch.has_progressed:
                 announce_on(connection, c)
+        for job in batch.written if refusals else ():
+            refusals.forget(_as_claim(job))
         if memory:
             memory.unheard -= batch.keys
         return batch
 
+    for each in refusals.rows:
+        if time.monotonic() > each.retry_at + _FORGOTTEN_AFTER:
+            refusals.forget(each.claim)
     try:
-        return attempt(narrows=False)
+        return attempt(narrows=bool(again))
     except DBAPIError as error:
-        if not is_refusal(error):
+        if not is_about_a_row(error):
             raise
     return attempt(narrows=True)
 
 
-def _report(c: JobColumns, refusals: dict[int, Exception]) -> None:
-    """Log the refused jobs that were not logged lately, with one line for each message."""
-    if not refusals:
-        return
-    quiet_until, now = _quiet_until(c), time.monotonic()
-    for job in [job for job, until in list(quiet_until.items()) if until < now]:
-        quiet_until.pop(job, None)
-    by_message = defaultdict(list)
-    for job in refusals.keys() - quiet_until.keys():
-        quiet_until[job] = now + _REMIND_EVERY
-        by_message[str(getattr(refusals[job], "orig", "")).partition("\n")[0]].append(job)
-    for message, jobs in by_message.items():
-        named = ", ".join(map(str, sorted(jobs)[:_NAMED_IN_LOG]))
-        more = f" and {len(jobs) - _NAMED_IN_LOG} more" if len(jobs) > _NAMED_IN_LOG else ""
-        logger.error(
-            "Waiting jobs are held up until the database accepts a write to job %s%s in %s: %s",
-            *(named, more, c.table.name, message),
-        )
-
-
-@per_model
-def _quiet_until(_: JobColumns) -> dict[int, float]:
-    return {}
+def _as_claim(job: int) -> Claim:
+    return HeldClaim((job,), 0)

@@ -29,6 +29,7 @@ from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import Condition
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.jobs import dependencies
+from sqla_queue.jobs.refusals import RefusedRows
 from sqla_queue.jobs.release import release_batch
 from sqla_queue.jobs.signal_reader import Position, unread
 from sqla_queue.schema.columns import JobColumns, QueueColumns, per_model
@@ -73,11 +74,13 @@ def has_signals(c: QueueColumns) -> Condition:
     return or_(bindparam("look_anyway", False, Boolean), exists(unread(jobs, 1)))
 
 
-def release_waiting(connection: Connection, c: JobColumns) -> bool:
+def release_waiting(
+    connection: Connection, c: JobColumns, refused: RefusedRows | None = None
+) -> bool:
     """Act on signals in the caller's transaction until a batch makes progress. Say if one did."""
-    position = Position()
+    position, refusals = Position(), (refused or RefusedRows(c)).release
     while True:
-        batch = release_batch(partial(savepoint, connection), c, position)
+        batch = release_batch(partial(savepoint, connection), c, position, refusals)
         if batch.has_progressed or not batch.is_full:
             return batch.has_progressed
         position = batch.position

@@ -45,7 +45,12 @@ class Consumer:
         )
         self._limits = Limits(c, self._statements)
         self._surveyor = Surveyor(
-            definition, self._statements, self._limits, database, partial(sweeper.offer, engine)
+            definition,
+            self._statements,
+            self._limits,
+            database,
+            partial(sweeper.offer, engine),
+            self.held.refused,
         )
         self._token_in_doubt: int | None = None
         """The token of a claim that was sent, until its answer has come."""

@@ -41,6 +41,9 @@ T = TypeVar("T")
 RETRY_LOCKED_AFTER = 0.1
 _WORTH_A_COMMIT = 50
 """Fewer completions than this cost less as part of a claim than in a commit of their own."""
+_WARY_FOR = 10.0
+"""Seconds for which writes first check for locks, after one has waited for a row in vain. The same
+transaction may hold many more running jobs, and each wait would hold up all claims."""
 _PATIENCE = 60.0
 """Seconds after which a refused outcome counts as a failed attempt, if nothing shows whose fault
 it is. Until then the job takes up room under its limit, and holds up its serial key."""
@@ -65,7 +68,7 @@ class HeldJobs:
         self._done: list[ClaimedJob] = []
         self._to_requeue: list[ClaimedJob] = []
         self._set_aside: deque[ClaimedJob] = deque()  # the completer's thread appends too
-        self._retry_at = 0.0
+        self._retry_at = self._wary_until = 0.0
         self.refused = RefusedRows(c)
         self._refusals: Refusals[ClaimedJob] = self.refused.outcome
 
@@ -107,6 +110,9 @@ class HeldJobs:
 
     def write_requeues(self) -> None:
         """Write the requeues, and try the outcomes that were set aside if they are due."""
+        if time.monotonic() < self._wary_until and (ended := self._done + self._to_requeue):
+            self._done, self._to_requeue = [], []
+            self._attempt(ended)
         if self._to_requeue:
             self._write(self._to_requeue, self._database.transaction(), self._record)
         if self._set_aside and time.monotonic() >= self._retry_at:
@@ -158,6 +164,8 @@ class HeldJobs:
         except DBAPIError as error:
             if not (batch and (is_about_locks(error) or is_about_a_row(error))):
                 raise
+            if is_about_locks(error) and is_about_a_row(error):
+                self._wary_until = time.monotonic() + _WARY_FOR
             self._set_aside.extend(batch)
             batch.clear()
             return None

@@ -8,6 +8,7 @@ from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.sqlstate import is_about_locks
+from sqla_queue.jobs.refusals import RefusedRows
 from sqla_queue.jobs.release import Batch, Memory, release_batch
 from sqla_queue.jobs.signal_reader import BATCH, Position
 from sqla_queue.schema.columns import JobColumns, QueueColumns
@@ -35,9 +36,10 @@ class Releaser:
     again with growing pauses.
     """
 
-    def __init__(self, c: QueueColumns, database: ServiceConnection) -> None:
+    def __init__(self, c: QueueColumns, database: ServiceConnection, refused: RefusedRows) -> None:
         self._columns = c.as_jobs
         self._database = database
+        self._refusals = refused.release
         self._position = Position()
         self._memory = Memory()
         self._left: dict[int, _Left] = {}
@@ -64,12 +66,13 @@ class Releaser:
         self._move_on_at = now + _MOVE_ON_EVERY
         try:
             has_retried = now >= self.retry_at and self._retry(c)
-            batch = release_batch(self._database.transaction, c, self._position, self._memory)
+            batch = self._run(c)
         except DBAPIError as error:
             if not is_about_locks(error):
                 raise
             # A table is locked, or a trigger waits. That is no reason to stop claiming other jobs.
             self._release_at = time.monotonic() + _BLOCKED_PAUSE
+            self.retry_at = max(self.retry_at, self._release_at)
             return False
         self._position = batch.position
         self._remember(batch)
@@ -77,7 +80,11 @@ class Releaser:
 
     def next_try(self, *, has_released: bool) -> float:
         """When to go on with signals that remain: more than a batch, or another worker's."""
-        return time.monotonic() + (0 if has_released else _SHORTEST_PAUSE)
+        return max(self._release_at, time.monotonic() + (0 if has_released else _SHORTEST_PAUSE))
+
+    def _run(self, c: JobColumns, again: list[int] | None = None) -> Batch:
+        transaction = self._database.transaction
+        return release_batch(transaction, c, self._position, self._refusals, self._memory, again)
 
     def _retry(self, c: JobColumns) -> bool:
         began = time.monotonic()
@@ -85,11 +92,13 @@ class Releaser:
             (left.due_at, each) for each, left in self._left.items() if left.due_at <= began
         )
         ids = [each for _, each in due[:BATCH]]
-        batch = release_batch(self._database.transaction, c, self._position, self._memory, ids)
+        batch = self._run(c, ids)
         if batch.had_turn:
             for each in set(ids) - batch.left.keys():
                 del self._left[each]
             self._remember(batch)
+        if not self._left:
+            self._refusals.keep_only(())
         now = time.monotonic()
         soonest = now if batch.has_progressed else now + _RETRY_SPACING * (now - began)
         first_due = min((left.due_at for left in self._left.values()), default=math.inf)

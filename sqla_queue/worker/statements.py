@@ -33,6 +33,8 @@ from sqla_queue.db.keys import key_parameters, key_types
 from sqla_queue.handling.job import claimed_columns
 from sqla_queue.jobs import claim, expiry, finish, labels, limits
 from sqla_queue.jobs.labels import Labelling
+from sqla_queue.jobs.lanes import is_unlocked
+from sqla_queue.jobs.leases import is_expired
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.fairness import Lane
 from sqla_queue.worker.settings import WorkerSettings
@@ -106,7 +108,9 @@ class WorkStatements:
             entry.updated_at < from_now(-bindparam("silent_for", type_=Double)),
         )
         held = (has_status(c, "processing"), c.claimed_by.in_(silent), *self._ours)
-        return select(exists().where(*held, *self._in_our_queues(c.table)))
+        # An expired job that somebody has locked cannot be taken back until they let go of it.
+        may_come_free = ~is_expired(c) | is_unlocked(c)
+        return select(exists().where(*held, may_come_free, *self._in_our_queues(c.table)))
 
     @cached_property
     def _lanes(self) -> TableValuedAlias:

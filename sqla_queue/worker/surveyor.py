@@ -13,6 +13,7 @@ from sqla_queue.connections.retrying import brief
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.jobs.labels import RELABEL_BATCH
+from sqla_queue.jobs.refusals import RefusedRows
 from sqla_queue.worker.completer import Write
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane, Lanes
@@ -39,6 +40,7 @@ class Surveyor:
         limits: Limits,
         database: ServiceConnection,
         offer_to_sweeper: Callable[[Write], bool],
+        refused: RefusedRows,
     ) -> None:
         self._definition = definition
         self._statements = statements
@@ -50,7 +52,7 @@ class Surveyor:
         self.has_waiting_lanes = False
         """Whether due jobs are held back by a limit, or have yet to be relabelled or released."""
         self._is_fruitless = self._is_from_start = False
-        self._releaser = Releaser(definition.columns, database)
+        self._releaser = Releaser(definition.columns, database, refused)
         self._marks, self._lookback, self._late_commits = Marks(), Lookback(), LateCommits()
         self._swept: deque[list[Surveyed]] = deque()
         jobs = definition.columns.as_jobs
@@ -81,6 +83,7 @@ class Surveyor:
             # Signals remain if there was more than one batch, or another worker is taking them.
             if rows[0].has_signals:
                 self._wait_for(self._releaser.next_try(has_released=has_released))
+            self.pacing.expect(self._releaser.retry_at)
             self._take_in(rows)
         except BaseException:
             self.pacing.hint()

@@ -9,6 +9,7 @@ from sqlalchemy import text
 from sqla_queue import Context
 from sqla_queue.jobs import bookmarks, signal_reader
 from sqla_queue.schema import columns_of
+from sqla_queue.worker import pacing, releaser
 from tests.support.app import Job
 from tests.support.maintaining import count, maintain, open_transaction
 from tests.support.waiting import wait_until
@@ -65,6 +66,25 @@ def test_locked_waiting_jobs_delay_only_their_own_line(app, note, seen, how, com
     survivors = [] if how == "cancel" and commits else ["head"]
     assert [name for name in seen if name in ("head", "behind")] == [*survivors, "behind"]
     assert seen.count("child") == len(survivors)
+
+
+def test_rollback_is_noticed_without_a_poll_or_a_notification(app, note, seen, monkeypatch):
+    monkeypatch.setattr(pacing, "FIRST_POLL", 3600)
+    monkeypatch.setattr(pacing, "LAST_POLL", 3600)
+    monkeypatch.setattr(releaser, "_BRIEF_LOCK", 0)
+    held = app.enqueue(note.using(serial="k"), "held")
+    with app.Session() as session:
+        hold(app, session, LOCK, held)
+        with app.jobs.worker():
+            # Each try writes nothing, so this waits for a few of them by the worker's own record.
+            tries = []
+            retry = releaser.Releaser._retry
+            monkeypatch.setattr(
+                releaser.Releaser, "_retry", lambda *a: tries.append(1) or retry(*a)
+            )
+            wait_until(lambda: len(tries) > 5, 20)
+            session.rollback()
+            wait_until(lambda: seen, 20)
 
 
 def test_burst_gets_past_batches_of_locked_jobs_and_ends(app, note, seen, small_batches):
@@ -126,21 +146,21 @@ def test_refused_waiting_jobs_are_reported_once_and_go_on_later(
         app.enqueue(note.using(serial=key), "good")
         app.enqueue(note.using(after=parent), "good")
     app.sql(veto)
-    columns_of(Job).statements.clear()  # forgets which ids were logged in other tests
     app.work()
     assert seen == ["good"] * 11
     app.sql("DELETE FROM jobs_history")
-    with app.jobs.worker():
+    caplog.clear()
+    with app.jobs.worker(lease=1):
+        wait_until(lambda: "veto" in str(app.sql("SELECT data->'refusals' FROM jobs_registry")))
+        app.enqueue(note.using(serial="k"), "behind")
         app.enqueue(note.using(serial=0), "good")
         wait_until(lambda: len(seen) == 12)
         app.sql(lift)
         wait_until(lambda: not count(app, "jobs"))
-    assert sorted(seen[12:]) == ["bad", "bad", "behind"]
-    errors = [each.getMessage() for each in caplog.records if each.levelno >= logging.ERROR]
-    assert len(errors) == 2
-    assert all(
-        f"job {job} " in line and "veto" in line for job, line in zip(bad, errors, strict=True)
-    )
+    assert sorted(seen[12:]) == ["bad", "bad", "behind", "behind"]
+    errors = [each for each in caplog.records if each.levelno >= logging.ERROR]
+    assert sorted(each.job_id for each in errors) == bad
+    assert all("veto" in each.getMessage() for each in errors)
 
 
 def test_claim_gets_past_a_refused_waiting_job(app, note):
