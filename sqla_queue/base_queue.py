@@ -7,11 +7,13 @@ from sqlalchemy import Connection, and_
 from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
+from sqla_queue.binds import Application, Bind, Binds
 from sqla_queue.db.expressions import Condition
 from sqla_queue.db.sessions import SessionMethod, connection_for, engine_for
 from sqla_queue.durations import Duration
 from sqla_queue.errors import DefinitionError
-from sqla_queue.handling.runner import AroundHook
+from sqla_queue.handling.around import AroundHook
+from sqla_queue.handling.managers import can_call, check_function
 from sqla_queue.handling.scoped import join_jobs
 from sqla_queue.jobs import cancel, discard, pause, presence, reschedule, retry
 from sqla_queue.jobs.headers import EnqueueHook
@@ -39,11 +41,13 @@ from sqla_queue.queries.results import wait_for_result
 from sqla_queue.queries.selection import autoflush, key_of, selection
 from sqla_queue.schedules import records as schedules
 from sqla_queue.schedules.records import ScheduleRecord
-from sqla_queue.worker.definition import QueueDefinition
+from sqla_queue.worker import lifespan
+from sqla_queue.worker.definition import Lifespan, QueueDefinition
 from sqla_queue.worker.settings import WorkerOptions
 from sqla_queue.worker.worker import Worker
 
 Around = TypeVar("Around", bound=AroundHook)
+L = TypeVar("L", bound=Lifespan)
 OnEnqueue = TypeVar("OnEnqueue", bound=EnqueueHook)
 
 
@@ -63,13 +67,6 @@ class BaseQueue:
     ) -> None:
         definition.commits = check.flag(commits, "commits")
         definition.scoped = check.flag(scoped, "scoped")
-        if scoped and not definition.binds.scoped:
-            raise DefinitionError(
-                "scoped=True needs the application's scoped session, "
-                "as in JobQueue(Job, db.session, scoped=True)"
-            )
-        for session in definition.binds.scoped if scoped else ():
-            join_jobs(session)
         if aging is not None:
             definition.aging = check.seconds(aging, "aging", positive=True)
         self._definition = definition
@@ -77,15 +74,49 @@ class BaseQueue:
         self.model: type[Any] = definition.columns.mapper.class_
         self.table = definition.columns.table
         self._enqueue_hooks = enqueue_hooks
+        if definition.binds:
+            self._use(definition.binds)
+
+    def bind(self, bind: Bind, *other_binds: Bind, context: Application | None = None) -> None:
+        """Give the queue its engine or sessionmaker, or another. Running workers keep theirs.
+
+        `context`, such as Flask's `app.app_context`, is entered to find the engine, around each
+        job and around the lifespan.
+        """
+        if context is not None and not can_call(context):
+            raise DefinitionError(
+                "context= takes a function of no arguments, such as app.app_context"
+            )
+        self._use(Binds(self._columns.mapper, [bind, *other_binds], context))
+
+    def _use(self, binds: Binds) -> None:
+        if self._definition.scoped:
+            if not binds.scoped:
+                raise DefinitionError(
+                    "scoped=True needs the application's scoped session, "
+                    "as in JobQueue(Job, db.session, scoped=True)"
+                )
+            for session in binds.scoped:
+                join_jobs(session)
+        self._definition.binds = binds
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         """A worker for this process: use it in `with` or `async with`, or call its `run()`."""
         return Worker(self, **options)
 
     def around(self, hook: Around) -> Around:
-        """Register a function that takes a job's context and returns a context manager."""
+        """Register a function that takes a job's context and returns a context manager.
+
+        That may be async, and the function may simply yield.
+        """
+        check_function(hook, "around", "ctx")
         self._definition.around.append(hook)
         return hook
+
+    def lifespan(self, function: L) -> L:
+        """Register a context manager to go around each worker. What it yields is `ctx.state`."""
+        lifespan.declare(self._definition, function)
+        return function
 
     def on_enqueue(self, hook: OnEnqueue) -> OnEnqueue:
         """Register a function of a task's name, its queue and a dict of headers to add to."""

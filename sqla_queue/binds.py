@@ -1,7 +1,7 @@
 """The engines and sessionmakers that an application gives a queue."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, copy_context
 from typing import Any
 
@@ -25,10 +25,17 @@ Bind = (
     | async_scoped_session[Any]
 )
 Maker = sessionmaker[Any] | async_sessionmaker[Any]
+Application = Callable[[], AbstractContextManager[object]]
+"""Gives the context that an application's code must run in, as Flask's `app.app_context` does."""
 
 
 class Binds:
-    def __init__(self, mapper: Mapper[Any], binds: Sequence[Bind]) -> None:
+    """False while there are none. Binding a queue again gives it a new one of these."""
+
+    def __init__(
+        self, mapper: Mapper[Any], binds: Sequence[Bind], application: Application | None = None
+    ) -> None:
+        self.application = application
         self._columns = columns_of(mapper.class_)
         self._makers = [_maker(bind) for bind in binds]
         self.scoped = [b for b in binds if isinstance(b, scoped_session | async_scoped_session)]
@@ -36,6 +43,8 @@ class Binds:
         self._found_for: object = None
         self.context = Context()
         """The context variables under which the engine was found, such as Flask's application."""
+        if not binds:
+            return
         # A sessionmaker may get its engine later, or only inside an application's context.
         with suppress(UnboundExecutionError, RuntimeError):
             self._find_engine()
@@ -43,9 +52,20 @@ class Binds:
             with suppress(UnboundExecutionError, RuntimeError):
                 engines.adopt(engine_for(sync_session(other()), self._columns))
 
+    def __bool__(self) -> bool:
+        return bool(self._makers)
+
+    def require(self) -> None:
+        if not self:
+            raise DefinitionError(
+                f"The queue of {self._columns.mapper.class_.__name__} has no database yet. "
+                "Call its bind() with an engine or a sessionmaker first"
+            )
+
     @property
     def engine(self) -> Engine:
         """The engine of the queue's table. For an `AsyncEngine`, the sync one that it wraps."""
+        self.require()
         try:
             # Tests, for one, point a sessionmaker at another database with configure().
             is_current = self._found_for == self._configuration()
@@ -53,8 +73,8 @@ class Binds:
         except (UnboundExecutionError, RuntimeError) as error:
             raise DefinitionError(
                 f"The sessions of {self._columns.mapper.class_.__name__}'s queue have no engine. "
-                "Bind the sessionmaker first. With Flask-SQLAlchemy, create the queue or start "
-                "the worker inside `with app.app_context():`"
+                "Bind the sessionmaker first. With Flask-SQLAlchemy, bind the queue with "
+                "context=app.app_context, or start the worker inside `with app.app_context():`"
             ) from error
 
     def maker(self, *, is_async: bool) -> Maker:
@@ -68,9 +88,11 @@ class Binds:
         return self._makers[0].kw.get("bind"), self._makers[0].kw.get("binds")
 
     def _find_engine(self) -> Engine:
-        engine = engine_for(sync_session(self._makers[0]()), self._columns)
+        with (self.application or nullcontext)():
+            engine = engine_for(sync_session(self._makers[0]()), self._columns)
+            context = copy_context()
         engines.adopt(engine)
-        self._engine, self._found_for, self.context = engine, self._configuration(), copy_context()
+        self._engine, self._found_for, self.context = engine, self._configuration(), context
         return engine
 
 

@@ -38,7 +38,7 @@ from sqla_queue.worker.definition import QueueDefinition
 
 P = ParamSpec("P")
 R = TypeVar("R")
-C = TypeVar("C", Context, AsyncContext)
+C = TypeVar("C", Context[Any], AsyncContext[Any])
 
 _SCHEDULE_NAME = "A schedule's name"
 _JOB_DEFAULTS = ("queue", "priority", "unique", "unique_until")
@@ -70,9 +70,11 @@ class JobQueue(BaseQueue):
     """The queue of a `JobMixin` model.
 
     `bind` is the application's engine or sessionmaker, sync or async. An application that has
-    both kinds may give both. With `fair_by`, a column's values take turns. With `aging`, a job
-    gains one priority level for each such stretch that it waits. `commits` is the default for its
-    tasks. With `scoped`, the scoped session given as `bind` is `ctx.session` inside a handler.
+    both kinds may give both, and a factory may leave them to `bind()`.
+
+    With `fair_by`, a column's values take turns. With `aging`, a job gains one priority level for
+    each such stretch that it waits. `commits` is the default for its tasks. With `scoped`, the
+    scoped session given as `bind` is `ctx.session` inside a handler.
     """
 
     model: type[JobMixin]
@@ -81,7 +83,7 @@ class JobQueue(BaseQueue):
     def __init__(
         self,
         model: type[JobMixin],
-        bind: Bind,
+        bind: Bind | None = None,
         *other_binds: Bind,
         fair_by: Any = None,
         aging: Duration | None = None,
@@ -94,7 +96,8 @@ class JobQueue(BaseQueue):
             raise DefinitionError(f"{model.__name__} uses QueueMixin, so it needs a RowQueue")
         self._max_payload_size = check.count(max_payload_size, "max_payload_size")
         self._labelling = Labelling(c, _column(c, fair_by, "fair_by"))
-        definition = QueueDefinition(c, Binds(c.mapper, [bind, *other_binds]), self._labelling)
+        binds = Binds(c.mapper, other_binds if bind is None else [bind, *other_binds])
+        definition = QueueDefinition(c, binds, self._labelling)
         super().__init__(definition, [], aging, commits, scoped)
         self.tasks = definition.tasks
         """The tasks, by name."""

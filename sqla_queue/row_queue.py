@@ -25,7 +25,7 @@ class RowQueue(BaseQueue, Generic[M]):
     def __init__(
         self,
         model: type[M],
-        bind: Bind,
+        bind: Bind | None = None,
         *other_binds: Bind,
         aging: Duration | None = None,
         commits: bool = False,
@@ -34,8 +34,8 @@ class RowQueue(BaseQueue, Generic[M]):
         c = columns_of(model)
         if not isinstance(c, RowColumns):
             raise DefinitionError(f"{model.__name__} uses JobMixin, so it needs a JobQueue")
-        definition = QueueDefinition(c, Binds(c.mapper, [bind, *other_binds]))
-        super().__init__(definition, row_enqueue_hooks(c), aging, commits, scoped)
+        binds = Binds(c.mapper, other_binds if bind is None else [bind, *other_binds])
+        super().__init__(QueueDefinition(c, binds), row_enqueue_hooks(c), aging, commits, scoped)
 
     @overload
     def handler(self, function: F, /) -> F: ...

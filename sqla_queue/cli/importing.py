@@ -1,12 +1,18 @@
-"""From a name such as `shop:jobs`, `shop.jobs`, `pkg/shop.py:jobs` or `shop` to its queues."""
+"""From a name such as `shop:jobs`, `shop.jobs`, `pkg/shop.py:jobs` or `shop` to its queues.
+
+`shop:create_jobs()` names a factory, which is called.
+"""
 
 import importlib
+import inspect
 import re
 import sys
 import traceback
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
+from typing import Any
 
 import click
 
@@ -14,6 +20,7 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.monitoring.formatting import describe_error
 
 _ATTRIBUTE = re.compile(r":\s*([\w.]*)$")  # not the colon of a Windows drive
+_CALL = re.compile(r"(.*[:.]\s*\w+)\s*\((.*)")
 
 
 class UnknownModule(click.UsageError):
@@ -29,13 +36,31 @@ def search_in(folder: Path) -> None:
 
 
 def import_queues(name: str) -> list[BaseQueue]:
+    queues = _look_up(name)()
+    for queue in queues:
+        if not queue._definition.binds:
+            raise click.UsageError(
+                f"The queue of {queue.model.__name__} has no database yet. Call its bind() when "
+                "the module is imported, or name a factory that does, as in 'shop:create_jobs()'"
+            )
+    return queues
+
+
+def _look_up(name: str) -> Callable[[], list[BaseQueue]]:
+    """Import the module, and return what gives its queues. No factory is called yet."""
     if "://" in name:
         raise click.UsageError("APP names a queue in your code, as in shop:jobs, not a URL")
-    location, attribute, *_ = [*_ATTRIBUTE.split(name.strip()), ""]
+    call = _CALL.fullmatch(name := name.strip())
+    location, attribute, *_ = [*_ATTRIBUTE.split(call[1] if call else name), ""]
     module, attribute = _find(_module_name(location.strip()), attribute)
+    if call and call[2].strip() != ")":
+        raise click.UsageError(
+            f"A factory is called with no arguments, as in '{call[1]}()'. "
+            "Have it read its settings from the environment"
+        )
     if not attribute:
         if queues := _queues_in(module):
-            return list(queues.values())
+            return lambda: list(queues.values())
         raise click.UsageError(f"{_label(module)} has no JobQueue or RowQueue")
     try:
         found = reduce(getattr, attribute.split("."), module)
@@ -43,11 +68,35 @@ def import_queues(name: str) -> list[BaseQueue]:
         problem = f"{_label(module)} has nothing called {attribute!r}"
     else:
         if isinstance(found, BaseQueue):
-            return [found]
+            return lambda: [found]
+        if call and callable(found):
+            return partial(_call_factory, name, found)
         kind = "class" if isinstance(found, type) else type(found).__name__
         problem = f"{name} is a {kind}, not a JobQueue or RowQueue"
+        if isinstance(found, FunctionType):
+            problem += f". To call it as a factory, write '{name}()'"
     choices = " or ".join(f"{module.__name__}:{each}" for each in _queues_in(module))
     raise click.UsageError(f"{problem}. Did you mean {choices}?" if choices else problem)
+
+
+def _call_factory(name: str, factory: Callable[[], Any]) -> list[BaseQueue]:
+    if inspect.iscoroutinefunction(factory):
+        raise click.UsageError(
+            f"{name} is async. Make it a plain `def`, and move what it awaits to @jobs.lifespan"
+        )
+    try:
+        made = factory()
+    except Exception as error:
+        place = _place(error, getattr(factory, "__name__", ""))
+        raise click.ClickException(f"{name} failed{place}: {describe_error(error)}") from error
+    queues = list(made) if isinstance(made, list | tuple) and made else [made]
+    for each in queues:
+        if not isinstance(each, BaseQueue):
+            raise click.UsageError(
+                f"{name} returned {type(each).__name__}. "
+                "Name a function that returns the JobQueue or RowQueue, or a list of them"
+            )
+    return queues
 
 
 def names_a_queue(word: str) -> bool:
@@ -56,7 +105,7 @@ def names_a_queue(word: str) -> bool:
     A module followed by a colon can only be APP, so a wrong name after the colon is an error.
     """
     try:
-        import_queues(word)
+        _look_up(word)
     except click.UsageError as error:
         if ":" in word and "://" not in word and not isinstance(error, UnknownModule):
             raise
@@ -104,14 +153,14 @@ def _import(dotted: str) -> ModuleType:
                 f"There is no module {dotted!r} in {Path.cwd()} or among the installed packages"
             ) from None
         raise click.ClickException(
-            f"Importing {dotted} failed{_place(error)}: {describe_error(error)}"
+            f"Importing {dotted} failed{_place(error, '<module>')}: {describe_error(error)}"
         ) from error
 
 
-def _place(error: Exception) -> str:
-    """The last line of the application's own code that ran."""
+def _place(error: Exception, function: str) -> str:
+    """The last line that ran in this function of the application's."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.name == "<module>"]
+    own = [frame for frame in frames if frame.name == function]
     return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
 
 

@@ -1,14 +1,17 @@
 """What a handler is told of its job."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec import jsonb
 from sqla_queue.db.sessions import connection_for
-from sqla_queue.errors import ArgumentError
+from sqla_queue.errors import ArgumentError, DefinitionError
+from sqla_queue.handling import own_columns
+from sqla_queue.handling.environment import NO_STATE
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs import dependencies
 from sqla_queue.jobs.headers import TICK_HEADER
@@ -16,6 +19,16 @@ from sqla_queue.queries.records import JobRecord
 from sqla_queue.session import AsyncQueueSession, QueueSession
 
 S = TypeVar("S", QueueSession, AsyncQueueSession)
+
+if TYPE_CHECKING:  # the standard TypeVar takes a default only from Python 3.13 on
+    import typing_extensions
+
+    class Untyped(Any):  # type: ignore[misc]
+        """A real `Any` in a handler's signature would stop mypy from checking its enqueues."""
+
+    State = typing_extensions.TypeVar("State", default=Untyped)
+else:
+    State = TypeVar("State")
 
 _MAX_MESSAGE_LENGTH = 500
 
@@ -61,6 +74,16 @@ class JobContext(Generic[S]):
         return self._jobs[0].max_attempts
 
     @property
+    def enqueued_at(self) -> datetime:
+        """When the job was first enqueued, on every attempt."""
+        return own_columns.of(self._transaction)[0]
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        """The values of the columns that the model adds to its mixin's, by attribute name."""
+        return own_columns.of(self._transaction)[1]
+
+    @property
     def run_at(self) -> datetime:
         """When this attempt came due."""
         return datetime.fromtimestamp(max(0.0, self._jobs[0].due), UTC)
@@ -84,6 +107,22 @@ class JobContext(Generic[S]):
         The type leaves `None` out, so that hooks need not check for it.
         """
         return self._transaction.dead_job
+
+    @property
+    def state(self) -> Any:
+        """What the queue's lifespan has yielded."""
+        state = self._transaction.environment.host.state
+        if state is NO_STATE:
+            raise DefinitionError(
+                "ctx.state is what the queue's lifespan yields, and this queue has none. "
+                "Declare one with @jobs.lifespan"
+            )
+        return state
+
+    @property
+    def stopping(self) -> bool:
+        """The worker has been asked to stop. The job may still finish within the grace period."""
+        return self._transaction.environment.host.is_stopping()
 
     @property
     def cancelled(self) -> bool:
@@ -112,16 +151,26 @@ class JobContext(Generic[S]):
         return dependencies.parent_results(connection_for(session, c), c, self.job_id)
 
 
-class Context(JobContext[QueueSession]):
-    """The optional first parameter of a `def` handler."""
+class Context(JobContext[QueueSession], Generic[State]):
+    """The optional first parameter of a `def` handler. `Context[T]` gives `state` a type."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def state(self) -> State: ...
 
     def parent_results(self) -> dict[int, Any]:
         """The results of the jobs named in `after=`, by id, in order of id."""
         return self._parent_results(self.session)
 
 
-class AsyncContext(JobContext[AsyncQueueSession]):
+class AsyncContext(JobContext[AsyncQueueSession], Generic[State]):
     """The optional first parameter of an `async def` handler."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def state(self) -> State: ...
 
     async def parent_results(self) -> dict[int, Any]:
         """The results of the jobs named in `after=`, by id, in order of id."""

@@ -1,5 +1,6 @@
 """What the jobs of one queue share, in one worker or one `drain()`."""
 
+import asyncio
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -25,11 +26,26 @@ class Activity:
     """An entry for each job that is getting a connection from its pool."""
 
 
+NO_STATE = object()
+
+
+@dataclass(eq=False)
+class Host:
+    """What the worker, or the `drain()`, that runs a queue's jobs offers them."""
+
+    loop: asyncio.AbstractEventLoop | None = None
+    """Where async handlers, hooks and lifespans run."""
+    is_stopping: Callable[[], bool] = lambda: False
+    state: object = NO_STATE
+    """What the queue's lifespan has yielded."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Environment:
     """There is one for `def` handlers and one for `async def` handlers."""
 
     columns: QueueColumns
+    host: Host
     open_session: Callable[[], Any]
     is_async: bool
     commits: bool
@@ -41,4 +57,6 @@ class Environment:
     """Whether the application has `around` hooks, which enclose a job's loads and its commit."""
     activity: Activity = field(default_factory=Activity)
     sharing: Sharing | None = None
+    reading_columns: set[str] = field(default_factory=set)
+    """The tasks whose jobs have used `ctx.columns` or `ctx.enqueued_at`."""
     on_enqueue: Callable[[], None] = lambda: None

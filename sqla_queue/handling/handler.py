@@ -126,8 +126,9 @@ class Handler:
         except DefinitionError:
             # The context's type may be imported for type checkers only, so go by its name.
             written = getattr(first.annotation, "__forward_arg__", first.annotation)
-            named = str(written).strip("'\"").rpartition(".")[2]
+            named = str(written).strip("'\"").partition("[")[0].rpartition(".")[2]
             annotation = {"Context": Context, "AsyncContext": AsyncContext}.get(named)
+        annotation = get_origin(annotation) or annotation
         right, wrong = (AsyncContext, Context) if self.is_async else (Context, AsyncContext)
         if annotation is wrong:
             kind = "async def" if self.is_async else "def"
@@ -141,7 +142,7 @@ class Handler:
                     f"cannot take {each.name!r} by position alone, as jobs store their arguments "
                     "by name; use an ordinary parameter"
                 )
-            if each.annotation in (Context, AsyncContext):
+            if (get_origin(each.annotation) or each.annotation) in (Context, AsyncContext):
                 raise self._refusal(f"must take its context {each.name!r} as the first parameter")
 
     def _resolved_parameters(self) -> list[Parameter]:

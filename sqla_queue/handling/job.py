@@ -1,7 +1,8 @@
 """A job between its claim and the write of its outcome."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from datetime import datetime
 from typing import Any, Self
 
 import msgspec
@@ -36,6 +37,8 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     """The job's lane, if its handler takes batches. Lanes tell tenants and limit keys apart."""
     loaded: dict[Any, Any] | None = None
     """The values of its row arguments, if they were loaded before it started."""
+    own: tuple[datetime, Mapping[str, Any]] | None = None
+    """Its `enqueued_at` and the model's own columns, once they have been asked for."""
     conflicts: int = 0
     """How often it has run again within this claim, because a row had changed under it."""
     has_snapshot: bool = False

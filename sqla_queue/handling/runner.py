@@ -2,8 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Coroutine, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from typing import Any
 
@@ -12,7 +12,8 @@ from sqlalchemy.util import greenlet_spawn
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure, unwrapped
 from sqla_queue.errors import Retry, Snooze
-from sqla_queue.handling import batches, returned
+from sqla_queue.handling import batches, own_columns, returned
+from sqla_queue.handling.around import Around, AroundHook
 from sqla_queue.handling.claims import CompletionImpossible
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
 from sqla_queue.handling.environment import Environment, current_job
@@ -27,9 +28,6 @@ from sqla_queue.handling.timeout import Timeout
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs.backoff import delay_after
 from sqla_queue.jobs.failure_log import log_failure, logger
-
-AroundHook = Callable[[JobContext[Any]], AbstractContextManager[object]]
-"""Entered before the handler and left after its commit. It sees what the handler raises."""
 
 Jobs = Sequence[ClaimedJob]
 
@@ -154,13 +152,16 @@ class Runner:
     async def _call_async(self, transaction: JobTransaction, is_last: bool) -> None:
         context = AsyncContext(transaction)
         try:
-            with self._around(context), _Explaining(transaction):
-                if transaction.completion.deferred:
-                    await greenlet_spawn(transaction.completion.complete)
-                    return
-                call = self._await_handler(transaction, context)
-                result = await (transaction.timeout.bound(call) if self.handler.timeout else call)
-                if self._end(transaction, result, is_last):
+            if transaction.jobs[0].task in self.environment.reading_columns:
+                await greenlet_spawn(own_columns.read_ahead, transaction)
+            async with self._around(context):
+                with _Explaining(transaction):
+                    if not transaction.completion.deferred:
+                        call = self._await_handler(transaction, context)
+                        is_timed = self.handler.timeout
+                        result = await (transaction.timeout.bound(call) if is_timed else call)
+                        if not self._end(transaction, result, is_last):
+                            return
                     await greenlet_spawn(transaction.completion.complete)
         finally:
             await transaction.close_async()
@@ -178,14 +179,11 @@ class Runner:
         loading = transaction if self.handler.loads_instances else None
         return self.handler.arguments(transaction.jobs, loading)
 
-    def _around(self, context: JobContext[Any]) -> AbstractContextManager[object]:
+    def _around(self, context: JobContext[Any]) -> Around | nullcontext[None]:
         # A run that comes back with a deferred commit has already left its hooks.
         if not self._hooks or context._transaction.completion.deferred:
             return nullcontext()
-        with ExitStack() as stack:
-            for hook in self._hooks:
-                stack.enter_context(_NeverSwallowing(hook(context)))
-            return stack.pop_all()
+        return Around(self._hooks, context)
 
     def _end(self, transaction: JobTransaction, result: object, is_last: bool) -> bool:
         if transaction.timeout.has_passed:
@@ -309,16 +307,3 @@ class _Explaining(AbstractContextManager[None]):
         finally:
             # Raising a group's member here would replace its own context with the group.
             BaseException.__setattr__(better, "__context__", context)
-
-
-class _NeverSwallowing(AbstractContextManager[None]):
-    """A hook that suppressed a handler's error would make the job done."""
-
-    def __init__(self, hook: AbstractContextManager[object]) -> None:
-        self._hook = hook
-
-    def __enter__(self) -> None:
-        self._hook.__enter__()
-
-    def __exit__(self, *details: Any) -> None:
-        self._hook.__exit__(*details)

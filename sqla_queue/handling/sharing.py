@@ -60,6 +60,23 @@ class Commit:
         return {write.model for write in self.changes.writes}
 
 
+@dataclass(slots=True, eq=False)
+class Read:
+    """A request for a job's own columns."""
+
+    job: ClaimedJob
+    is_served: bool = False
+    error: Exception | None = None
+    then: Then | None = None
+
+    @property
+    def models(self) -> set[Model]:
+        return set()
+
+
+Request = Load | Commit | Read
+
+
 class Sharing:
     """Where jobs leave their requests for the worker's committer. Any thread may use it."""
 
@@ -67,7 +84,7 @@ class Sharing:
         self._columns = c
         self._engine = engine
         self._on_request = on_request
-        self._requests: list[Load | Commit] = []
+        self._requests: list[Request] = []
         self._is_closed = self._is_possible = False
         self._avoided: dict[Mapper[Any], float] = {}
         self._lock = threading.Lock()
@@ -85,7 +102,7 @@ class Sharing:
             or has_listeners(engine.pool.dispatch, ["checkout"])
         )
 
-    def avoid(self, requests: Sequence[Load | Commit]) -> None:
+    def avoid(self, requests: Sequence[Request]) -> None:
         """For a while, leave the models of these requests to the jobs' own transactions."""
         for request in requests:
             for model in request.models:
@@ -120,12 +137,12 @@ class Sharing:
         mappers = {write.model.mapper for write in changes.writes}
         return Commit(jobs, changes) if all(self.suits(session, m) for m in mappers) else None
 
-    def ask(self, request: Load | Commit, *, is_async: bool) -> None:
+    def ask(self, request: Request, *, is_async: bool) -> None:
         """Wait until the request is served or declined."""
         self.submit(request, waiter := Waiter(is_async=is_async))
         waiter.wait()
 
-    def submit(self, request: Load | Commit, then: Then) -> None:
+    def submit(self, request: Request, then: Then) -> None:
         request.then = then
         with self._lock:
             if not self._is_closed:
@@ -134,13 +151,13 @@ class Sharing:
                 return
         answer([request])
 
-    def take(self, *, is_last: bool = False) -> list[Load | Commit]:
+    def take(self, *, is_last: bool = False) -> list[Request]:
         with self._lock:
             requests, self._requests, self._is_closed = self._requests, [], is_last
         return requests
 
 
-def answer(requests: Sequence[Load | Commit]) -> None:
+def answer(requests: Sequence[Request]) -> None:
     waiters = []
     for request in requests:
         then, request.then = request.then, None

@@ -5,11 +5,11 @@ from typing import Any
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.errors import Retry, Snooze
+from sqla_queue.handling.around import AroundHook
 from sqla_queue.handling.context import JobContext
 from sqla_queue.handling.failures import CommitRefused
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.lost_updates import RowChanged
-from sqla_queue.handling.runner import AroundHook
 from sqla_queue.jobs.retry import HANDED_BACK
 
 

@@ -8,11 +8,12 @@ from sqlalchemy import Engine, select
 from sqlalchemy.orm import Session
 
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.binds import Binds
 from sqla_queue.connections import engines
 from sqla_queue.db.expressions import NOW
 from sqla_queue.session import QueueSession
 
-_engines: weakref.WeakKeyDictionary[BaseQueue, Engine] = weakref.WeakKeyDictionary()
+_engines: weakref.WeakKeyDictionary[Binds, Engine] = weakref.WeakKeyDictionary()
 _making = threading.Lock()
 
 
@@ -29,12 +30,13 @@ def database_time(session: Session) -> datetime:
 
 def monitoring_engine(queue: BaseQueue) -> Engine:
     """A sync engine with a pool of its own, so that watching never starves the application."""
+    binds = queue._definition.binds
     with _making:
-        if queue not in _engines:
-            engine = _own_engine(queue._definition.binds.engine)
-            weakref.finalize(queue, engine.dispose)
-            _engines[queue] = engine.execution_options(isolation_level="READ COMMITTED")
-        return _engines[queue]
+        if binds not in _engines:
+            engine = _own_engine(binds.engine)
+            weakref.finalize(binds, engine.dispose)
+            _engines[binds] = engine.execution_options(isolation_level="READ COMMITTED")
+        return _engines[binds]
 
 
 def _own_engine(engine: Engine) -> Engine:

@@ -55,6 +55,13 @@ class Retiring:
 
 
 @dataclass(frozen=True)
+class LifespanFailed:
+    """The worker is about to exit with this error, which its replacement would meet too."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
 class Goodbye:
     """The worker has stopped in good order. Exit code 0 is no proof: a handler can cause it."""
 
@@ -64,4 +71,4 @@ class Stop:
     now: bool
 
 
-Report = Hello | Pulse | Began | Returned | Retiring | Goodbye
+Report = Hello | Pulse | Began | Returned | Retiring | LifespanFailed | Goodbye

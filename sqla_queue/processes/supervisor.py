@@ -23,6 +23,7 @@ _MOST_FAILED_STARTS = 5
 _TIME_TO_EXIT = 5.0
 """Seconds past the grace period after which a child is killed."""
 _TIME_TO_SETTLE = 3.0
+_CANNOT_START = "The worker processes cannot start: see the errors above"
 
 
 class Supervisor:
@@ -109,7 +110,11 @@ class Supervisor:
         if child.retiring and self._kill_at == math.inf:
             # In a burst, the child's last jobs may have enqueued more, so one child must follow it.
             self._wanted = max(1, self._wanted)
-        if not child.has_exited_cleanly:
+        # A retiring child has its replacement, so its failed clean-up counts only as a crash.
+        if child.lifespan_error and not child.retiring:
+            self._failure = f"The lifespan has failed: {child.lifespan_error}"
+            self._stop(now=False)
+        elif not child.has_exited_cleanly:
             crash = None if child.was_killed else f"Process {pid} {child.how_it_ended}"
             self._lease_keeper.settle(child, child.timed_out, crash)
             if not child.was_killed:
@@ -126,10 +131,10 @@ class Supervisor:
         self._failed_starts += not child.hello
         cannot_start = not self._has_worked and code > 0
         if cannot_start or self._failed_starts >= _MOST_FAILED_STARTS * self._processes:
-            self._failure = "The worker processes cannot start: see the errors above"
+            self._failure = self._failure or _CANNOT_START
             self._stop(now=False)
         elif self._kill_at < math.inf:
-            self._failure = f"A worker process {how_it_ended} while stopping"
+            self._failure = self._failure or f"A worker process {how_it_ended} while stopping"
         is_early = not child.hello or now - child.started_at < _STABLE_AFTER
         self._early_deaths = self._early_deaths + 1 if is_early else 1
         self._start_at = now + delay_after(

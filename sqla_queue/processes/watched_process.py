@@ -16,6 +16,7 @@ class WatchedProcess:
         self.channel = channel
         self.hello: messages.Hello | None = None
         self.retiring: messages.Retiring | None = None
+        self.lifespan_error: str | None = None
         self.tokens: set[int] = set()
         self.heard_at = time.monotonic()
         self.has_hung_up = self.has_said_goodbye = False
@@ -65,5 +66,7 @@ class WatchedProcess:
                 self._kill_at.pop(run, None)
             case messages.Retiring():
                 self.retiring = message
+            case messages.LifespanFailed(cause):
+                self.lifespan_error = cause
             case messages.Goodbye():
                 self.has_said_goodbye = True

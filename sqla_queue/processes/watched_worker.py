@@ -13,10 +13,11 @@ from typing import Any
 import psutil
 
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.codec.failures import Failure
 from sqla_queue.durations import LONGEST
+from sqla_queue.handling.around import AroundHook
 from sqla_queue.handling.context import JobContext
 from sqla_queue.handling.handler import Handler
-from sqla_queue.handling.runner import AroundHook
 from sqla_queue.processes import messages
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.services import Services
@@ -101,6 +102,9 @@ class SupervisedWorker(WatchedWorker):
         A signal to the process group reaches the supervisor too, which says when to stop at once.
         """
         self.stop()
+
+    def _on_lifespan_error(self, error: BaseException) -> None:
+        self._send(messages.LifespanFailed(Failure.of(error).message))
 
     def _follow_orders(self) -> None:
         with suppress(EOFError, OSError):

@@ -1,17 +1,14 @@
 """Running jobs for real, inside a test's own transaction."""
 
-import asyncio
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Executable, Update, func, null, select
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_state
-from sqlalchemy.util import await_only
 
 from sqla_queue import options as check
 from sqla_queue.base_queue import BaseQueue
@@ -33,6 +30,7 @@ from sqla_queue.db.sessions import SessionFunction, connection_for
 from sqla_queue.db.sqlstate import is_refusal
 from sqla_queue.durations import Duration
 from sqla_queue.errors import Snooze
+from sqla_queue.handling import own_columns
 from sqla_queue.handling.job import ClaimedJob, claimed_columns
 from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.runner import Runner
@@ -47,7 +45,9 @@ from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.queries import records
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.schema.checks import EARLIEST
-from sqla_queue.schema.columns import Key, columns_of
+from sqla_queue.schema.columns import Key
+from sqla_queue.testing.hosting import hosting, run_async
+from sqla_queue.worker.definition import QueueDefinition
 
 _LEASE = 3600
 
@@ -72,9 +72,12 @@ def drain(
         raise TypeError("Name the queues to drain: drain(session, jobs)")
     left = check.seconds(advance, "advance")
     session.flush()
-    drains = [_Drain(session, queue, raise_errors) for queue in queues]
+    is_async = connection_for(session, queues[0]._columns).dialect.is_async
     ran: list[JobRecord] = []
-    try:
+    with ExitStack() as stack:
+        definitions = stack.enter_context(hosting(queues, is_async=is_async))
+        drains = [_Drain(session, each, raise_errors) for each in definitions]
+        stack.callback(_show_changes, session, is_async=is_async)
         while True:
             if just_ran := [record for each in drains for record in each.run_next()]:
                 ran += just_ran
@@ -89,16 +92,14 @@ def drain(
                 for each in drains:
                     each.raise_refusal()
                 return ran
-    finally:
-        _show_changes(session, is_async=drains[0].connection.dialect.is_async)
 
 
 class _Drain:
-    def __init__(self, session: Session, queue: BaseQueue, raise_errors: bool) -> None:
-        self.columns = c = columns_of(queue.model)
+    def __init__(self, session: Session, definition: QueueDefinition, raise_errors: bool) -> None:
+        self.columns = c = definition.columns
         self.connection = connection_for(session, c)
         self._session = session
-        self._definition = queue._definition
+        self._definition = definition
         self._raise_errors = raise_errors
         self._errors: list[BaseException] = []
         names = list(self._definition.handlers)
@@ -128,18 +129,17 @@ class _Drain:
         handler = self._definition.handlers[jobs[0].task]
         if handler.batch_size and handler.batch_size > 1:
             jobs += self._claim(self._task == handler.name, handler.batch_size - 1)
+        if handler.takes_context or self._definition.around:
+            own_columns.read(connection, c, jobs)
         hooks = [*self._definition.around, self._noting_errors]
         open_session = partial(self._open_session, handler.is_async)
         environment = self._definition.environment(open_session, is_async=handler.is_async)
         runner = Runner(handler, hooks, environment)
-        if not handler.is_async:
-            runner.run(jobs)
-        elif connection.dialect.is_async:
-            await_only(runner.run_async(jobs))
+        if handler.is_async:
+            call = runner.run_async(jobs)
+            run_async(call, environment.host, is_async=connection.dialect.is_async)
         else:
-            # The test may have an event loop running in this thread, so the handler gets another.
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(asyncio.run, runner.run_async(jobs)).result()
+            runner.run(jobs)
         self._refused_outcomes.attempt(
             [job for job in jobs if not job.is_stored],
             self._record,

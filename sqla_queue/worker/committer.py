@@ -15,13 +15,14 @@ from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.retrying import is_transient
 from sqla_queue.db.narrowing import narrow
+from sqla_queue.db.settings import FRESH_PLANS, configure
 from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, is_refusal, sqlstate
-from sqla_queue.handling import shared_loads, shared_writes
-from sqla_queue.handling.sharing import Commit, Load, Sharing, answer
+from sqla_queue.handling import own_columns, shared_loads, shared_writes
+from sqla_queue.handling.sharing import Commit, Load, Read, Sharing, answer
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.service import Service, logger
 
-R = TypeVar("R", Load, Commit)
+R = TypeVar("R", Load, Commit, Read)
 
 _SLOW_COMMIT, _SLOW_WRITE, _SLOW_TIMES = 0.04, 0.002, 3
 
@@ -49,6 +50,8 @@ class Committer(Service):
         self.serving = sum(len(r.wanted) if isinstance(r, Load) else 1 for r in requests)
         if loads := [each for each in requests if isinstance(each, Load)]:
             self._serve_all(self._load, loads)
+        if reads := [each for each in requests if isinstance(each, Read)]:
+            self._serve_all(self._read, reads)
         commits = [each for each in requests if isinstance(each, Commit)]
         while commits:
             together, commits = _one_for_each_row(commits)
@@ -84,6 +87,18 @@ class Committer(Service):
             found = iter(shared_loads.fetch(connection, wanted))
         for each in loads:
             each.found = [next(found) for _ in each.wanted]
+
+    def _read(self, reads: list[Read]) -> None:
+        try:
+            with self._database.transaction() as connection:
+                configure(connection, FRESH_PLANS.settings, local=True)
+                own_columns.read(connection, self._columns, [each.job for each in reads])
+        except Exception as error:
+            if len(reads) == 1 and not is_transient(error):
+                reads[0].error = error
+            raise
+        for each in reads:
+            each.is_served = True
 
     def _commit(self, commits: list[Commit]) -> None:
         written: list[Commit] = []

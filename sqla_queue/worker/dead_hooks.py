@@ -16,7 +16,7 @@ from sqla_queue.worker.definition import QueueDefinition
 
 P = ParamSpec("P")
 R = TypeVar("R")
-C = TypeVar("C", Context, AsyncContext)
+C = TypeVar("C", Context[Any], AsyncContext[Any])
 
 _SEARCH_EVERY = 5.0
 

@@ -4,14 +4,15 @@ A queue keeps this in `_definition`, which is hidden from users but read across 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from sqla_queue.binds import Binds
 from sqla_queue.connections.service_connection import ServiceConnection
-from sqla_queue.handling.environment import Environment
+from sqla_queue.handling.around import AroundHook
+from sqla_queue.handling.environment import Environment, Host
 from sqla_queue.handling.handler import Handler
-from sqla_queue.handling.runner import AroundHook
+from sqla_queue.handling.managers import Manager
 from sqla_queue.jobs.declared_hooks import DeclaredHooks
 from sqla_queue.jobs.headers import TRACE_HEADERS
 from sqla_queue.jobs.labels import Labelling
@@ -19,6 +20,7 @@ from sqla_queue.schedules.declared import Cron
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.task import Task
 
+Lifespan = Callable[[], Manager]
 PeriodicCall = Callable[[ServiceConnection], float]
 """Quick work that a worker does before its first claim and then from time to time.
 
@@ -34,6 +36,7 @@ class QueueDefinition:
     aging: float | None = None
     handlers: dict[str, Handler] = field(default_factory=dict)
     around: list[AroundHook] = field(default_factory=list)
+    lifespan: Lifespan | None = None
     periodic: list[PeriodicCall] = field(default_factory=list)
     tasks: dict[str, Task[..., ..., Any]] = field(default_factory=dict)
     crons: dict[str, Cron] = field(default_factory=dict)
@@ -42,6 +45,23 @@ class QueueDefinition:
     scoped: bool = False
     trace_headers: set[str] = field(default_factory=lambda: set(TRACE_HEADERS))
     """Headers that differ for every job, and so are ignored when jobs are grouped in batches."""
+    host: Host = field(default_factory=Host)
+
+    def hosted_by(self, host: Host) -> Self:
+        """A copy for one worker or one `drain()`, which a later `bind()` leaves as it is."""
+        self.binds.require()
+        application = self.binds.application
+        first: list[AroundHook] = [lambda _: application()] if application else []
+        return replace(self, host=host, around=first + self.around)
+
+    @property
+    def has_async_handlers(self) -> bool:
+        return any(handler.is_async for handler in self.handlers.values())
+
+    @property
+    def may_await(self) -> bool:
+        """Whether a hook or a lifespan is async shows only when it is called."""
+        return bool(self.has_async_handlers or self.around or self.lifespan)
 
     @property
     def expiries(self) -> dict[str, float]:
@@ -51,6 +71,7 @@ class QueueDefinition:
     def environment(self, open_session: Callable[[], Any], *, is_async: bool) -> Environment:
         return Environment(
             columns=self.columns,
+            host=self.host,
             open_session=open_session,
             is_async=is_async,
             commits=self.commits,

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -52,6 +53,7 @@ class ThreadExecutor:
         self._idle: deque[None] = deque()
         self._threads = 0
         self._growing = threading.Lock()
+        self._started: list[threading.Thread] = []
 
     def submit(self, runs: list[Run]) -> None:
         if not self._threads:
@@ -65,6 +67,12 @@ class ThreadExecutor:
             for _ in range(self._threads):
                 self._runs.put(None)
 
+    def join(self, timeout: float) -> None:
+        """After `close()`, give handlers whose jobs were handed back a moment to return."""
+        deadline = time.monotonic() + timeout
+        for thread in list(self._started):
+            thread.join(max(0.0, deadline - time.monotonic()))
+
     def _grow(self) -> None:
         with self._growing:
             if self._threads >= self._most_threads:
@@ -72,7 +80,9 @@ class ThreadExecutor:
             self._threads += 1
             self._idle.append(None)
         name = f"sqla_queue handler {self._threads}"
-        threading.Thread(target=self._work, name=name, daemon=True).start()
+        thread = threading.Thread(target=self._work, name=name, daemon=True)
+        thread.start()
+        self._started.append(thread)
 
     def _work(self) -> None:
         take, idle, variables = self._runs.get, self._idle, self._variables

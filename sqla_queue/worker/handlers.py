@@ -10,9 +10,10 @@ from sqlalchemy import Dialect, Engine
 
 from sqla_queue.connections import tracking
 from sqla_queue.db.sessions import engine_for, sync_session
+from sqla_queue.handling.around import AroundHook
 from sqla_queue.handling.environment import Activity, Environment
 from sqla_queue.handling.handler import Handler
-from sqla_queue.handling.runner import AroundHook, Runner
+from sqla_queue.handling.runner import Runner
 from sqla_queue.handling.sessions import HandlerSessions
 from sqla_queue.worker.committer import Committer
 from sqla_queue.worker.definition import QueueDefinition

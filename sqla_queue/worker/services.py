@@ -9,9 +9,9 @@ from contextvars import Context
 from sqlalchemy import Engine, create_engine
 
 from sqla_queue.connections.retrying import is_transient
+from sqla_queue.handling.around import AroundHook
 from sqla_queue.handling.environment import Activity
 from sqla_queue.handling.handler import Handler
-from sqla_queue.handling.runner import AroundHook
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.coordinator import Coordinator

@@ -19,11 +19,13 @@ from typing import TYPE_CHECKING, Self, Unpack
 from sqla_queue.connections import tracking
 from sqla_queue.connections.retrying import brief
 from sqla_queue.errors import DefinitionError
+from sqla_queue.handling.around import AroundHook
+from sqla_queue.handling.environment import Host
 from sqla_queue.handling.handler import Handler
-from sqla_queue.handling.runner import AroundHook
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import own_event_loop
 from sqla_queue.worker.health import Health
+from sqla_queue.worker.lifespan import Lifespans
 from sqla_queue.worker.service import logger
 from sqla_queue.worker.services import NOT_STARTED, Services
 from sqla_queue.worker.settings import WorkerOptions, WorkerSettings
@@ -31,6 +33,9 @@ from sqla_queue.worker.signals import stopping_on_signals
 
 if TYPE_CHECKING:
     from sqla_queue.base_queue import BaseQueue
+
+_TIME_TO_RETURN = 1.0
+"""Seconds for which a lifespan outlasts the handlers whose jobs were handed back."""
 
 
 class Worker:
@@ -51,7 +56,7 @@ class Worker:
                 )
         self._started: Future[None] = Future()
         self._ended: Future[None] = Future()
-        self._has_launched = False
+        self._has_launched = self._is_stopping = False
         self._hand_back_at = math.inf
         self._services: Services | None = None
         self._attach_to_process()
@@ -83,6 +88,7 @@ class Worker:
 
     def stop(self, *, now: bool = False) -> None:
         """Ask the worker to stop, without waiting. `now` hands running jobs back at once."""
+        self._is_stopping = True
         self._wind_down(0 if now else self._settings.grace)
 
     def _wind_down(self, grace: float) -> None:
@@ -132,6 +138,10 @@ class Worker:
         # A worker that was made before a fork would share its name with the parent's.
         if self._pid != os.getpid():
             self._attach_to_process()
+        self._definitions = [
+            each.hosted_by(Host(is_stopping=lambda: self._is_stopping))
+            for each in self._definitions
+        ]
         main = partial(copy_context().run, self._main, loop)
         threading.Thread(target=main, name="sqla_queue worker", daemon=True).start()
 
@@ -158,16 +168,25 @@ class Worker:
             self._started.set_result(None)
 
     def _work(self, callers_loop: asyncio.AbstractEventLoop | None) -> None:
+        definitions = self._definitions
         with ExitStack() as stack:
             loop = None
-            if any(h.is_async for each in self._definitions for h in each.handlers.values()):
+            if any(each.may_await for each in definitions):
                 loop = callers_loop or stack.enter_context(own_event_loop())
+            for each in definitions:
+                each.host.loop = loop
+            if any(each.lifespan for each in definitions):
+                lifespans = Lifespans(definitions, on_end=self.stop)
+                held = lifespans.in_thread(lambda: self._hand_back_at, self._on_lifespan_error)
+                if not stack.enter_context(held):
+                    return
+                stack.callback(self._let_handlers_return)
             self._services = services = Services(
-                self._definitions,
+                definitions,
                 self._settings,
                 hooks_for=self._hooks_for,
                 variables=self._variables,
-                loop=loop,
+                loop=loop if any(each.has_async_handlers for each in definitions) else None,
                 on_unreachable=self._let_caller_continue,
             )
             if self._is_asked_to_stop:  # `stop()` came before there were services to tell
@@ -177,6 +196,13 @@ class Worker:
                 on_started=self._let_caller_continue,
                 on_ending=self.stop,
             )
+
+    def _let_handlers_return(self) -> None:
+        if self._services:
+            self._services.claimer.threads.join(_TIME_TO_RETURN)
+
+    def _on_lifespan_error(self, error: BaseException) -> None:
+        """Subclasses act here before the worker fails with this error."""
 
     def _on_ready(self, services: Services) -> None:
         """Subclasses act here when the worker is about to make its first claim."""

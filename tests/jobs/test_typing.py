@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 PROGRAM = """
-from typing import assert_type
+from collections.abc import AsyncIterator
+from typing import Any, assert_type
 
 from sqlalchemy import create_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
@@ -64,6 +65,29 @@ async def report(ctx: AsyncContext, job: JobRecord) -> None: ...
 @jobs.on_dead  # wrong
 def report_id(job: int) -> None: ...
 
+late = JobQueue(Job)
+late.bind(create_engine(""))
+late.bind("postgresql://")  # wrong
+
+@late.lifespan
+async def clients() -> AsyncIterator[int]:
+    yield 1
+
+@late.around
+async def scope(ctx: JobContext[Any]) -> AsyncIterator[None]:
+    yield
+
+late.lifespan(scope)  # wrong
+late.around(clients)  # wrong
+
+@late.task
+async def stateful(ctx: AsyncContext[int], number: int) -> None:
+    assert_type(ctx.state, int)
+    ctx.session.enqueue(stateful, 1)
+    ctx.session.enqueue(stateful, "1")  # wrong
+    ctx.enqueued_at + 1  # wrong
+    ctx.columns["tenant_id"] = 1  # wrong
+
 def produce(session: QueueSession, other: Session, ctx: Context, order: Order) -> None:
     assert_type(session.enqueue(send, order=order), JobHandle)
     session.enqueue(send.using(priority=1, delay=5), order, 2)
@@ -77,6 +101,7 @@ def produce(session: QueueSession, other: Session, ctx: Context, order: Order) -
     assert_type(session.enqueue_many(plain, [{"number": 1}]), JobBatch)
     assert_type(jobs.get(other, 1), JobRecord | None)
     session.complete(order)
+    ctx.state.client.get(ctx.state["url"])
 
     session.enqueue(send, order=order.id)  # wrong
     session.enqueue(send)  # wrong
