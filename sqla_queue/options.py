@@ -16,6 +16,10 @@ MAX_NAME_LENGTH = 200
 MAX_PRIORITY = 32_767
 MAX_COUNT = 2**31 - 1
 
+# What a job's row holds while it names no queue or priority. No option can have these values.
+NO_QUEUE = ""
+NO_PRIORITY = -MAX_PRIORITY - 1
+
 # What Celery and Dramatiq call our options, and what to write here.
 _OTHER_SPELLINGS = {
     ("max_retries", "retries", "retry_kwargs"): "max_attempts=, which counts the first attempt too",
@@ -26,6 +30,12 @@ _OTHER_SPELLINGS = {
     ("time_limit", "soft_time_limit"): "timeout=, in seconds",
     ("on_failure", "link_error", "on_retry_exhausted"): "@task.on_dead",
     ("max_age", "expiration", "expires_at", "ttl"): "expires=, in seconds",
+    ("routing_key", "queue_name"): "queue=",
+    ("actor_name",): "name=",
+    ("alias", "old_name", "old_names"): "aliases=[...]",
+    ("debounce_key", "unique_on", "task_id"): "unique=, a key or a function of the arguments",
+    ("debounce_min_threshold", "debounce_wait"): "debounce=",
+    ("debounce_max_threshold", "max_wait"): "debounce_max=",
     ("countdown",): "delay=",
     ("eta",): "run_at=",
 }

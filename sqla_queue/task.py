@@ -16,7 +16,7 @@ from sqla_queue.jobs.handles import JobBatch, JobHandle
 from sqla_queue.jobs.headers import EnqueueHook, headers_for
 from sqla_queue.jobs.key_function import key_function
 from sqla_queue.jobs.labels import Labelling
-from sqla_queue.jobs.options import JobOptions, build_template, overridden
+from sqla_queue.jobs.options import JobOptions, JobTemplate, build_template, overridden
 
 if TYPE_CHECKING:
     from sqla_queue.handling.handler import Handler
@@ -31,6 +31,8 @@ class Enqueueable(Generic[P]):
     """A task with its options. `P` are the arguments that `enqueue()` takes for it."""
 
     _dead_hooks: DeclaredHooks | None = None
+    _converts_calls = False
+    """Whether `_bind()` does more than name the positional arguments."""
 
     def __init__(
         self,
@@ -45,7 +47,7 @@ class Enqueueable(Generic[P]):
         self._options = options
         self._checks: list[Callable[[bytes, dict[str, str] | None], None]] = []
         """These may refuse a job by its payload and headers. Copies by `using()` share the list."""
-        self._template = build_template(labelling, handler.name, options)
+        self._template = self._template_for(options)
         self._key_of = key_function(handler, options.get("unique"))
 
     @property
@@ -63,12 +65,23 @@ class Enqueueable(Generic[P]):
         merged = overridden(self._options, options)
         changed = copy.copy(self)
         changed._options = merged
-        changed._template = build_template(self._labelling, self.name, merged)
+        changed._template = self._template_for(merged)
         if "unique" in options:
             changed._key_of = key_function(self._handler, options["unique"])
         # `after` may have been an iterator, which the template has now used up.
         merged["after"] = changed._template.after
         return changed
+
+    def _template_for(self, options: JobOptions) -> JobTemplate:
+        return build_template(self._labelling, self.name, options, self._handler.aliases)
+
+    def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Mapping[str, object]:
+        """The arguments of a call, as the codec of `_resolved()` takes them."""
+        return self._handler.bind(args, kwargs)
+
+    def _resolved(self) -> "Enqueueable[...]":
+        """The task whose jobs this makes, which differs only for one that is known by name."""
+        return self
 
     def _headers(self) -> dict[str, str] | None:
         return headers_for(self._hooks, self.name, self.queue) if self._hooks else None
@@ -97,9 +110,9 @@ def add_job(
     session: Session, task: Enqueueable[...], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> JobHandle:
     """Put one job in the session's buffer."""
+    call, task = task._bind(args, kwargs), task._resolved()
     handler, template = task._handler, task._template
     template.check_columns()
-    call = handler.bind(args, kwargs)
     arguments = handler.codec.snapshot(call)
     if arguments.instances:
         arguments.check_session(session)
@@ -120,12 +133,13 @@ def add_jobs(
     session: Session, task: Enqueueable[...], calls: Iterable[Mapping[str, Any]]
 ) -> JobBatch:
     """Insert one job for each dict of arguments, at once."""
+    if task._handler.batch_size or task._converts_calls:
+        calls = map(partial(task._bind, ()), calls)
+    task = task._resolved()
     handler, template = task._handler, task._template
     template.check_columns()
     if task._dead_hooks and task._dead_hooks.hooks:
         task._dead_hooks.record_now_and_then(connection_for(session, template.columns))
-    if handler.batch_size:
-        calls = (handler.bind((), call) for call in calls)
 
     def snapshot(call: Mapping[str, object]) -> Snapshot:
         arguments = handler.codec.snapshot(call)

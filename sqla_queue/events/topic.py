@@ -222,7 +222,7 @@ class Topic(Publishable[E]):
         return groups.task_name(self.name, group)
 
 
-_SET_BY_GROUP = ("task", "queue", "lane_label")
+_SET_BY_GROUP = ("task", "queue", "priority", "lane_label")
 
 
 class _EventCodec(ArgumentCodec):

@@ -132,8 +132,7 @@ def build_template(
     values = _own_values(c, options.get("columns", {}))
     values["task"] = task
     values["queue"] = check.name(options.get("queue", DEFAULT_QUEUE), "queue")
-    if priority := check.priority(options.get("priority", 0)):
-        values["priority"] = priority
+    values["priority"] = check.priority(options.get("priority", 0))
     if "max_attempts" in options:
         values["max_attempts"] = check.count(options["max_attempts"], "max_attempts")
 

@@ -49,9 +49,9 @@ def schedule(
 ) -> None:
     check.known(options, ScheduleOptions, "schedule")
     c, timing = task._template.columns, _timing_columns(options)
+    call, task = _call(task, options.get("arguments")), task._resolved()
     task._template.check_columns()
     headers = {k: v for k, v in (task._headers() or {}).items() if k not in trace_headers}
-    call = _call(task, options.get("arguments"))
     payload = _payload(session, task, call)
     if task._key_of:  # the function may read the rows, which a tick doesn't load
         task = task.using(unique=task._key_of(call))
@@ -133,7 +133,7 @@ def _call(task: Enqueueable[...], given: Mapping[str, Any] | None) -> Mapping[st
             f"arguments= takes the task's arguments by name, as in {{'order': order}}, "
             f"not {type(given).__name__}"
         )
-    return task._handler.bind((), given or {})
+    return task._bind((), given or {})
 
 
 def _payload(session: Session, task: Enqueueable[...], call: Mapping[str, object]) -> str:
