@@ -39,7 +39,7 @@ def work(url: URL) -> None:
     App(url).jobs.worker(concurrency=100).run()
 
 
-def produce(app: App, worker: Child[None], batches: int, points: int) -> Series:
+def produce(app: App, worker: Child[None], batches: int, points: int, rate: int = RATE) -> Series:
     """Enqueue on a fixed timetable, and take readings at `points` even steps."""
     series: Series = {"table MB": [], "worker MB": []}
     start, calls = time.monotonic(), [{"n": 0, "text": TEXT}] * BATCH
@@ -51,7 +51,7 @@ def produce(app: App, worker: Child[None], batches: int, points: int) -> Series:
             size = database.scalar(app.url, "SELECT pg_total_relation_size('jobs')")
             series["table MB"].append(size / 2**20)
             series["worker MB"].append(worker.process.memory_info().rss / 2**20)
-        time.sleep(max(start + number * BATCH / RATE - time.monotonic(), 0))
+        time.sleep(max(start + number * BATCH / rate - time.monotonic(), 0))
     return series
 
 
