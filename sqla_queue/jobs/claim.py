@@ -43,7 +43,7 @@ from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs.adoption import is_in_turn
 from sqla_queue.jobs.expiry import in_time
 from sqla_queue.jobs.fencing import fenced, held_claims
-from sqla_queue.jobs.lanes import due_in_lane, is_open, lane_heads
+from sqla_queue.jobs.lanes import due_in_lane, is_open, lane_heads, leading_heads, priorities
 from sqla_queue.options import MAX_COUNT
 from sqla_queue.schema.columns import QueueColumns
 
@@ -161,13 +161,12 @@ def is_picked(c: QueueColumns, picked: CTE) -> Condition:
 
 def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CTE:
     """Lock the first `limit` due rows by priority, due time and key."""
-    heads, count, where = lane_heads(c), constant(limit), [*where, *in_time(c, {})]
-    whole = select(heads, count.label("take"))
+    count, given, where = constant(limit), where, [*where, *in_time(c, {})]
     if c.as_jobs is None:  # rows have one lane for each priority, so lanes need no merging
-        by_priority = whole.order_by(heads.c[c.priority.name].desc())
-        return pick(c, by_priority.subquery("_lanes"), where, count)
+        return pick(c, select(priorities(c), count.label("take")).subquery("_lanes"), where, count)
 
-    shares = _shares(c, heads, where, count)
+    heads = leading_heads(c.as_jobs, given, limit)
+    whole, shares = select(heads, count.label("take")), _shares(c, heads, where, count)
     # Each lane first gives its share. Rows that others have locked leave that short, so a second
     # round over the lanes of the same priority makes up the difference.
     rounds = union_all(
@@ -176,7 +175,13 @@ def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CT
             heads, shares, heads.c.lane_id == shares.c.lane_id
         ),
     ).subquery("_rounds")
-    lanes = select(rounds).order_by(rounds.c.priority.desc(), rounds.c.round, rounds.c.run_at)
+    rest = lane_heads(c, after=select(func.max(heads.c.lane_id)).scalar_subquery())
+    leading = select(*(rounds.c[name] for name in (*rest.c.keys(), "take", "skip")))
+    # The other lanes are looked up only if locks have left the claim short even so.
+    lanes = union_all(
+        leading.order_by(rounds.c.priority.desc(), rounds.c.round, rounds.c.run_at),
+        select(rest, count, constant(0)),
+    )
     locked = pick(c, lanes.subquery("_lanes"), where, count)
     # The second round skips the rows of the first by counting them, so no row may be updated until
     # both are over. Sorting ensures that, because a sort reads all its input first.

@@ -13,9 +13,11 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Double,
+    Integer,
     Subquery,
     and_,
     bindparam,
+    cast,
     false,
     func,
     or_,
@@ -31,14 +33,44 @@ from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, has_s
 from sqla_queue.db.keys import keys_in, labelled_keys, looks_up
 from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs.pause import is_paused
-from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.schema.columns import JobColumns, QueueColumns
 
 
-def lane_heads(c: QueueColumns, *more: ColumnElement[Any]) -> CTE:
-    """The first row of every lane, found with one index descent each."""
+def lane_heads(
+    c: QueueColumns, *more: ColumnElement[Any], after: ColumnElement[int] | None = None
+) -> CTE:
+    """The first row of every lane, or of those `after` one, found with one index descent each."""
     first = _first_row(c, *more)
-    found = select(first.subquery("_first_head")).cte("_heads", recursive=True)
+    start = first if after is None else first.where(c.lane_id > after)
+    found = select(start.subquery("_first_head")).cte("_heads", recursive=True)
     return found.union_all(_for_each(found, first.where(c.lane_id > found.c.lane_id)))
+
+
+def leading_heads(c: JobColumns, where: Sequence[Condition], count: int) -> CTE:
+    """The heads of the highest priorities, down to where `count` lanes have had a row to claim."""
+
+    def counted(head: FromClause, before: ColumnElement[int]) -> ColumnElement[int]:
+        has_row = due_in_lane(c, head, where).exists() if where else head.c.run_at <= NOW
+        return (before + cast(has_row & is_open(c, head), Integer)).label("with_rows")
+
+    first = _first_row(c).subquery("_first_leading")
+    found = select(first, counted(first, constant(0))).cte("_leading", recursive=True)
+    head = _first_row(c).where(c.lane_id > found.c.lane_id).correlate(found).lateral("_following")
+    is_needed = or_(found.c.with_rows < constant(count), head.c.priority == found.c.priority)
+    following = select(head, counted(head, found.c.with_rows)).select_from(found.join(head, true()))
+    return found.union_all(following.where(is_needed))
+
+
+def priorities(c: QueueColumns) -> CTE:
+    """The lanes of a queue of rows, which are its priorities, highest first."""
+    highest = (
+        select(c.lane_id.label("lane_id"))
+        .where(has_status(c, "pending"))
+        .order_by(c.lane_id.desc())
+        .limit(constant(1))
+    )
+    found = select(highest.subquery("_highest")).cte("_priorities", recursive=True)
+    return found.union_all(_for_each(found, highest.where(c.lane_id < found.c.lane_id)))
 
 
 def heads_from_marks(
@@ -81,20 +113,22 @@ def _for_each(source: FromClause, rows: AnySelect) -> AnySelect:
 
 
 def in_lane(c: QueueColumns, lanes: FromClause, where: Sequence[Condition]) -> AnySelect:
-    """The pending rows of a lane, oldest first, from the due time and key that `lanes` gives.
+    """The pending rows of a lane, oldest first, from the due time and key that `lanes` may give.
 
     Starting there passes over the index entries of finished rows that vacuum has yet to remove.
     """
-    start = lanes.c.run_at if "run_at" in lanes.c else func.to_timestamp(lanes.c.due)
-    return (
+    rows = (
         select(*labelled_keys(c))
         # Selecting from the mapper adds a subclass's join and a session's loader criteria.
         .select_from(c.mapper)
         .where(has_status(c, "pending"), same_lane(c, lanes), *where)
-        .where(tuple_(c.run_at, *c.keys) >= tuple_(start, *keys_in(c, lanes)))
         .order_by(c.run_at, *c.keys)
         .correlate(lanes)
     )
+    start = func.to_timestamp(lanes.c.due) if "due" in lanes.c else lanes.c.get("run_at")
+    if start is None:
+        return rows
+    return rows.where(tuple_(c.run_at, *c.keys) >= tuple_(start, *keys_in(c, lanes)))
 
 
 def due_in_lane(c: QueueColumns, lanes: FromClause, where: Sequence[Condition]) -> AnySelect:

@@ -185,10 +185,7 @@ class JobColumns(QueueColumns):
         # How long after `enqueued_at` the job may still start.
         self.expires_after = self._column("expires_after")
         self.lane_columns = (self.queue, self.lane_label, self.priority)
-        # A lane is indexed by one 64-bit hash, which compares several times faster than two texts
-        # and a number.
-        label_hash = func.hashtextextended(self.lane_label, self.priority)
-        self.lane_id = func.hashtextextended(self.queue, label_hash, type_=BigInteger)
+        self.lane_id = _lane_id(self.queue, self.lane_label, self.priority)
 
         keep = mapper.class_.__keep_history__
         self.keeps_history = keep is not False
@@ -247,6 +244,18 @@ class JobColumns(QueueColumns):
         """
         defaults = (column.default for column in self.table.columns if column.key not in beside)
         return any(default is not None and default.is_callable for default in defaults)
+
+
+def _lane_id(queue: Column[Any], label: Column[Any], priority: Column[Any]) -> ColumnElement[int]:
+    """One number, which an index compares several times faster than two texts and a priority.
+
+    Its top 16 bits put the highest priority first, and the rest are a hash of the two texts. It is
+    written with functions, as PostgreSQL prints them back, so that Alembic sees no change.
+    """
+    rank = func.int8shl(func.int8not(func.int8(priority)), literal_column("48"))
+    hashed = func.hashtextextended(queue, func.hashtextextended(label, literal_column("0")))
+    low_bits = literal_column(f"'{2**48 - 1}'")
+    return func.int8or(rank, func.int8and(hashed, low_bits), type_=BigInteger)
 
 
 def _joined_to(mapper: Mapper[Any], column: Column[Any]) -> Iterator[ColumnElement[Any]]:

@@ -1,7 +1,7 @@
 """Claims stay index lookups whatever the statistics say."""
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import text, true
 
 from sqla_queue import claim_statement
 
@@ -71,3 +71,25 @@ def test_plans_made_for_a_small_table_survive_a_burst(kind, app, table, session)
     before = rows_read()
     assert cycle() == 10
     assert rows_read() - before < 200
+
+
+@pytest.mark.parametrize("where", [None, true()], ids=["all rows", "where="])
+def test_claim_reads_only_the_highest_of_thousands_of_priorities(kind, app, session, where):
+    c = kind.c
+    app.sql(FILL[c.table.name], count=4_000)
+    app.sql(f"UPDATE {c.table.name} SET {c.priority.name} = id / 2 - 1000")
+    read = f"SELECT pg_stat_get_xact_numscans('{c.table.name}_{c.prefix}claim'::regclass)"
+    claimed = session.claim(kind.model, limit=5, where=where)
+    assert [row.id for row in claimed] == [4000, 3998, 3999, 3996, 3997]
+    assert session.scalar(text(read)) < 50
+
+
+def test_claim_goes_on_to_lower_priorities_when_others_hold_the_highest(kind, app, session):
+    c = kind.c
+    app.sql(FILL[c.table.name], count=6)
+    app.sql(
+        f"UPDATE {c.table.name} SET {c.priority.name} = (ARRAY[32767, 5, 1, 0, -1, -32768])[id]"
+    )
+    with app.Session() as other:
+        assert [row.id for row in other.claim(kind.model, limit=3)] == [1, 2, 3]
+        assert [row.id for row in session.claim(kind.model, limit=2)] == [4, 5]
