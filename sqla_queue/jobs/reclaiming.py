@@ -1,10 +1,11 @@
 """Taking back the jobs whose lease ran out, all but those that the database refuses to requeue."""
 
+import math
 from functools import partial
 
-from sqlalchemy import select
+from sqlalchemy import Double, bindparam, func, select
 
-from sqla_queue.db.expressions import AnySelect, constant
+from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch
 from sqla_queue.db.keys import is_not_among
 from sqla_queue.jobs import leases
 from sqla_queue.jobs.fencing import Claim
@@ -14,18 +15,24 @@ from sqla_queue.schema.columns import QueueColumns, per_model
 
 
 def expired(
-    block: Block, c: QueueColumns, refusals: Refusals[Claim], limit: int = leases.RECLAIM_BATCH
+    block: Block,
+    c: QueueColumns,
+    refusals: Refusals[Claim],
+    limit: int = leases.RECLAIM_BATCH,
+    within: float = math.inf,
 ) -> list[Claim]:
-    """Claims that have run out, and that are neither locked nor passed over."""
+    """Claims that ran out in the last `within` seconds, and are neither locked nor passed over."""
+    parameters = passed_over(c, refusals) | {"within": within}
     with block() as connection:
-        return as_claims(connection.execute(_expired(c, limit), passed_over(c, refusals)))
+        return as_claims(connection.execute(_expired(c, limit), parameters))
 
 
 @per_model
 def _expired(c: QueueColumns, limit: int) -> AnySelect:
+    since = func.to_timestamp(epoch(NOW) - bindparam("within", type_=Double))
     return (
         select(*c.keys, c.claim_token)
-        .where(leases.is_expired(c), is_not_among(c, "passed_over"))
+        .where(leases.is_expired(c), c.lease_expires_at >= since, is_not_among(c, "passed_over"))
         .order_by(c.lease_expires_at)
         .limit(constant(limit))
         .with_for_update(of=c.table, skip_locked=True)

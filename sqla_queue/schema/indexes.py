@@ -51,7 +51,7 @@ def add_indexes(c: QueueColumns) -> None:
     if jobs:
         add("unique", jobs.task, jobs.unique_key, where=HOLDS_UNIQUE_KEY, unique=True)
         add("expiry", expiry_time(jobs), where=_MAY_EXPIRE)
-        add("running", jobs.task, where=_RUNS_UNDER_LIMIT)
+        add("running", c.started_at, where=_RUNS_UNDER_LIMIT)
         # "waiting" sorts last, so a key's first entry is its active job, or else its next one.
         add(
             "serial",

@@ -18,7 +18,7 @@ from sqla_queue.connections.tracking import application_name
 from sqla_queue.db import backends
 from sqla_queue.db.schema_check import verify_schema
 from sqla_queue.handling.self_blocking import SelfBlockWatch
-from sqla_queue.jobs import adoption, limits, presence, progress
+from sqla_queue.jobs import adoption, presence, progress, rate_windows
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
@@ -175,7 +175,7 @@ def _delete_leftovers(c: QueueColumns, database: ServiceConnection) -> float:
     with database.statement() as connection:
         presence.forget_dead(connection, c)
         progress.forget_finished(connection, c)
-        limits.forget_expired(connection, c)
+        rate_windows.forget_expired(connection, c)
         for name in _LISTENERS:
             backends.end_deaf_listeners(connection, name, _DEAF_AFTER)
     return 60.0

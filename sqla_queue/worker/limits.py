@@ -3,15 +3,18 @@
 import math
 import time
 from collections import Counter
+from itertools import chain
 
 from sqlalchemy import Connection
 
 from sqla_queue.db.locks import try_lock
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.jobs import limits
-from sqla_queue.jobs.limits import RateWindow, per_seconds
+from sqla_queue.jobs import rate_windows
+from sqla_queue.jobs.limits import per_seconds
+from sqla_queue.jobs.rate_windows import RateWindow
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.fairness import Lane
+from sqla_queue.worker.lookback import Lookback
 from sqla_queue.worker.statements import WorkStatements
 
 _REST_WHEN_FULL = 0.1
@@ -30,7 +33,11 @@ class Limits:
         self._resting: dict[_Bucket, float] = {}
         self._full: set[_Bucket] = set()
         self._windows: dict[_Bucket, RateWindow] = {}
-        self._counted_at = 0.0
+        self._read_at = 0.0
+        self._lookback = Lookback()
+        self._running: list[int] = []
+        self._counted_at = -math.inf
+        """The database's time at the last count, which found `_running`."""
 
     def rests_until(self, lane: Lane) -> float:
         """The monotonic time before which a claim from this lane would be in vain."""
@@ -85,16 +92,23 @@ class Limits:
         used = {}
         for lane, jobs in zip(lanes, taken, strict=True):
             if jobs and (window := self._windows.get(_bucket(lane))):
-                window.record(jobs, window.now + time.monotonic() - self._counted_at)
-                used[_name(_bucket(lane))] = window
+                window.record(jobs, window.now + time.monotonic() - self._read_at)
+                used[window.name] = window
         if used:
-            limits.write_windows(connection, self._columns, used)
+            rate_windows.write(connection, self._columns, list(used.values()))
 
     def _count_running(self, connection: Connection, lanes: list[Lane]) -> Counter[_Bucket]:
         if not any(lane.handler.limit and lane.handler.limit.running for lane in lanes):
             return Counter()
-        counted = connection.execute(self._statements.running)
-        return Counter({(task, limit_key): jobs for task, limit_key, jobs in counted})
+        # Claims take turns under the lock, so whatever runs now either ran at the last count or has
+        # started since. That spares the count the index entries of all jobs that ended earlier.
+        with self._lookback.scan() as depth:
+            earlier = [] if depth is self._lookback.whole else self._running
+            parameters = {"running_id": earlier, "started_since": depth.before(self._counted_at)}
+            rows = connection.execute(self._statements.running, parameters).all()
+        running = {(task, limit_key): ids for _, task, limit_key, ids in rows if ids}
+        self._counted_at, self._running = rows[0][0], list(chain(*running.values()))
+        return Counter({bucket: len(ids) for bucket, ids in running.items()})
 
     def _read_windows(self, connection: Connection, lanes: list[Lane]) -> None:
         rates = {
@@ -103,10 +117,10 @@ class Limits:
             if (limit := lane.handler.limit) and limit.rate
         }
         if rates:
-            self._counted_at = time.monotonic()
-            now, starts = limits.read_starts(connection, self._columns, list(map(_name, rates)))
-            for bucket, (rate, per) in rates.items():
-                self._windows[bucket] = RateWindow(rate, per, now, starts[_name(bucket)])
+            self._read_at = time.monotonic()
+            named = {_name(bucket): rate for bucket, rate in rates.items()}
+            windows = rate_windows.read(connection, self._columns, named)
+            self._windows = {bucket: windows[_name(bucket)] for bucket in rates}
 
 
 def _bucket(lane: Lane) -> _Bucket:

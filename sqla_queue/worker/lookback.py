@@ -8,11 +8,14 @@ spaced in proportion to its cost, so they take a fixed share of the time however
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 _DEPTHS = (0.02, 0.25, 2.0, 16.0, 128.0, math.inf)
 _ROUTINE_SPACING = 50
 _ASKED_SPACING = 4
+_LEAST_GAIN = 1.25
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +49,16 @@ class Lookback:
 
     def cheapest(self) -> Depth:
         """Resuming has a cost of its own, so with few dead entries the whole scan is as cheap."""
-        return self.whole if self.whole.cost <= self.shallowest.cost else self.shallowest
+        is_worth_it = self.whole.cost > _LEAST_GAIN * self.shallowest.cost
+        return self.shallowest if is_worth_it else self.whole
+
+    @contextmanager
+    def scan(self) -> Iterator[Depth]:
+        """Choose the depth for a scan that the block makes, and time it."""
+        self.starting(depth := self.due() or self.cheapest())
+        started = time.monotonic()
+        yield depth
+        self.took(depth, time.monotonic() - started)
 
     def ask(self, seconds: float) -> float:
         """Bring forward a scan that goes back this far, and return its monotonic time."""

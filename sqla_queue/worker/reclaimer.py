@@ -12,6 +12,7 @@ from sqla_queue.jobs.notify import announce_on
 from sqla_queue.jobs.refusals import Refusals
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.leases import LOCKED_ROWS_EVERY
+from sqla_queue.worker.lookback import Lookback
 from sqla_queue.worker.service import logger
 
 _OUTAGE = 3.0
@@ -34,6 +35,8 @@ class Reclaimer:
         self._look_again_by = math.inf
         self._refusals = refusals
         self._has_seen_expired = False
+        self._lookback = Lookback()
+        self._none_expired_at = -math.inf
 
     def __call__(self, database: ServiceConnection) -> float:
         follows_outage = time.monotonic() > self._look_again_by
@@ -59,9 +62,15 @@ class Reclaimer:
             self._on_reclaimed()
         # A live worker cannot renew a lease while its row is locked. So expired leases are only
         # noted on one check, and taken back on the next.
-        self._has_seen_expired = has_more = bool(
-            reclaiming.expired(database.statement, c, refusals, limit=1)
-        )
+        self._has_seen_expired = has_more = self._has_expired(database)
         if reclaimed and has_more:
             return 3 * LOCKED_ROWS_EVERY
         return min(1.0, max(3 * LOCKED_ROWS_EVERY, self._lease / 3))
+
+    def _has_expired(self, database: ServiceConnection) -> bool:
+        now = time.monotonic()
+        with self._lookback.scan() as depth:
+            within = now - self._none_expired_at + depth.seconds
+            found = reclaiming.expired(database.statement, self._columns, self._refusals, 1, within)
+        self._none_expired_at = -math.inf if found else now
+        return bool(found)

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sqla_queue import ArgumentError, DefinitionError, JobQueue, Limit
-from sqla_queue.jobs.limits import RateWindow
+from sqla_queue.jobs import rate_windows
+from sqla_queue.jobs.rate_windows import RateWindow
+from sqla_queue.schema import columns_of
 from tests.support.app import Job, Order
 from tests.support.waiting import wait_until
 
@@ -123,13 +125,32 @@ def test_limit_added_after_the_jobs_were_enqueued(app):
     assert (gauge.peak, app.counts()) == ({None: 1}, {"done": 10})
 
 
+def test_rate_holds_while_its_window_moves_between_entries(app, monkeypatch):
+    monkeypatch.setattr(rate_windows, "_MOVES_EVERY", 2)
+    task = app.jobs.task(name="slow", limit=Limit(rate=11, per=3600))(lambda: None)
+    app.enqueue_many(task, [{}] * 20)
+    windows = "SELECT count(*) FROM jobs_registry WHERE kind = 'rate'"
+    with app.jobs.worker(concurrency=1):
+        wait_until(lambda: app.counts().get("done", 0) >= 11)
+        with app.engine.begin() as connection:
+            rate_windows.forget_expired(connection, columns_of(Job))
+    with app.engine.connect() as connection:
+        window = rate_windows.read(connection, columns_of(Job), {"slow": (20, 3600)})["slow"]
+    assert (app.counts()["done"], window.room, app.sql(windows)) == (11, 9, [2])
+    app.sql("""UPDATE jobs_registry SET data = data || '{"expires": 0}' WHERE data ? 'expires'""")
+    for _ in range(2):
+        with app.engine.begin() as connection:
+            rate_windows.forget_expired(connection, columns_of(Job))
+    assert app.sql(windows) == [0]
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.floats(0, 3), st.integers(1, 9)), max_size=200))
 def test_window_never_lets_more_than_the_rate_through(requests):
     now, log, granted = 0.0, [], []
     for wait, wanted in requests:
         now += wait
-        window = RateWindow(7, 10.0, now, log)
+        window = RateWindow("task", 7, 10.0, now, "task", log, 0)
         if count := min(wanted, window.room):
             window.record(count, now)
         log = window.starts

@@ -1,14 +1,21 @@
 """Behind an old snapshot, the index entries of finished jobs pile up. Workers don't walk them."""
 
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from queue import SimpleQueue
 
 import pytest
 from sqlalchemy import text
 
+from sqla_queue import Limit
+from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.jobs import rate_windows
+from sqla_queue.jobs.refusals import Refusals
+from sqla_queue.schema import columns_of
 from sqla_queue.worker import lookback, surveyor
+from sqla_queue.worker.reclaimer import Reclaimer
+from tests.support.app import Job
 from tests.support.maintaining import count, open_transaction
 from tests.support.waiting import wait_until
 
@@ -76,6 +83,53 @@ def test_steady_load_does_not_walk_what_stands_ahead_in_its_lane(app, ahead):
             run()
     # A survey from the start for each job would read them all at least that often.
     assert entries_read(app) < jobs * WORN / 2
+
+
+def test_limit_does_not_count_the_jobs_that_have_ended(app):
+    run = one_by_one(app, jobs := 100, limit=Limit(running=2))
+    with open_transaction(app.engine):
+        app.sql(
+            "INSERT INTO jobs (task, status, lane_label, started_at, lease_expires_at, claim_token)"
+            " SELECT 'steady', 'processing', 'tl', long_ago, long_ago, 1 "
+            "FROM generate_series(1, :jobs), date_trunc('year', now() - interval '1 day') long_ago",
+            jobs=WORN,
+        )
+        app.sql("DELETE FROM jobs")
+        with app.jobs.worker():
+            run()
+    assert entries_read(app, "jobs_running") < jobs * WORN / 2
+
+
+def test_rate_limit_does_not_walk_the_earlier_versions_of_its_window(app):
+    task = app.jobs.task(name="quick", limit=Limit(rate=10**6, per=3600))(lambda: None)
+    app.enqueue_many(task, [{}] * 650)
+    with open_transaction(app.engine), app.engine.connect() as connection:
+        app.work(concurrency=1)
+        read = "SELECT pg_stat_get_xact_blocks_fetched('jobs_registry'::regclass)"
+        before = connection.scalar(text(read))
+        (window,) = rate_windows.read(connection, columns_of(Job), {"quick": (650, 3600)}).values()
+        pages = app.sql("SELECT pg_relation_size('jobs_registry') / 8192")[0]
+        assert window.room == 0
+        assert connection.scalar(text(read)) - before < 0.6 * pages
+
+
+def test_search_for_expired_leases_does_not_walk_those_of_finished_jobs(app, monkeypatch):
+    monkeypatch.setattr(lookback, "_ROUTINE_SPACING", 1e9)
+    expired = (
+        "INSERT INTO jobs (task, status, lease_expires_at, claim_token) "
+        "SELECT 'any', 'processing', now() - CAST(:ago AS interval), 1 "
+        "FROM generate_series(1, :jobs)"
+    )
+    c, database = columns_of(Job), ServiceConnection(app.engine, "test")
+    reclaim = Reclaimer(c, 30, Refusals(c, "reclaim"), lambda: None)
+    with open_transaction(app.engine), closing(database):
+        app.sql(expired, ago="1 day", jobs=WORN)
+        app.sql("DELETE FROM jobs")
+        for _ in range(checks := 60):
+            reclaim(database)
+        app.sql(expired, ago="0", jobs=1)
+        wait_until(lambda: reclaim(database) and app.counts() == {"pending": 1})
+    assert entries_read(app, "jobs_leases") < checks * WORN / 2
 
 
 def test_end_of_a_long_transaction_sends_the_survey_back_for_its_job(app, worn, monkeypatch):
