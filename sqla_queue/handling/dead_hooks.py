@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from inspect import Parameter
 from typing import Any
 
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec.references import Reference
@@ -12,6 +13,7 @@ from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import Abort, ArgumentError, LeaseLost
 from sqla_queue.handling.handler import ITEM, Handler, HandlerOptions
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.models import model_of
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.internals import sessions as internals
 from sqla_queue.jobs.dead_hooks import copied_payload, copied_row
@@ -129,8 +131,7 @@ def _dead_job(session: Session, transaction: JobTransaction) -> JobRecord:
 
 
 def _is_gone(session: Session, reference: Reference, stored: object) -> bool:
-    try:
-        reference.load(session, stored)
-    except Abort:
-        return True
-    return False
+    model, keys = model_of(reference.mapper), list(set(reference.keys(stored)))
+    count = select(func.count()).select_from(model.mapper).where(model.has_key())
+    found = (session.execute(count, some).scalar_one() for some in model.key_lists(keys))
+    return sum(found) < len(keys)

@@ -46,6 +46,7 @@ from sqla_queue.db.expressions import (
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.narrowing import narrow
 from sqla_queue.db.sqlstate import is_refusal
+from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.transactions import in_transaction
 from sqla_queue.jobs.declared_hooks import DeadHook, recorded
 from sqla_queue.jobs.handles import JobHandle
@@ -162,14 +163,14 @@ def _job_of(c: JobColumns, hook: DeadHook, dead: Mapping[Any, Any]) -> dict[str,
         "task": hook.name,
         "queue": hook.queue or dead[c.queue],
         "priority": dead[c.priority] if hook.priority is None else hook.priority,
-        PAYLOAD: dead["copy"],
+        PAYLOAD: dead["_copy"],
     }
 
 
 def _insert(
     connection: Connection, c: JobColumns, owed: list[tuple[int, list[dict[str, Any]]]]
 ) -> None:
-    with connection.begin_nested():
+    with savepoint(connection):
         rows = [(JobHandle(job["task"]), job) for _, jobs in owed for job in jobs]
         insert_plain(connection, c, rows)
         connection.execute(_mark(c), {"deaths_id": [job_id for job_id, _ in owed]})
@@ -177,10 +178,13 @@ def _insert(
 
 @per_model
 def _read(c: JobColumns) -> AnySelect:
-    copy = func.jsonb_build_object(constant(DEAD_JOB), func.to_jsonb(c.table.table_valued()))
+    # A whole row goes by its table's name, which may also be a column's. An alias cannot be.
+    whole = c.table.alias("_whole")
+    row = select(func.to_jsonb(whole.table_valued())).where(looks_up(whole.c.id, c.id))
+    copy = func.jsonb_build_object(constant(DEAD_JOB), row.correlate(c.table).scalar_subquery())
     return (
         select(c.id, c.task, c.queue, c.priority, c.finished_at, *_inherited(c))
-        .add_columns(cast(copy, Text).label("copy"))
+        .add_columns(cast(copy, Text).label("_copy"))
         .where(looks_up(c.id, _DEATHS.c.id), still_has_status(c, "dead"), _is_unhooked(c))
         .with_for_update(of=c.table, key_share=True)
     )
@@ -214,12 +218,13 @@ def copied_row(c: JobColumns) -> AnySelect:
 
     The server rebuilds the row, so each column comes back as its own type.
     """
-    row = func.jsonb_populate_record(c.table.table_valued(), c.payload[constant(DEAD_JOB)])
+    hook = c.table.alias("_hook")
+    row = func.jsonb_populate_record(hook.table_valued(), hook.c.payload[constant(DEAD_JOB)])
     copy = row.table_valued(*(Column(each.name, each.type) for each in c.table.columns))
     return (
         select(*(copy.c[each.name].label(each.key) for each in c.table.columns))
-        .join_from(c.table, copy, true())
-        .where(c.id == bindparam("hook_id"))
+        .join_from(hook, copy, true())
+        .where(hook.c.id == bindparam("hook_id"))
     )
 
 

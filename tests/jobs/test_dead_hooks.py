@@ -122,7 +122,7 @@ def test_each_death_has_its_own_record_which_outlasts_the_job(app):
         raise Abort(f"refusal {len(app.sql(HOOK_JOBS))}")
 
     @charge.on_dead(queue="later", max_attempts=1)
-    def undo(ctx, order, amount, note):
+    def undo(ctx, order: Order | None, amount, note):
         order.receipts += 1
         job = ctx.dead_job
         seen.append((job.last_error, job.attempts, job.tenant_id, amount, note, ctx.headers))
@@ -191,22 +191,22 @@ def test_own_columns_follow_and_a_refused_hook_holds_up_no_death(app, caplog):
     class Base(DeclarativeBase): ...
 
     class Own(JobMixin, Base):
-        __tablename__ = "own"
+        __tablename__ = "task"  # which is also a column's name
         public: Mapped[uuid.UUID] = mapped_column(default=uuid.uuid4, unique=True)
         shop: Mapped[str] = mapped_column("shop name")
 
     Base.metadata.create_all(app.engine)
-    app.sql("""ALTER TABLE own ADD CONSTRAINT no CHECK (task = 'fail' OR "shop name" <> 'b')""")
+    app.sql("""ALTER TABLE task ADD CONSTRAINT no CHECK (task = 'fail' OR "shop name" <> 'b')""")
     jobs, seen = JobQueue(Own, app.engine), []
     jobs.on_dead(lambda job: seen.append((job.shop, type(job.public))))
     fail = jobs.task(name="fail", max_attempts=1)(lambda: 1 / 0)
     for shop in "abc":
         app.enqueue(fail.using(columns={"shop": shop}))
     jobs.worker(burst=True).run()
-    assert app.sql("SELECT status FROM own") == ["dead"] * 3
+    assert app.sql("SELECT status FROM task") == ["dead"] * 3
     assert sorted(seen) == [("a", uuid.UUID), ("c", uuid.UUID)]
     assert "The dead hooks of job 2 were refused" in caplog.text
-    app.sql("ALTER TABLE own DROP CONSTRAINT no")
+    app.sql("ALTER TABLE task DROP CONSTRAINT no")
     jobs.worker(burst=True).run()
     assert seen[2:] == [("b", uuid.UUID)]
 
