@@ -28,6 +28,7 @@ class Kind(StrEnum):
     """A parent's result, kept for its children."""
     TEST_CLOCK = "test_clock"
     """How far `drain()` has moved the time of schedules."""
+    DEAD_HOOK = "dead_hook"
     SAMPLE = "sample"
     """Earlier readings, from which monitoring works out trends."""
 

@@ -45,8 +45,8 @@ from sqla_queue.db.expressions import (
 )
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.narrowing import narrow
-from sqla_queue.db.sqlstate import is_refusal
 from sqla_queue.db.savepoints import savepoint
+from sqla_queue.db.sqlstate import is_refusal
 from sqla_queue.db.transactions import in_transaction
 from sqla_queue.jobs.declared_hooks import DeadHook, recorded
 from sqla_queue.jobs.handles import JobHandle

@@ -14,13 +14,13 @@ from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 import msgspec
-from sqlalchemy import Connection, Dialect, delete, insert, select
+from sqlalchemy import Connection, Dialect, insert, select
 
-from sqla_queue.db import recording
+from sqla_queue.db import recording, registry
 from sqla_queue.db.expressions import NOW, AnySelect, constant, from_now
 from sqla_queue.schema.columns import JobColumns, per_model
 
-_KIND = "dead_hook"
+_KIND = registry.Kind.DEAD_HOOK
 _CHECK_EVERY = 60.0
 _RECORD_EVERY = 6 * 3600.0
 _FORGOTTEN_AFTER = 24 * 3600.0
@@ -95,9 +95,7 @@ class DeclaredHooks:
         entry = self.columns.registry.c
         is_ours = entry.data["hook"]["name"].astext.in_([hook.name for hook in self.hooks])
         is_old = entry.updated_at < from_now(-_FORGOTTEN_AFTER)
-        connection.execute(
-            delete(self.columns.registry).where(entry.kind == _KIND, is_ours, is_old)
-        )
+        connection.execute(registry.remove_unlocked(self.columns, _KIND, is_ours, is_old))
 
 
 def _read(connection: Connection, c: JobColumns) -> Sequence[tuple[_Entry, float, bool]]:

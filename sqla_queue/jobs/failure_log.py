@@ -9,7 +9,6 @@ from sqlalchemy import Connection, select
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect
 from sqla_queue.db.keys import key_parameters, key_types, same_row
-from sqla_queue.jobs import dead_hooks
 from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import Key, QueueColumns, per_model
 from sqla_queue.status import Status
@@ -39,10 +38,9 @@ def log_failure(job: Attempt, error: BaseException, *, is_fatal: bool = False) -
 
 
 def log_deaths(connection: Connection, c: QueueColumns, statuses: Mapping[Key, Status]) -> None:
-    """Log each of these jobs that is now dead, with its row's error, and see to its hooks."""
+    """Log each of these jobs that is now dead, with the error that its row keeps."""
     if not (dead := [key for key, status in statuses.items() if status == Status.DEAD]):
         return
-    dead_hooks.died(connection, c, statuses)
     rows = connection.execute(_described(c), key_parameters("dead", c, dead))
     for *key, task, queue, attempt, error in rows:
         job_id = key[0] if len(key) == 1 else tuple(key)

@@ -17,14 +17,21 @@ from sqlalchemy.exc import DBAPIError
 from sqla_queue.db.precompiled import command
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sqlstate import is_about_a_row
-from sqla_queue.jobs import bookmarks, dependencies, serial, signal_reader, stored_results
+from sqla_queue.jobs import (
+    bookmarks,
+    dead_hooks,
+    dependencies,
+    serial,
+    signal_reader,
+    stored_results,
+)
 from sqla_queue.jobs.failure_log import log_deaths
 from sqla_queue.jobs.fencing import Claim, HeldClaim
 from sqla_queue.jobs.notify import announce_on
 from sqla_queue.jobs.refusals import Refusals
 from sqla_queue.jobs.serial import Line
 from sqla_queue.jobs.signal_reader import Position, Signal
-from sqla_queue.schema.columns import JobColumns
+from sqla_queue.schema.columns import JobColumns, Key
 from sqla_queue.status import Status
 
 _FORGOTTEN_AFTER = 60.0
@@ -112,7 +119,9 @@ class Batch:
             sorted({each.job for each in links if each.is_ours}),
             lambda ids: died.extend(dependencies.update_children(connection, c, parents, ids)),
         )
-        log_deaths(connection, c, {(job_id,): Status.DEAD for job_id in died})
+        deaths: dict[Key, Status] = {(job_id,): Status.DEAD for job_id in died}
+        log_deaths(connection, c, deaths)
+        dead_hooks.died(connection, c, deaths)
         untold = [each for each in links if self._put_off(each.parent, each.job, each.is_ours)]
         # History may have dropped the parent by the time that these children can be told.
         stored_results.store(connection, c, {each.parent for each in untold if each.is_done})
