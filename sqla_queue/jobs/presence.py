@@ -48,6 +48,8 @@ class Report:
     refusals: list[RefusalReport] = field(default_factory=list)
     application_name: str = ""
     """What `pg_stat_activity` shows for its handlers' connections."""
+    has_had_room_for: float = 0.0
+    """The seconds for which it has had a free slot, and found nothing to claim for it."""
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
 

@@ -28,6 +28,7 @@ from sqla_queue.worker.handlers import Handlers
 from sqla_queue.worker.reclaimer import Reclaimer
 from sqla_queue.worker.service import Service, Siblings, logger
 from sqla_queue.worker.settings import WorkerSettings
+from sqla_queue.worker.stuck_jobs import StuckJobWatch
 
 _LISTENERS = ("sqla_queue listener", "sqla_queue events")
 _DEAF_AFTER = 60.0
@@ -61,6 +62,7 @@ class Coordinator(Service):
         self._on_unreachable = on_unreachable
         self._claimer = claimer
         self._settings = settings
+        self._watches = {each: StuckJobWatch(claimer, each, settings) for each in claimer.consumers}
         self._periodic = [
             _Scheduled(call, self._database(consumer))
             for consumer in claimer.consumers
@@ -104,6 +106,9 @@ class Coordinator(Service):
                 each.due_at = each.call(each.database) + time.monotonic()
         return min(each.due_at for each in self._periodic) - time.monotonic()
 
+    def problems(self) -> list[str]:
+        return list(filter(None, (watch.problem for watch in self._watches.values())))
+
     def finish(self) -> None:
         try:
             for consumer in self._claimer.consumers:
@@ -122,6 +127,7 @@ class Coordinator(Service):
                 partial(self._claimer.hint, consumer),
             ),
             partial(self._adopt, consumer),
+            self._watches[consumer],
             Expirer(consumer.definition, partial(self._claimer.hint, consumer)),
             partial(_end_silent_workers_transactions, consumer.columns),
             partial(_delete_leftovers, consumer.columns),
@@ -153,6 +159,7 @@ class Coordinator(Service):
             problems=self._problems(),
             refusals=consumer.held.refused.report(),
             application_name=application_name(),
+            has_had_room_for=self._watches[consumer].has_had_room_for,
         )
         if report.problems and time.monotonic() > self._warn_at:
             self._warn_at = time.monotonic() + _WARN_EVERY

@@ -53,6 +53,7 @@ class Vitals:
             if (stalled := now - service.stepped_at) > STALLED_AFTER:
                 reason = f": {service.trouble}" if service.trouble else ""
                 problems.append(f"its {service.name} has been stuck for {stalled:.0f} s{reason}")
+            problems += service.problems()
         if sum(context.timed_out for context in list(self._timed)) >= self._concurrency:
             problems.append("every slot is held by a job that is past its timeout")
         waits = [now - since for since in list(self._activity.waiting_since.values())]

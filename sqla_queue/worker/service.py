@@ -72,6 +72,10 @@ class Service:
     def finish(self) -> None:
         """Runs in the service's thread after its last step."""
 
+    def problems(self) -> list[str]:
+        """What the service has found wrong with the worker. Any thread may ask."""
+        return []
+
     def start(self) -> None:
         prepared: Future[None] = Future()
         name = f"sqla_queue {self.name}"

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import asdict
+from typing import Any
 
 import click
 from rich.padding import Padding
@@ -28,6 +29,13 @@ _SIGNS = {True: text("yes", "yellow"), False: "no", None: ""}
     help="How long a due job may wait before that is a finding.",
 )
 @click.option(
+    "--max-stall",
+    type=DURATION,
+    default=Thresholds.max_stall,
+    show_default=True,
+    help="How long a due job may lie with no worker, or beside a free slot.",
+)
+@click.option(
     "--max-snapshot-age",
     type=DURATION,
     default=Thresholds.max_snapshot_age,
@@ -35,9 +43,7 @@ _SIGNS = {True: text("yes", "yellow"), False: "no", None: ""}
     help="How long anything may hold vacuum back before that is a finding.",
 )
 @json_option
-def doctor_command(
-    queues: list[BaseQueue], max_wait: float, max_snapshot_age: float, as_json: bool
-) -> None:
+def doctor_command(queues: list[BaseQueue], as_json: bool, **limits: Any) -> None:
     """Look for trouble, and say what to do about it.
 
     It writes nothing. The exit code is 1 if there are findings.
@@ -47,7 +53,7 @@ def doctor_command(
       sqla-queue doctor shop:jobs
       sqla-queue doctor shop:jobs --json --max-wait 1h
     """
-    thresholds = Thresholds(max_wait=max_wait, max_snapshot_age=max_snapshot_age)
+    thresholds = Thresholds(**limits)
     diagnoses = []
     for queue in queues:
         with open_session(queue) as session:

@@ -11,7 +11,7 @@ from sqla_queue.db.sessions import SessionFunction, connection_for
 from sqla_queue.db.settings import configure
 from sqla_queue.db.transactions import in_transaction
 from sqla_queue.errors import SchemaError
-from sqla_queue.monitoring.doctor import backlog, history, schema, signs, vacuum
+from sqla_queue.monitoring.doctor import backlog, history, schema, signs, stuck, vacuum
 from sqla_queue.monitoring.doctor.examination import Examination, Thresholds
 from sqla_queue.monitoring.doctor.results import Diagnosis, Severity
 from sqla_queue.monitoring.formatting import describe_error
@@ -28,9 +28,13 @@ _CHECKS: dict[str, Callable[[Examination], None]] = {
     "what holds vacuum back": vacuum.horizon,
     "autovacuum": vacuum.autovacuum,
     "bloat": vacuum.bloated,
+    "workers": stuck.workers,
+    "stuck jobs": stuck.jobs,
     "waiting jobs": backlog.waiting,
     "tasks": backlog.unknown_tasks,
     "leases": backlog.lapsed_leases,
+    "endless leases": stuck.endless_leases,
+    "schedules": stuck.overdue_schedules,
     "history": history.partitioning,
     "the claim's plan": schema.claim_plan,
 }

@@ -28,6 +28,8 @@ class Thresholds:
     groups_per_topic: int = 5
     max_snapshot_age: float = 60
     max_wait: float = 300
+    max_stall: float = 30
+    """How long a due job may lie with no worker, or beside a free slot."""
 
 
 class Examination:

@@ -1,15 +1,13 @@
 """Whether the tables are what the models describe, and the claim is planned as it was written."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy import ClauseElement, Executable, Index, Table, select, text
-from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy import Index, Table, select, text
 
 from sqla_queue.db.catalog import locate
+from sqla_queue.db.explain import plan_nodes
 from sqla_queue.db.schema_check import verify_schema
 from sqla_queue.db.settings import CLAIM_PLANS, configure
 from sqla_queue.errors import SchemaError
@@ -28,18 +26,6 @@ FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = :table""")
 _OPTIONS = text("""
 SELECT option_name FROM pg_class, pg_options_to_table(reloptions)
 WHERE oid = :table""")
-
-
-class _Explain(Executable, ClauseElement):
-    inherit_cache = False
-
-    def __init__(self, statement: ClauseElement) -> None:
-        self.statement = statement
-
-
-@compiles(_Explain)
-def _explain(element: _Explain, compiler: SQLCompiler, **options: Any) -> str:
-    return f"EXPLAIN (FORMAT JSON) {compiler.process(element.statement, **options)}"
 
 
 def drift(exam: Examination) -> None:
@@ -62,10 +48,8 @@ def claim_plan(exam: Examination) -> None:
     c, table = exam.columns, exam.table
     expected = next(index.name for index in c.table.indexes if index.info.get(OURS) == "claim")
     configure(exam.connection, CLAIM_PLANS.settings, local=True)
-    explained = _Explain(select(pick_in_order(c, [], 10)))
-    plan = exam.connection.execute(explained).scalar_one()
-    plan = json.loads(plan) if isinstance(plan, str) else plan
-    scans = [node for node in _nodes(plan[0]["Plan"]) if node.get("Relation Name") == table.name]
+    nodes = plan_nodes(exam.connection, select(pick_in_order(c, [], 10)))
+    scans = [node for node in nodes if node.get("Relation Name") == table.name]
     ways = {node.get("Index Name") for node in scans} - {expected}
     # On a small table, the planner may fairly take any index to be as good as another.
     if None in ways or (ways and exam.tuples.live > _SMALL_TABLE):
@@ -110,9 +94,3 @@ def _shape(exam: Examination, index: Index) -> tuple[list[str], bool, str]:
 def _plain(sql: object) -> str:
     """Without the brackets and casts that the server adds."""
     return "" if sql is None else _DECORATION.sub("", str(sql)).lower()
-
-
-def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    yield node
-    for child in node.get("Plans", ()):
-        yield from _nodes(child)
