@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -47,6 +48,8 @@ from sqla_queue.queries.records import JobRecord
 from sqla_queue.schema.checks import EARLIEST
 from sqla_queue.schema.columns import Key
 from sqla_queue.testing.hosting import hosting, run_async
+from sqla_queue.testing.own_sessions import sessions_kept_apart
+from sqla_queue.testing.schedule_clock import ScheduleClock
 from sqla_queue.worker.definition import QueueDefinition
 
 _LEASE = 3600
@@ -58,6 +61,7 @@ def drain(
     /,
     *queues: BaseQueue,
     advance: Duration = 0,
+    schedules: bool | None = None,
     raise_errors: bool = True,
     max_runs: int = 10_000,
 ) -> list[JobRecord]:
@@ -67,37 +71,54 @@ def drain(
     passes for the jobs, which run as they come due. A handler's error is recorded as a worker
     would record it, and then raised unless `raise_errors` is false. So is the database's refusal to
     write a job's row, once the other jobs have run.
+
+    Stored schedules tick unless `schedules` is false, and `cron=` tasks only if it is true. They
+    would otherwise run in every test that happens to pass their time of day.
     """
     if not queues:
         raise TypeError("Name the queues to drain: drain(session, jobs)")
-    left = check.seconds(advance, "advance")
+    left = timedelta(seconds=check.seconds(advance, "advance"))
+    crons = schedules is not None and check.flag(schedules, "schedules")
     session.flush()
     is_async = connection_for(session, queues[0]._columns).dialect.is_async
     ran: list[JobRecord] = []
     with ExitStack() as stack:
         definitions = stack.enter_context(hosting(queues, is_async=is_async))
         drains = [_Drain(session, each, raise_errors) for each in definitions]
+        tables = {each.columns.table: each for each in drains}
+        clocks = {
+            table: ScheduleClock(each.connection, jobs)
+            for table, each in tables.items()
+            if (jobs := each.columns.as_jobs) and schedules is not False
+        }
         stack.callback(_show_changes, session, is_async=is_async)
         while True:
-            if just_ran := [record for each in drains for record in each.run_next()]:
+            gaps = [left]
+            for each in drains:
+                if clock := clocks.get(each.columns.table):
+                    gaps += each.tick(clock, crons=crons)
+            count = len(ran)
+            while just_ran := [record for each in drains for record in each.run_next()]:
                 ran += just_ran
                 if len(ran) > max_runs:
                     raise AssertionError(f"Still draining after {max_runs:,} runs: raise max_runs")
-            elif left > 0:
-                step = min([left, *(gap for each in drains for gap in each.time_to_next())])
-                for each in {each.columns.table: each for each in drains}.values():
-                    each.let_pass(step)
-                left -= step
-            else:
+            if len(ran) > count:  # the handlers may have changed schedules
+                continue
+            if not left:
                 for each in drains:
                     each.raise_refusal()
                 return ran
+            step = min(gaps + [gap for each in drains for gap in each.time_to_next()])
+            for table, each in tables.items():
+                each.let_pass(step.total_seconds())
+                if table in clocks:
+                    clocks[table].let_pass(each.connection, step)
+            left -= step
 
 
 class _Drain:
     def __init__(self, session: Session, definition: QueueDefinition, raise_errors: bool) -> None:
         self.columns = c = definition.columns
-        self.connection = connection_for(session, c)
         self._session = session
         self._definition = definition
         self._raise_errors = raise_errors
@@ -106,12 +127,16 @@ class _Drain:
         self._task = c.task_or(constant("".join(names)))
         self._is_ours = one_of(self._task, names)
         self._expiries = self._definition.expiries
-        self._block = partial(nested, self.connection)
         self._refused_claims = Refusals[Claim](c, "its claim", credit=math.inf)
         self._refused_outcomes = Refusals[ClaimedJob](c, "its outcome", credit=math.inf)
         if (declared := self._definition.dead_hooks) and declared.hooks:
             declared.record(self.connection)
             dead_hooks.enqueue_missed(self.connection, c, [])
+
+    @property
+    def connection(self) -> Connection:
+        """Looked up each time, as a handler's services may commit the test's own session."""
+        return connection_for(self._session, self.columns)
 
     def raise_refusal(self) -> None:
         error = self._refused_claims.latest_error or self._refused_outcomes.latest_error
@@ -135,11 +160,12 @@ class _Drain:
         open_session = partial(self._open_session, handler.is_async)
         environment = self._definition.environment(open_session, is_async=handler.is_async)
         runner = Runner(handler, hooks, environment)
-        if handler.is_async:
-            call = runner.run_async(jobs)
-            run_async(call, environment.host, is_async=connection.dialect.is_async)
-        else:
-            runner.run(jobs)
+        with sessions_kept_apart(connection, self._session):
+            if handler.is_async:
+                call = runner.run_async(jobs)
+                run_async(call, environment.host, is_async=connection.dialect.is_async)
+            else:
+                runner.run(jobs)
         self._refused_outcomes.attempt(
             [job for job in jobs if not job.is_stored],
             self._record,
@@ -147,14 +173,18 @@ class _Drain:
         )
         if self._errors and self._raise_errors:
             raise self._errors[0]
-        return [record for job in jobs if (record := records.get(connection, c, job.key))]
+        return [record for job in jobs if (record := records.get(self.connection, c, job.key))]
 
-    def time_to_next(self) -> Sequence[float]:
+    def tick(self, clock: ScheduleClock, *, crons: bool) -> Sequence[timedelta]:
+        return clock.tick(self.connection, self._definition, crons=crons)
+
+    def time_to_next(self) -> Sequence[timedelta]:
         c = self.columns
         future = select(epoch(c.run_at) - epoch(NOW)).where(
             has_status(c, "pending"), c.run_at > NOW
         )
-        return self.connection.scalars(future.order_by(c.run_at).limit(1)).all()
+        gaps = self.connection.scalars(future.order_by(c.run_at).limit(1))
+        return [timedelta(seconds=gap) for gap in gaps]
 
     def let_pass(self, seconds: float) -> None:
         """The database's clock cannot be set, so the jobs' times move the other way."""
@@ -169,6 +199,9 @@ class _Drain:
 
         waiting = select(*c.keys).where(one_of(c.status, ["pending", "waiting"]))
         narrow([tuple(key) for key in self.connection.execute(waiting)], move, is_refusal)
+
+    def _block(self) -> AbstractContextManager[Connection]:
+        return nested(self.connection)
 
     def _record(self, jobs: list[ClaimedJob]) -> int:
         with self._block():
