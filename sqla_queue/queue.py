@@ -1,6 +1,6 @@
 """A model with `JobMixin`, and the tasks that its jobs run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import update_wrapper
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
@@ -21,10 +21,12 @@ from sqla_queue.events.relay import DEFAULT_SIZE
 from sqla_queue.events.topic import Bus, Topic
 from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.handler import BatchHandler, Handler, HandlerOptions
+from sqla_queue.jobs.aliases import checked_aliases
 from sqla_queue.jobs.declared_hooks import DeclaredHooks
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.jobs.limits import Limit
+from sqla_queue.jobs.options import Unique
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.schedules import stored
 from sqla_queue.schedules.declared import Cron
@@ -41,16 +43,20 @@ R = TypeVar("R")
 C = TypeVar("C", Context[Any], AsyncContext[Any])
 
 _SCHEDULE_NAME = "A schedule's name"
-_JOB_DEFAULTS = ("queue", "priority", "unique", "unique_until")
+_JOB_DEFAULTS = ("queue", "priority", "unique", "unique_until", "debounce", "debounce_max")
 
 
 class TaskOptions(HandlerOptions, total=False):
     name: str
     """What jobs call the task. The function's name by default."""
+    aliases: Collection[str]
+    """Its former names, under which jobs may still wait."""
     queue: str
     priority: int
-    unique: bool
+    unique: Unique
     unique_until: Literal["started", "finished"]
+    debounce: Duration | None
+    debounce_max: Duration | None
     limit: Limit
     cron: str
     timezone: str | ZoneInfo
@@ -217,15 +223,27 @@ class JobQueue(BaseQueue):
                 "or give a stored schedule another name"
             )
 
+    def _find(self, name: str) -> Task[..., ..., Any] | None:
+        """The task with this name or alias."""
+        handler = self._definition.handlers.get(name)
+        return self.tasks.get(handler.name) if handler else None
+
+    def _refuse_taken(self, name: str) -> None:
+        if taken := self._find(name):
+            known_as = "named" if taken.name == name else f"{taken.name!r} with the alias"
+            raise DefinitionError(
+                f"{taken.__module__} already has a task {known_as} {name!r}: "
+                "give one of them another with name=..., or remove the alias"
+            )
+        if name in self._definition.handlers:
+            raise DefinitionError(f"{name!r} names a dead hook: pass another name=...")
+
     def _add(self, handler: Handler, options: TaskOptions) -> Task[..., ..., Any]:
         check.known(options, TaskOptions, "task")
-        if taken := self.tasks.get(handler.name):
-            raise DefinitionError(
-                f"{taken.__module__} already has a task named {handler.name!r}: "
-                "give one of them another with name=..."
-            )
-        if handler.name in self._definition.handlers:
-            raise DefinitionError(f"{handler.name!r} names a dead hook: pass another name=...")
+        handler.aliases = checked_aliases(handler.name, options.get("aliases", ()))
+        names = (handler.name, *handler.aliases)
+        for name in names:
+            self._refuse_taken(name)
         schedule = _schedule(handler, options)
         handler.limit = options.get("limit")
         if not isinstance(handler.limit, Limit | None):
@@ -234,14 +252,14 @@ class JobQueue(BaseQueue):
         defaults: Any = {name: value for name, value in options.items() if name in _JOB_DEFAULTS}
         defaults |= {"max_attempts": handler.max_attempts, "expires": handler.expires}
         if handler.limit or handler.batch_size:
-            self._labelling.own_lanes[handler.name] = limit_key
+            self._labelling.own_lanes |= dict.fromkeys(names, limit_key)
         if handler.limit:
-            self._labelling.limited.add(handler.name)
+            self._labelling.limited.update(names)
         task: Task[..., ..., Any] = Task(handler, self._labelling, self._enqueue_hooks, defaults)
         update_wrapper(task, handler.function, updated=())
         task.on_dead, task._dead_hooks = on_dead(self._definition, handler), self._dead_hooks
         self.tasks[handler.name] = task
-        self._definition.handlers[handler.name] = handler
+        self._definition.handlers |= dict.fromkeys(names, handler)
         self._bus.task_added(task)
         if schedule:
             task._template.check_columns()

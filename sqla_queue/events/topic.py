@@ -106,9 +106,12 @@ class Bus:
 
     def _divert(self, task: Enqueueable[...]) -> None:
         handlers = self._definition.handlers
-        handlers[task.name] = relay = TaskRelay(self._relays[task.queue], handlers[task.name])
+        relay = TaskRelay(self._relays[task.queue], handlers[task.name])
+        relay.aliases = task._handler.aliases
         task._checks.append(relay.check_enqueue)
-        self.labelling.own_lanes.setdefault(task.name, None)
+        for name in (task.name, *relay.aliases):
+            handlers[name] = relay
+            self.labelling.own_lanes.setdefault(name, None)
 
 
 class Topic(Publishable[E]):

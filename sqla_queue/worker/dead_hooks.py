@@ -93,6 +93,9 @@ def _declare(
         definition.periodic.append(_Upkeep(declared))
     declared.add(DeadHook(name, (task.name, *task.aliases) if task else None, queue, priority))
     definition.handlers[name] = handler
+    if task and "name" not in options:  # the hook's name changed with its task's
+        handler.aliases = tuple(f"{alias}.on_dead" for alias in task.aliases)
+        definition.handlers |= dict.fromkeys(handler.aliases, handler)
 
 
 class _Upkeep:
