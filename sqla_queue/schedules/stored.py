@@ -87,7 +87,14 @@ def run_now(
     if not (found := connection.execute(select(NOW, row.task, *texts).where(named)).first()):
         raise ArgumentError(f"No schedule is named {name!r}. `sqla-queue schedules` lists them")
     now, task, options, payload, headers = found
-    tick = Tick(with_options(find(task), options), now.astimezone(UTC), payload, headers)
+    try:
+        known = find(task)
+    except KeyError:
+        raise ArgumentError(
+            f"Schedule {name!r} is of task {task!r}, which is not defined here. "
+            "Run it from an application that has that task"
+        ) from None
+    tick = Tick(with_options(known, options), now.astimezone(UTC), payload, headers)
     return enqueue_ticks(connection, c, [tick])[0]
 
 

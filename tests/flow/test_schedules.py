@@ -12,6 +12,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped
 
 from sqla_queue import ArgumentError, AsyncContext, Context, JobMixin, JobQueue
 from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.monitoring.doctor import diagnose
 from sqla_queue.schedules import ticker
 from tests.support.app import Job, Order
 from tests.support.waiting import wait_until
@@ -266,6 +267,17 @@ def test_many_on_one_moment_and_an_idle_look_behind_an_old_snapshot(
             before = connection.scalar(read)
             look(database)
             assert connection.scalar(read) - before < 10
+
+
+def test_a_schedule_whose_task_is_elsewhere_is_diagnosed_and_not_run(app, note):
+    schedule(app, "a", note, every=HOUR)
+    let_pass(app, 2 * HOUR)
+    other = JobQueue(Job, app.engine)
+    with app.Session() as session:
+        summaries = [finding.summary for finding in diagnose(session, other).findings]
+        assert "Schedule a is overdue: no live worker knows task note" in summaries
+        with pytest.raises(ArgumentError, match="'note', which is not defined here"):
+            other.run_schedule(session, "a")
 
 
 def test_listing_pages_through_both_kinds(app, note):
