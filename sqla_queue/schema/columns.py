@@ -254,7 +254,7 @@ def _lane_id(queue: Column[Any], label: Column[Any], priority: Column[Any]) -> C
     """
     rank = func.int8shl(func.int8not(func.int8(priority)), literal_column("48"))
     hashed = func.hashtextextended(queue, func.hashtextextended(label, literal_column("0")))
-    low_bits = literal_column(f"'{2**48 - 1}'")
+    low_bits: ColumnElement[int] = literal_column(f"'{2**48 - 1}'")
     return func.int8or(rank, func.int8and(hashed, low_bits), type_=BigInteger)
 
 
