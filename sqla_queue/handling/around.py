@@ -4,6 +4,7 @@ No hook can suppress the handler's error, as that would make the job done.
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from typing import Any
@@ -28,7 +29,7 @@ class Around:
             for hook in self._hooks:
                 manager = manager_from(hook, self._context)
                 if not hasattr(manager, "__enter__"):
-                    manager = OnLoop(manager, self._context._transaction.environment.host.loop)
+                    manager = _AroundSyncHandler(manager, self._context)
                 manager.__enter__()
                 stack.push(partial(_leave, manager))
             self._stack = stack.pop_all()
@@ -50,6 +51,31 @@ class Around:
 
     async def __aexit__(self, *details: Any) -> None:
         await self._stack.__aexit__(*details)
+
+
+class _AroundSyncHandler(OnLoop):
+    """An async hook, which must keep off the sync session.
+
+    Waiting for a connection would block the loop that other jobs need to leave their hooks on.
+    """
+
+    def __init__(self, manager: Any, context: JobContext[Any]) -> None:
+        super().__init__(manager, context._transaction.environment.host.loop)
+        self._context = context
+
+    def _result(self, future: Future[Any]) -> Any:
+        try:
+            return super()._result(future)
+        finally:
+            self._context._is_in_async_hook = False
+
+    def __enter__(self) -> object:
+        self._context._is_in_async_hook = True
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self._context._is_in_async_hook = True
+        super().__exit__(*details)
 
 
 def _leave(manager: Any, *details: Any) -> None:

@@ -36,6 +36,8 @@ _MAX_MESSAGE_LENGTH = 500
 class JobContext(Generic[S]):
     """What `Context` and `AsyncContext` share. For a batch, it describes the first job."""
 
+    _is_in_async_hook = False
+
     def __init__(self, transaction: JobTransaction) -> None:
         self._transaction = transaction
         self._jobs = transaction.jobs
@@ -43,6 +45,11 @@ class JobContext(Generic[S]):
     @property
     def session(self) -> S:
         """Opened on first use. Its writes commit with the job's completion, or not at all."""
+        if self._is_in_async_hook:
+            raise DefinitionError(
+                f"An async hook cannot use the sync ctx.session of {self.task!r}. Declare that "
+                "handler with `async def`, or use a `def` hook where isinstance(ctx, Context)"
+            )
         session: S = self._transaction.session
         return session
 

@@ -24,8 +24,8 @@ from sqla_queue.schema.columns import QueueColumns, per_model
 def of(transaction: JobTransaction) -> tuple[datetime, Mapping[str, Any]]:
     """Return `enqueued_at` and the own columns of the first job.
 
-    An attribute cannot be awaited, so this holds up the event loop of an async handler for the
-    read. That task's later jobs are therefore read ahead.
+    An attribute cannot be awaited, so in an async handler or hook this holds up the event loop for
+    the read. That task's later jobs are therefore read ahead.
     """
     job = transaction.jobs[0]
     if job.own is None:
@@ -45,9 +45,9 @@ def of(transaction: JobTransaction) -> tuple[datetime, Mapping[str, Any]]:
 
 
 def read_ahead(transaction: JobTransaction) -> None:
-    """For an async handler, inside a greenlet. An error is left for `of()` to meet again."""
+    """For an async handler, call this in a greenlet. An error is left for `of()` to meet again."""
     if transaction.jobs[0].own is None:
-        _ask(transaction, is_async=True)
+        _ask(transaction, is_async=transaction.environment.is_async)
 
 
 def _ask(transaction: JobTransaction, *, is_async: bool) -> Read:

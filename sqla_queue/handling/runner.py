@@ -128,6 +128,8 @@ class Runner:
         context = Context(transaction)
         current_job.set(transaction)
         try:
+            if transaction.jobs[0].task in self.environment.reading_columns:
+                own_columns.read_ahead(transaction)
             with self._around(context), _Explaining(transaction):
                 if transaction.completion.deferred:
                     transaction.completion.complete()

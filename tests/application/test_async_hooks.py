@@ -4,6 +4,7 @@ import asyncio
 from contextvars import ContextVar
 
 import pytest
+from sqlalchemy import text
 
 from sqla_queue import AsyncContext, Context, DefinitionError
 from sqla_queue.testing import drain
@@ -61,6 +62,22 @@ async def test_either_kind_of_hook_encloses_either_kind_of_handler(app, async_ap
     assert seen == ["plain", "plain", *failure, "awaited", "awaited", *failure]
     assert [app.get(each).status for each in ids] == ["done", "dead"] * 2
     assert app.effects() == [1, 1]
+
+
+def test_an_async_hook_has_the_session_of_an_async_handler_only(app):
+    @app.jobs.around
+    async def as_tenant(ctx):
+        await ctx.session.execute(text("SET LOCAL app.tenant = 'acme'"))
+        yield
+
+    @app.jobs.task
+    async def awaited(ctx: AsyncContext):
+        return await ctx.session.scalar(text("SHOW app.tenant"))
+
+    ids = app.enqueue(awaited), app.enqueue(app.jobs.task(name="t", max_attempts=1)(lambda: None))
+    app.work()
+    assert app.get(ids[0]).result == "acme"
+    assert "Declare that handler with `async def`" in app.get(ids[1]).last_error
 
 
 def test_a_hook_that_cannot_enclose_a_job_is_refused(app):
