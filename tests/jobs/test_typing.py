@@ -45,6 +45,16 @@ def poll(error: OSError) -> None:
     Retry("soon")  # wrong
     raise Retry(5, reason="busy") from error
 
+@jobs.task(aliases=["old"], unique=lambda account: account, debounce=30, debounce_max=60)
+def reindex(ctx: Context, account: int) -> None:
+    ctx.session.enqueue(reindex.using(unique=("a", 1), debounce=None), account)
+    ctx.session.enqueue(reindex.using(debounce=1), "1")  # wrong
+    reindex.using(debounce="30s")  # wrong
+    reindex.using(unique=lambda: 1.5)  # wrong
+    jobs.task(aliases=[1])  # wrong
+    assert_type(jobs.reschedule(ctx.session, 1, delay=0, priority=2, queue="b"), int)
+    jobs.reschedule(ctx.session, 1, run_at=5)  # wrong
+
 @send.on_dead
 def not_sent(ctx: Context, order: Order, copies: int = 1) -> None:
     print(ctx.dead_job.last_error)
