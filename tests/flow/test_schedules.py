@@ -1,7 +1,6 @@
 """Stored schedules: changed with the application's transaction, and each tick once."""
 
 import asyncio
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from uuid import UUID, uuid4
@@ -240,8 +239,7 @@ def test_a_renamed_task_keeps_its_schedules_and_its_key_function_reads_rows(app,
         app.jobs.schedule(session, "a", old, every=HOUR, arguments={"order": order})
     let_pass(app, HOUR)
     deployed = JobQueue(Job, app.engine)
-    renamed = deployed.task(sync)
-    renamed._template = replace(renamed._template, aliases=("old",))
+    deployed.task(aliases=["old"])(sync)
     ticker_of(deployed)(database)
     assert app.sql("SELECT task || unique_key FROM jobs") == ["sync['1', 'e']"]
 
