@@ -174,6 +174,40 @@ def upgrade() -> None:
             "status_waiting_needs_a_serial_key_or_parents"
         )
         op.drop_index(
+            op.f("jobs_claim_next"), table_name="jobs", postgresql_concurrently=True, if_exists=True
+        )
+        op.create_index(
+            op.f("jobs_claim_next"),
+            "jobs",
+            [
+                sa.literal_column(
+                    "int8or(int8shl(int8not(int8(priority)), 48), "
+                    "int8and(hashtextextended(queue, hashtextextended(lane_label, 0)), "
+                    "'281474976710655'))"
+                ),
+                "run_at",
+                "id",
+            ],
+            unique=False,
+            postgresql_where=sa.text("status = 'pending'"),
+            postgresql_include=["queue"],
+            postgresql_concurrently=True,
+        )
+        op.drop_index(
+            op.f("jobs_running_next"),
+            table_name="jobs",
+            postgresql_concurrently=True,
+            if_exists=True,
+        )
+        op.create_index(
+            op.f("jobs_running_next"),
+            "jobs",
+            ["started_at"],
+            unique=False,
+            postgresql_where=sa.text("status = 'processing' AND starts_with(lane_label, 'tl')"),
+            postgresql_concurrently=True,
+        )
+        op.drop_index(
             op.f("jobs_expiry"), table_name="jobs", postgresql_concurrently=True, if_exists=True
         )
         op.create_index(
@@ -228,9 +262,56 @@ def upgrade() -> None:
         "autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false)"
     )
     op.create_index(op.f("jobs_schedules_due"), "jobs_schedules", ["task", "due_at"], unique=False)
+    op.execute(
+        "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
+        "TABLE jobs IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL lock_timeout"
+        " = '200ms'; LOCK TABLE jobs; EXIT; EXCEPTION WHEN lock_not_available THEN "
+        "PERFORM pg_sleep(1); END; END LOOP; PERFORM set_config('lock_timeout', "
+        "usual, true); END $lock$"
+    )
+    op.drop_index(op.f("jobs_claim"), table_name="jobs", if_exists=True)
+    op.drop_index(op.f("jobs_running"), table_name="jobs", if_exists=True)
+    op.execute("ALTER INDEX jobs_claim_next RENAME TO jobs_claim")
+    op.execute("ALTER INDEX jobs_running_next RENAME TO jobs_running")
 
 
 def downgrade() -> None:
+    # Works without blocking writers. The block commits what came before it, so keep that
+    # safe to run twice. It fails if env.py holds a transaction of its own open.
+    with op.get_context().autocommit_block():
+        op.drop_index(
+            op.f("jobs_running_next"),
+            table_name="jobs",
+            postgresql_concurrently=True,
+            if_exists=True,
+        )
+        op.create_index(
+            op.f("jobs_running_next"),
+            "jobs",
+            ["task"],
+            unique=False,
+            postgresql_where="status = 'processing' AND starts_with(lane_label, 'tl')",
+            postgresql_concurrently=True,
+        )
+        op.drop_index(
+            op.f("jobs_claim_next"), table_name="jobs", postgresql_concurrently=True, if_exists=True
+        )
+        op.create_index(
+            op.f("jobs_claim_next"),
+            "jobs",
+            [
+                sa.literal_column(
+                    "hashtextextended(queue, hashtextextended(lane_label, priority::bigint))"
+                ),
+                "run_at",
+                "id",
+            ],
+            unique=False,
+            postgresql_where="(status = 'pending'::text)",
+            postgresql_include=["queue"],
+            postgresql_concurrently=True,
+        )
+
     op.drop_index(op.f("jobs_schedules_due"), table_name="jobs_schedules")
     op.drop_table("jobs_schedules")
     op.execute(
@@ -249,8 +330,12 @@ def downgrade() -> None:
     )
     op.drop_index(op.f("jobs_unadopted"), table_name="jobs", if_exists=True)
     op.drop_index(op.f("jobs_expiry"), table_name="jobs", if_exists=True)
+    op.drop_index(op.f("jobs_running"), table_name="jobs", if_exists=True)
+    op.drop_index(op.f("jobs_claim"), table_name="jobs", if_exists=True)
     op.drop_column("jobs", "expires_after")
     op.drop_column("jobs", "hooked_death_at")
+    op.execute("ALTER INDEX jobs_running_next RENAME TO jobs_running")
+    op.execute("ALTER INDEX jobs_claim_next RENAME TO jobs_claim")
     op.execute(
         "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
         "TABLE jobs_signals IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL "
