@@ -23,6 +23,7 @@ from sqlalchemy import (
     insert,
     null,
     select,
+    text,
 )
 
 from sqla_queue.db.arrays import unnest
@@ -33,8 +34,18 @@ from sqla_queue.schema.columns import JobColumns, per_model
 
 EVERY = 16
 """A worker moves a key's bookmark on each time that it has released this many of its jobs."""
+OLD_AFTER = 1_000
+"""A snapshot is old once this many transactions have begun since."""
 _MOST_KEYS = 50_000
 _KEPT_FOR = 3600
+
+_HAS_OLD_SNAPSHOT = text("""
+SELECT EXISTS (
+    SELECT FROM (
+        SELECT coalesce(backend_xmin, backend_xid) FROM pg_stat_activity
+        UNION ALL SELECT xmin FROM pg_replication_slots
+        UNION ALL SELECT transaction FROM pg_prepared_xacts
+    ) AS held (oldest) WHERE age(oldest) > :age)""")
 
 
 class Tally:
@@ -49,6 +60,11 @@ class Tally:
             self._released.clear()
         self._released[key] += 1
         return self._released[key] % EVERY == 0
+
+
+def are_needed(connection: Connection) -> bool:
+    """Without an old snapshot, a search from a bookmark costs more than it saves."""
+    return bool(connection.scalar(_HAS_OLD_SNAPSHOT, {"age": OLD_AFTER}))
 
 
 def of_key(c: JobColumns, key: ColumnElement[str]) -> AnySelect:

@@ -132,15 +132,18 @@ class Batch:
         self.keys = {line.key for line in lines}
         ready = [line.next_job for line in lines if line.next_job and line.is_ours]
         self._write(ready, partial(serial.release, connection, c))
-        old, new = [], {}
+        moved, due = [], []
         for line in lines:
             is_released = line.next_job and not self._put_off(line.key, line.next_job, line.is_ours)
-            is_due = is_released and memory and memory.tally.is_due(line.key)
-            if line.lowest and (is_due or line.lowest < (line.bookmarked_job or 0)):
-                old.append(line.bookmark)
-                new[line.key] = line.lowest
-        if new:
-            bookmarks.replace(connection, c, old, new)
+            if line.lowest and line.lowest < (line.bookmarked_job or 0):
+                moved.append(line)
+            elif is_released and memory and memory.tally.is_due(line.key):
+                due.append(line)
+        if due and bookmarks.are_needed(connection):
+            moved += due
+        if moved:
+            new = {line.key: line.lowest for line in moved if line.lowest}
+            bookmarks.replace(connection, c, [line.bookmark for line in moved], new)
 
     def _lines(self, keyed: list[Signal]) -> list[Line]:
         """Look at the signalled lines, from their bookmarks unless a signal says otherwise."""

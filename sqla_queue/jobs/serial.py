@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sqlalchemy import (
     BigInteger,
+    ColumnElement,
     Connection,
     Text,
     Update,
@@ -22,7 +23,14 @@ from sqlalchemy import (
 from sqlalchemy.sql.selectable import LateralFromClause
 
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.expressions import NOW, AnySelect, constant, still_has_status, update_queue
+from sqla_queue.db.expressions import (
+    NOW,
+    AnySelect,
+    Condition,
+    constant,
+    still_has_status,
+    update_queue,
+)
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.jobs import bookmarks
@@ -34,7 +42,7 @@ class Line(NamedTuple):
 
     key: str
     lowest: int | None
-    """The lowest of their ids."""
+    """The lowest of their ids, if the key has a bookmark or no active job."""
     next_job: int | None
     """The waiting job whose turn has come, if there is one."""
     is_ours: bool
@@ -58,23 +66,33 @@ def _lines(c: JobColumns) -> AnySelect:
     bookmark = bookmarks.of_key(c, keys.c.key).lateral("_bookmark")
     start = func.least(keys.c.from_id, func.coalesce(bookmark.c.job_id, constant(0)))
 
-    def first(status: str) -> LateralFromClause:
+    is_bookmarked = bookmark.c.id.is_not(None)
+
+    def first(name: str, least: ColumnElement[str], *where: Condition) -> LateralFromClause:
         # The status is given as a range, so that no other index can serve the search.
-        job = c.table.alias(f"_{status}_job").c
+        job = c.table.alias(f"_{name}_job").c
         return (
-            select(job.id, job.parents_left)
-            .where(job.serial_key == keys.c.key, job.status != constant("dead"))
-            .where(tuple_(job.status, job.id) >= tuple_(constant(status), start))
-            .where(job.status <= constant(status))
+            select(job.id, job.status, job.parents_left)
+            .where(job.serial_key == keys.c.key, job.status != constant("dead"), *where)
+            .where(tuple_(job.status, job.id) >= tuple_(least, start), job.status <= constant(name))
             .order_by(job.status, job.id)
             .limit(constant(1))
             .correlate(keys, bookmark)
-            .lateral(f"_{status}")
+            .lateral(f"_{name}")
         )
 
-    pending, processing, waiting = map(first, ("pending", "processing", "waiting"))
-    is_free = func.coalesce(waiting.c.parents_left, constant(0)) == constant(0)
-    has_turn = and_(pending.c.id.is_(None), processing.c.id.is_(None), is_free)
+    # The index orders a key's jobs by status, so it takes a search for each to start at a bookmark.
+    # Without one, a single search finds the active job or else the first that waits.
+    pending, processing = (
+        first(status, constant(status), is_bookmarked) for status in ("pending", "processing")
+    )
+    waiting = first("waiting", case((is_bookmarked, constant("waiting")), else_=constant("")))
+    has_turn = and_(
+        pending.c.id.is_(None),
+        processing.c.id.is_(None),
+        waiting.c.status == constant("waiting"),
+        func.coalesce(waiting.c.parents_left, constant(0)) == constant(0),
+    )
     next_job = case((has_turn, waiting.c.id))
     locked = (
         select(c.id)

@@ -31,6 +31,11 @@ def note(app, seen):
     return note
 
 
+@pytest.fixture(autouse=True)
+def snapshots_age_quickly(monkeypatch):
+    monkeypatch.setattr(bookmarks, "OLD_AFTER", 10)
+
+
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr(signal_reader, "BATCH", 2)
@@ -235,7 +240,8 @@ def test_releasing_behind_an_old_snapshot_does_not_walk_finished_jobs(app, arriv
 def past_a_bookmark(app, note):
     """Run enough jobs of key "k" to bookmark it, after whatever the caller has put in its line."""
     app.enqueue_many(note.using(serial="k"), [{}] * (bookmarks.EVERY + 1))
-    app.work()
+    with open_transaction(app.engine):
+        app.work()
     assert count(app, "jobs_signals WHERE bookmarked_at IS NOT NULL") == 1
     # A signal for the key now comes a whole batch before that of the job below the bookmark.
     app.enqueue(note.using(serial="k"), "last")
