@@ -153,7 +153,8 @@ class Batch:
             key = each.serial_key or ""
             start = (each.job_id or 0) if memory and key not in memory.unheard else 0
             starts[key] = min(start, starts.get(key, start))
-        lines = {line.key: line for line in serial.lines(connection, c, starts)}
+        look = partial(serial.lines, connection, c, locks_all=self._narrows or not memory)
+        lines = {line.key: line for line in look(starts)}
         # A job below a bookmark may have a signal that is yet to be read, and must not be passed.
         skipped = {
             key: min(line.bookmarked_job, starts[key])
@@ -164,7 +165,7 @@ class Batch:
             later = signal_reader.peek(connection, c, self.position)
             doubted = skipped if later is None else [k for k, j in later if j < skipped.get(k, 0)]
             if doubted:
-                whole = serial.lines(connection, c, dict.fromkeys(doubted, 0))
+                whole = look(dict.fromkeys(doubted, 0))
                 lines |= {line.key: line for line in whole}
         return list(lines.values())
 
