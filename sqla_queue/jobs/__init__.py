@@ -4,5 +4,6 @@
 - Running: `lanes`, `claim`, `fencing`, `leases` and `progress`.
 - Ending: `finish`, `retry` with `backoff`, `cancel` and `discard`.
 - Flow control: `unique`, `debounce`, `limits`, `pause`, and `labels` for fair shares and batches.
-- Waiting for other jobs: `serial` and `dependencies`, both through `signals`.
+- Waiting for other jobs: `serial` and `dependencies`, both through `signals` and `release`, with
+  `signal_reader`, `bookmarks` and `stored_results`.
 """

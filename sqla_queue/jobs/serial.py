@@ -76,7 +76,7 @@ def _lines(c: JobColumns, locks_all: bool) -> AnySelect:
     def first(name: str, least: ColumnElement[str], *where: Condition) -> LateralFromClause:
         # The status is given as a range, so that no other index can serve the search.
         job = c.table.alias(f"_{name}_job").c
-        locker = literal_column(f"_{name}_job.xmax").label("locker")
+        locker = literal_column(f"_{name}_job.xmax", BigInteger).label("locker")
         return (
             select(job.id, job.status, job.parents_left, locker)
             .where(job.serial_key == keys.c.key, job.status != constant("dead"), *where)

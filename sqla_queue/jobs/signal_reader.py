@@ -16,6 +16,7 @@ from sqlalchemy import (
     Executable,
     Text,
     and_,
+    any_,
     case,
     cast,
     false,
@@ -27,9 +28,8 @@ from sqlalchemy import (
 )
 
 from sqla_queue.db import locks
-from sqla_queue.db.arrays import unnest
+from sqla_queue.db.arrays import array, unnest
 from sqla_queue.db.expressions import AnySelect, Condition, constant
-from sqla_queue.db.keys import looks_up
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.schema.columns import JobColumns, per_model
 
@@ -169,4 +169,4 @@ def _delete(c: JobColumns) -> Executable:
 
 
 def _is_chosen(c: JobColumns) -> Condition:
-    return looks_up(c.signals.c.id, unnest("chosen", {"id": BigInteger()}).c.id)
+    return c.signals.c.id == any_(array("chosen_id", BigInteger(), {}))
