@@ -12,7 +12,7 @@ from functools import partial
 
 from sqla_queue.db.narrowing import narrow
 from sqla_queue.events.broker import Broker, Message, SharedRefusal, Unavailable
-from sqla_queue.handling.failures import _causes as causes
+from sqla_queue.handling.failures import causes
 
 MOST_ERRORS_IN_A_ROW = 20
 """When this many lone messages make `send()` raise, the broker is taken to be down."""

@@ -41,7 +41,7 @@ def commit_refusal(*, may_commit_session: bool) -> CommitRefused:
 def explained(error: BaseException, transaction: "JobTransaction") -> BaseException:
     """The error to end the run with, whatever the handler has caught, wrapped or raised instead."""
     found = transaction.verdict
-    for cause in () if found else _causes(error):
+    for cause in () if found else causes(error):
         if isinstance(cause, CommitRefused):
             found = commit_refusal(may_commit_session=transaction.commits)
             found = error if cause is error else found
@@ -72,7 +72,7 @@ def is_database_trouble(error: BaseException, transaction: "JobTransaction") -> 
     is_read_only = sqlstate(error) == READ_ONLY_TRANSACTION
     is_lost = isinstance(error, exc.DBAPIError) and error.connection_invalidated
     is_unreachable = not isinstance(error, QueueError) and any(
-        cause is transaction.connect_error for cause in _causes(error)
+        cause is transaction.connect_error for cause in causes(error)
     )
     return is_lost or is_unreachable or is_read_only or is_conflict(error)
 
@@ -82,7 +82,8 @@ def _free_retries(queue: object, key: Key, attempt: int) -> "count[int]":
     return count()
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """An error, and all those that it was raised from, during or as a group of."""
     pending, seen = [error], set()
     while pending:
         if id(error := pending.pop()) not in seen:
