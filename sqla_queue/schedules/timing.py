@@ -1,6 +1,7 @@
 """When a schedule ticks, and which ticks are owed after a gap. No I/O."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -16,6 +17,7 @@ from sqla_queue.errors import DefinitionError
 CATCH_UP = timedelta(minutes=1)
 """Every tick this recent is run. Of the older ones that were missed, only the last is."""
 
+_MOST_YEARS = 50
 _FIELDS = (
     "The fields are minute, hour, day of month, month and day of week, as in '0 3 * * *', with an "
     "optional field for seconds in front. For a fixed interval, use jobs.schedule(..., every=...)"
@@ -75,11 +77,40 @@ class Crontab(Timing):
         seconds = sorted(CronSim(expression, moment).seconds, reverse=reverse)
         # cronsim allows for the clocks changing only in five fields, so seconds are added here.
         start = moment if reverse else moment - timedelta(minutes=1)
-        five_fields = " ".join(expression.split()[-5:])
-        for minute in CronSim(five_fields, start.astimezone(self.zone), reverse=reverse):
+        five_fields = " ".join(fields := expression.split()[-5:])
+        has_wildcard = any(each.startswith("*") for each in fields[:2])
+        search = _by_wall_clock if has_wildcard else CronSim
+        for minute in search(five_fields, start.astimezone(self.zone), reverse=reverse):
             # In UTC, because Python compares times in one zone by the wall clock, which is wrong
             # when clocks go back.
             yield from (minute.astimezone(UTC) + timedelta(seconds=each) for each in seconds)
+
+
+def _by_wall_clock(expression: str, start: datetime, *, reverse: bool) -> Iterator[datetime]:
+    """Each instant at which the zone's clocks show a matching minute, in order.
+
+    cronsim steps by whole hours, and so loses minutes where clocks change by half an hour. It is
+    therefore given no zone.
+    """
+
+    def instants(wall: datetime) -> list[datetime]:
+        return [wall.replace(tzinfo=start.tzinfo, fold=fold).astimezone(UTC) for fold in (0, 1)]
+
+    first, second = instants(start)
+    origin = start.replace(tzinfo=None) + (second - first if reverse else first - second)
+    repeats: deque[datetime] = deque()
+    for wall in CronSim(expression, origin, reverse=reverse):
+        first, second = instants(wall)
+        if first > second:  # the clocks skip this minute
+            if abs(wall.year - start.year) > _MOST_YEARS:
+                return
+            continue
+        first, second = (second, first) if reverse else (first, second)
+        while repeats and (repeats[0] < first) != reverse:
+            yield repeats.popleft()
+        yield first
+        if second != first:
+            repeats.append(second)
 
 
 @lru_cache(maxsize=4096)

@@ -156,3 +156,21 @@ def test_a_field_for_seconds_follows_the_same_rule_when_the_clocks_change(cron, 
         ticks.append(moment)
     assert ticks == [utc(f"{day} {time}") for time in expected]
     assert schedule.advance(utc(f"{day} 00:00"), end)[0] == ticks[-1:]
+
+
+@pytest.mark.parametrize("night", ["2030-04-06 12:00", "2030-10-05 12:00"])
+@pytest.mark.parametrize(
+    ("cron", "minutes", "hours"),
+    [("*/20 2 * * *", (0, 20, 40), [2]), ("45 * * * *", [45], range(24))],
+)
+def test_wildcard_follows_clocks_that_change_by_half_an_hour(night, cron, minutes, hours):
+    zone = ZoneInfo("Australia/Lord_Howe")
+    moments = [utc(night) + timedelta(minutes=5 * n) for n in range(72)]
+    walls = {each: each.astimezone(zone) for each in moments}
+    due = [each for each, wall in walls.items() if wall.minute in minutes and wall.hour in hours]
+    schedule = Crontab.parse(cron, zone)
+    for now in (each + timedelta(minutes=2) for each in moments):
+        if later := [each for each in due if each > now]:
+            assert schedule.next_after(now) == later[0]
+        if missed := [each for each in due if each < now]:
+            assert schedule.advance(utc(night), now)[0] == missed[-1:]
