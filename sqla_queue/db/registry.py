@@ -24,6 +24,8 @@ class Kind(StrEnum):
     REMOVED_GROUP = "removed_group"
     HISTORY_PERIOD = "history_period"
     """How long a service chose to keep history."""
+    DEFAULT_HISTORY = "default_history"
+    """When a service that chose no period was last seen."""
     RESULT = "result"
     """A parent's result, kept for its children."""
     TEST_CLOCK = "test_clock"

@@ -3,10 +3,14 @@
 Several services may each declare a model for one table, and any of them may drop its history. So
 a service records its `__keep_history__` in the registry before it relies on it: when it creates or
 migrates the tables, enqueues, claims or maintains. The longest recorded period holds.
+
+A service that chose nothing relies on the default. Its maintenance leaves a note, which lapses with
+the last history that it wrote, so that a model that goes on to choose a shorter period gets it.
 """
 
 import math
 import time
+from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -39,6 +43,9 @@ logger = get_logger("sqla_queue.history")
 
 _CHECK_EVERY = 60.0
 _KIND = registry.Kind.HISTORY_PERIOD
+_DEFAULT = registry.Kind.DEFAULT_HISTORY
+_MARGIN = timedelta(days=1)
+"""A worker goes on finishing jobs after its last note."""
 
 
 def declared(c: JobColumns) -> float:
@@ -84,6 +91,22 @@ def record(connection: Connection, c: JobColumns) -> bool:
     return True
 
 
+def note_default(connection: Connection, c: JobColumns) -> None:
+    """Tell other services if this one relies on the default period."""
+    if (period := declared(c)) > (chosen(c) or 0):
+        connection.execute(registry.put(c, _DEFAULT), {"name": "", "data": {"seconds": period}})
+
+
+def noted_default(connection: Connection, c: JobColumns) -> float:
+    """The default period while any history may date from a service that relies on it, or zero."""
+    entries = registry.entries(c, _DEFAULT).add_columns(
+        (NOW - c.registry.c.updated_at).label("age")
+    )
+    entry = connection.execute(entries).first()
+    period: float = entry.data["seconds"] if entry else 0
+    return period if entry and entry.age < timedelta(seconds=period) + _MARGIN else 0
+
+
 def record_now_and_then(connection: Connection, c: JobColumns) -> None:
     """`record()` for busy paths. Once the entry is committed, it is looked for once a minute."""
     due_at = _next_checks(c).setdefault(connection.dialect, {})  # each engine has its own dialect
@@ -94,7 +117,8 @@ def record_now_and_then(connection: Connection, c: JobColumns) -> None:
 
 def replace(connection: Connection, c: JobColumns) -> None:
     """Forget what any service has recorded, in favour of this model's period."""
-    connection.execute(registry.remove(c, _KIND))
+    for kind in (_KIND, _DEFAULT):
+        connection.execute(registry.remove(c, kind))
     connection.execute(recording(c, declared(c)))
 
 

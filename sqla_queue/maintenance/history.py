@@ -69,6 +69,7 @@ def _record_period(maintainer: Maintainer) -> None:
         what = "record how long history is kept"
         with maintainer.attempt(what), maintainer.database.transaction() as connection:
             history_period.record(connection, c)
+            history_period.note_default(connection, c)
 
 
 def _take_back_published(maintainer: Maintainer) -> None:

@@ -90,14 +90,15 @@ def read(connection: Connection, c: JobColumns) -> History:
 def _period(connection: Connection, c: JobColumns, partitions: list[Partition]) -> float:
     """The longest period that this model or any other service's asks for."""
     recorded = history_period.recorded(connection, c)
+    least = max(history_period.declared(c), history_period.noted_default(connection, c))
     if recorded is not None:
-        return max(recorded, history_period.declared(c))
+        return max(recorded, least)
     # A service on an older version records nothing. But partitions wider than the default's show
     # that it chose a longer period, so a model that chose none keeps everything.
     is_wide = (p.span.upper - p.span.lower > DAY for p in partitions if OUR_NAME.search(p.name))
     if history_period.chosen(c) is None and any(is_wide):
         return math.inf
-    return history_period.declared(c)
+    return least
 
 
 def spans_in_default(connection: Connection, history: History, most: int) -> list[Span]:

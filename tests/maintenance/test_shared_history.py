@@ -107,3 +107,16 @@ def test_default_keeps_the_long_history_of_a_version_that_recorded_nothing(app):
     assert old_jobs(app) == 1
     maintain(queue_keeping(app.engine, timedelta(days=90)))
     assert old_jobs(app) == 0
+
+
+@pytest.mark.parametrize("period", [False, 60])
+def test_shorter_choice_leaves_the_default_alone_until_its_service_is_long_gone(app, period):
+    a_task(app.jobs)
+    app.work()
+    old_partition(app, days_ago=3)
+    brief = queue_keeping(app.engine, period)
+    maintain(brief)
+    assert old_jobs(app) == 1
+    app.sql("UPDATE jobs_registry SET updated_at = now() - interval '9 days'")
+    maintain(brief)
+    assert old_jobs(app) == 0
