@@ -114,7 +114,16 @@ def _for_dicts(given: Column, rebuilt: Column) -> Note | None:
 
 
 def _for_records(given: Column, rebuilt: Column) -> Note | None:
-    return _for_fields(parts.field_names(given[0]), attrgetter, given, rebuilt)
+    names = parts.field_names(given[0])
+    if names and hasattr(given[0], "__dict__"):
+        attributes = list(map(vars, given))
+        is_all = tuple(attributes[0]) == names  # no field is in a slot
+        if is_all and _are_same_builtins(attributes, list(map(vars, rebuilt))):
+            return {}
+        undeclared = set().union(*attributes).difference(names)
+        if undeclared and any(map(parts.lost_attribute, given, rebuilt)):
+            return None
+    return _for_fields(names, attrgetter, given, rebuilt)
 
 
 def _for_fields(

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from sqlalchemy.orm import InstanceState, Session
 
 from sqla_queue.codec import exact, jsonb, notes, scalars
-from sqla_queue.codec.digests import chosen_members, digest
+from sqla_queue.codec.digests import chosen_members, digest, may_hold_models, surprises_in
 from sqla_queue.codec.notes import NOTES, Note, fields
 from sqla_queue.codec.reader import Reader
 from sqla_queue.codec.references import Reference
@@ -178,6 +178,14 @@ class ArgumentCodec:
     def digest(self, payload: bytes) -> str:
         """The same for equal arguments, whatever their order and whether defaults are spelled."""
         arguments, noted = self._reader.read_without_notes(payload)
+        surprises = {}
+        if may_hold_models(arguments):
+            for name, value in (self._reader.read(payload) if noted else arguments).items():
+                default = self.parameters[name].default if name in self.parameters else None
+                if value is not default:
+                    found = surprises_in(value)
+                    if found != (surprises_in(default) if value == default else {}):
+                        surprises[name] = found
         given = {
             name: value
             for name, value in arguments.items()
@@ -185,7 +193,7 @@ class ArgumentCodec:
             or value != self.parameters[name].default
             or chosen_members(noted.get(name, {}))
         }
-        return digest(given, noted)
+        return digest(given, noted, surprises)
 
     def refusal(self, name: str, problem: str) -> ArgumentError:
         return ArgumentError(f"Argument {name!r} of task {self._task!r} {problem}")

@@ -2,21 +2,32 @@
 
 msgspec takes a union only if the JSON alone shows which alternative is meant, so not `Mail | Sms`
 or `str | UUID`. Such a union, and a class that holds one, is replaced by a stand-in class,
-which msgspec leaves to a hook. So are the enums and literals that it doesn't take.
+which msgspec leaves to a hook. So are the enums, literals and aliases that it doesn't take, and the
+classes that it cannot rebuild, such as `deque` and pydantic's `AwareDatetime`.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from datetime import date, datetime
 from enum import Enum
 from functools import partial
+from os import PathLike
+from pathlib import Path
+from types import GenericAlias, NoneType
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from sqla_queue.codec import hints, jsonb
+from sqla_queue.codec import hints, jsonb, models
 
 Decode = Callable[[str | bytes], Any]
+
+_BUILT_FROM = {deque: list, OrderedDict: dict, Counter: dict}
+_JSON = {dict, list, str, int, float, bool, NoneType}
+# A time that lay ahead at the call may have passed when the job runs, so that is not checked.
+_FUTURE = {"FutureDatetime": datetime, "FutureDate": date}
 
 
 class _StandIn(type):
@@ -32,6 +43,7 @@ class Decoders:
     def __init__(self) -> None:
         self._members: dict[Any, Decode] = {}
         self._records: dict[Any, _StandIn] = {}
+        self._aliases: dict[Any, _StandIn] = {}
 
     def decoder(self, annotation: Any) -> Decode:
         return self.json_decoder(annotation).decode
@@ -49,22 +61,56 @@ class Decoders:
         """An annotation that msgspec takes. Raises `TypeError` or `NameError` if there is none."""
         try:
             msgspec.json.Decoder(annotation)
-        except (TypeError, NameError):
-            first, *others = alternatives = hints.members(annotation)
-            if others:
-                return self._union(alternatives)
-            if get_origin(first) is Literal:
-                return _one_of(get_args(first))
-            if isinstance(first, type) and issubclass(first, Enum):
-                return _one_of(list(first))
-            if _keywords(hints.class_of(first)):
-                return self._records.get(first) or self._record(first)
-            if (origin := get_origin(first)) is None:
+        except (TypeError, NameError, RecursionError):
+            if (adapted := self._replacement(annotation)) is None:
                 raise
-            return origin[tuple(x if x is ... else self.adapted(x) for x in get_args(first))]
-        return annotation
+            return adapted
+        is_enough = not any(map(_is_foreign, _named_in(annotation)))
+        return annotation if is_enough else self._replacement(annotation)
 
-    def _union(self, alternatives: list[Any]) -> _StandIn:
+    def _replacement(self, annotation: Any) -> Any:
+        if hints.is_alias(annotation):
+            return self._aliases.get(annotation) or self._alias(annotation)
+        first, *others = alternatives = hints.members(annotation)
+        if others or first is not annotation:
+            return self._union(alternatives)
+        cls, arguments = hints.class_of(first), get_args(first)
+        if cls is Literal:
+            return _one_of(arguments)
+        if isinstance(first, type) and issubclass(first, Enum):
+            return _one_of(list(first))
+        if _keywords(cls):
+            return self._records.get(first) or self._record(first)
+        if _is_foreign(first):
+            return self._foreign(cls, arguments)
+        return (
+            cls[tuple(x if x is ... else self.adapted(x) for x in arguments)] if arguments else None
+        )
+
+    def _alias(self, alias: Any) -> Any:
+        if _is_any_json(alias):
+            return Any  # which is far quicker than trying each alternative at each level
+        self._aliases[alias] = _stand_in(lambda value: decode(_encode(value)))
+        decode = self.decoder(self._union(hints.members(alias)))
+        return self._aliases[alias]
+
+    def _foreign(self, cls: Any, arguments: tuple[Any, ...]) -> Any:
+        if cls is PathLike:
+            return Path
+        if cls is Iterable:  # text and dicts are iterables too
+            return self._union([GenericAlias(list, arguments or Any), Any])
+        if cls not in _BUILT_FROM:
+            return _FUTURE.get(cls.__name__) or _stand_in(
+                lambda value: models.load_value(cls, _encode(value))
+            )
+        arguments += (Any,) if cls is Counter else ()
+        plain = _BUILT_FROM[cls]
+        decode = self.decoder(GenericAlias(plain, arguments) if set(arguments) - {Any} else plain)
+        return _stand_in(lambda value: cls(decode(_encode(value))))
+
+    def _union(self, alternatives: list[Any]) -> Any:
+        if len(alternatives) == 1:
+            return self.adapted(alternatives[0])
         decoders = [self.decoder(each) for each in alternatives]
         expected = " | ".join(map(name_of, alternatives))
         return _stand_in(partial(_best_fit, decoders, expected))
@@ -84,6 +130,34 @@ def name_of(alternative: Any) -> str:
     name = str(getattr(hints.class_of(alternative), "__name__", alternative))
     inner = ", ".join(map(name_of, get_args(alternative)))
     return f"{name}[{inner}]" if inner else name
+
+
+def _named_in(annotation: Any) -> list[Any]:
+    """The types in an annotation at any depth, and in the fields of its records."""
+    found, pending = [], [annotation]
+    while pending:
+        for each in hints.members(pending.pop()):
+            if each not in found:
+                found.append(each)
+                pending += () if get_origin(each) is Literal else get_args(each)
+                if names := _keywords(hints.class_of(each)):
+                    with suppress(NameError):
+                        pending += (hints.fields_of(each).get(name, Any) for name in names)
+    return found
+
+
+def _is_foreign(hint: Any) -> bool:
+    """Whether msgspec takes this annotation, but cannot rebuild its values."""
+    cls = hints.class_of(hint)
+    if cls in (*_BUILT_FROM, Iterable, PathLike):
+        return True
+    return models.is_value_type(cls) and not _keywords(cls)
+
+
+def _is_any_json(alias: Any) -> bool:
+    named = _named_in(alias)
+    keys = {get_args(each)[0] for each in named if get_origin(each) is dict}
+    return keys <= {str} and {dict, list, str, bool} <= set(map(hints.class_of, named)) <= _JSON
 
 
 def _stand_in(rebuild: Callable[[object], object]) -> _StandIn:

@@ -5,7 +5,7 @@ loses goes into a note, which is stored beside the arguments and which the worke
 difference that no note can mend is refused.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
@@ -68,11 +68,16 @@ def note_for(
     note: Note = {}
     if isinstance(given, parts.COLLECTIONS):
         note = _note_for_collection(given, rebuilt, hint)
+        if isinstance(given, deque) and given.maxlen != getattr(rebuilt, "maxlen", None):
+            note |= {"maxlen": given.maxlen} if note or isinstance(rebuilt, deque) else {}
         if isinstance(given, set | frozenset) and isinstance(rebuilt, list):
             sent = parts.parts(list(given)) or {}
     elif not isinstance(given, dict):
         note = _note_for_record(given, rebuilt, hint)
-    elif isinstance(given, OrderedDict) and isinstance(rebuilt, dict) and len(given) > 1:
+    elif (
+        isinstance(rebuilt, dict if isinstance(given, OrderedDict) else OrderedDict)
+        and len(given) > 1
+    ):
         note = {"order": list(map(parts.name_of_key, given))}
     in_model = in_model or models.is_model(given)
     if inner := _notes_for_parts(given, sent, rebuilt, hint, decoder_for, in_model):
@@ -102,7 +107,9 @@ def restore(value: Any, note: Note, hint: Any, decoder_for: DecoderFor) -> Any:
     if "unset" in note and models.is_model(value):
         value.model_fields_set.difference_update(note["unset"])
     if "collection" in note and isinstance(value, parts.COLLECTIONS):
-        return value if _is_asked_for(value, hint) else _COLLECTIONS[note["collection"]](value)
+        value = value if _is_asked_for(value, hint) else _COLLECTIONS[note["collection"]](value)
+    if "maxlen" in note and isinstance(value, deque):
+        return deque(value, note["maxlen"])
     return value
 
 
@@ -209,6 +216,8 @@ def _note_for_record(given: Any, rebuilt: Any, hint: Any) -> Note:
     if type(given) not in (type(rebuilt), generic):
         raise _becomes(given, rebuilt, hint)
     if not models.is_model(given):
+        if lost := parts.lost_attribute(given, rebuilt):
+            raise Changed(given, f"would lose its attribute {lost}: make that a field")
         return {}
     for name, value in (given.__pydantic_private__ or {}).items():
         is_data = any("__eq__" in vars(each) for each in type(value).__mro__[:-1])  # not a lock

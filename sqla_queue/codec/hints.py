@@ -3,11 +3,22 @@
 import ast
 import inspect
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    ForwardRef,
+    LiteralString,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 UNANNOTATED: Any = inspect.Parameter.empty
 
@@ -31,10 +42,17 @@ def body_of(function: Any) -> Any:
     """The function that a partial or a callable object runs."""
     while isinstance(function, partial):
         function = function.func
+    if is_dispatcher(function):
+        return function.registry[object]
     if inspect.isroutine(function):
         return function
     is_class = inspect.isclass(function)
     return getattr(function if is_class else type(function), "__init__" if is_class else "__call__")
+
+
+def is_dispatcher(function: Any) -> bool:
+    """Whether `functools.singledispatch` made this function."""
+    return inspect.isfunction(function) and {"dispatch", "registry"} <= vars(function).keys()
 
 
 def globals_of(function: Any) -> dict[str, Any]:
@@ -45,8 +63,31 @@ def globals_of(function: Any) -> dict[str, Any]:
     return getattr(inspect.unwrap(body_of(inner)), "__globals__", {})
 
 
+class _Alias:
+    """Stands for an alias inside itself, as in `Tree = dict[str, "Tree"]`."""
+
+    __value__: Any
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+
 def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
     """Evaluate the names in an annotation, with a module's globals. Raises `NameError`."""
+    resolved = _evaluate(annotation, namespace)
+    aliases = {name: _Alias(name) for name in _unevaluated(resolved)}
+    for name, alias in aliases.items():
+        alias.__value__ = _evaluate(_evaluate(name, namespace), namespace | aliases)
+    return _evaluate(resolved, namespace | aliases) if aliases else resolved
+
+
+def _unevaluated(hint: Any) -> set[str]:
+    if isinstance(hint, ForwardRef):
+        return {hint.__forward_arg__}
+    return {name for each in get_args(hint) for name in _unevaluated(each)}
+
+
+def _evaluate(annotation: Any, namespace: dict[str, Any]) -> Any:
     annotated = SimpleNamespace(__annotations__={"value": annotation})
     imported: dict[str, Any] = {}
     while True:
@@ -96,9 +137,26 @@ def members(hint: Any) -> list[Any]:
         return [member for each in get_args(hint) for member in members(each)]
     if origin is Annotated or getattr(origin, "_name", "") in ("Required", "NotRequired", "Final"):
         return members(get_args(hint)[0])
-    if type(hint).__name__ == "TypeAliasType":
-        return members(hint.__value__)
+    if is_alias(hint):
+        given = dict(zip(getattr(origin, "__type_params__", ()), get_args(hint), strict=False))
+        return members(_filled_in(_value_of(origin or hint), given))
+    if isinstance(hint, TypeVar) and hint.__constraints__:
+        return [member for each in hint.__constraints__ for member in members(each)]
+    if hint is LiteralString:
+        return [str]
     return members(hint.__supertype__) if hasattr(hint, "__supertype__") else [hint]
+
+
+def is_alias(hint: Any) -> bool:
+    return type(class_of(hint)).__name__ in ("TypeAliasType", _Alias.__name__)
+
+
+@lru_cache(maxsize=1024)
+def _value_of(alias: Any) -> Any:
+    if isinstance(alias, _Alias):
+        return alias.__value__
+    namespace = getattr(sys.modules.get(alias.__module__), "__dict__", {})
+    return resolve(alias.__value__, namespace | {alias.__name__: alias})
 
 
 def class_of(hint: Any) -> Any:
@@ -126,7 +184,7 @@ def member_for(hint: Any, value: object) -> Any:
 def inside(hint: Any, value: object) -> tuple[Mapping[str, Any], Any]:
     """The annotations of a value's parts: some by name or position, and one for all the others."""
     member = member_for(hint, value)
-    is_record = not isinstance(value, dict | list | tuple | set | frozenset)
+    is_record = not isinstance(value, dict | list | tuple | set | frozenset | deque)
     if is_record or hasattr(value, "_fields") or is_typed_dict(member):
         try:
             is_described = isinstance(value, dict) or class_of(member) is type(value)

@@ -2,11 +2,14 @@
 
 import math
 import re
+from collections import deque
 from collections.abc import Sequence
 from datetime import date, datetime
 from decimal import Decimal
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import msgspec
 
@@ -15,6 +18,7 @@ from sqla_queue.codec import models
 DEFAULT_MAX_SIZE = 1024 * 1024
 MAX_DEPTH = 100
 
+_WRITTEN_AS_TEXT = (PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network, ZoneInfo)
 _UNSTORABLE_CHARACTER = re.compile("[\x00\ud800-\udfff]")
 _MAY_HOLD_LARGE_FLOAT = re.compile(rb"e\+?[0-9]{2,3}(?:[],}]|$)")
 _TEXT_OR_LARGE_FLOAT = re.compile(rb'"(?:[^"\\]+|\\.)*+"|(?<![0-9.])([0-9.]++e\+?[0-9]+)')
@@ -153,15 +157,24 @@ def _argument_to_builtin(value: Any) -> object:
     # Arguments are compared with what arrives later on, and more exactly than `==` does.
     if models.is_model(value):
         return msgspec.json.decode(models.dump(value)[0])
-    return _to_builtin(value)
+    if isinstance(value, _WRITTEN_AS_TEXT):
+        return str(value)
+    if isinstance(value, deque):
+        return list(value)
+    return models.dump_value(value) if models.is_value_type(type(value)) else _to_builtin(value)
 
 
 def from_builtin(annotation: Any, value: Any) -> object:
     """Rebuild a value of a type that msgspec doesn't know."""
     if models.is_model(annotation):
         return models.load(annotation, encoder.encode(value))
-    if isinstance(annotation, type) and issubclass(annotation, PurePath | str | int | float):
-        return annotation(value)
+    if isinstance(annotation, type) and issubclass(
+        annotation, (*_WRITTEN_AS_TEXT, str, int, float)
+    ):
+        try:
+            return annotation(value)
+        except ZoneInfoNotFoundError:
+            raise ValueError(f"Unknown time zone {value!r:.80}") from None
     return value
 
 

@@ -1,7 +1,11 @@
-"""Pydantic models as JSON and back, without importing pydantic."""
+"""Pydantic models as JSON and back. Pydantic is optional, so they are known by their methods."""
 
 import inspect
+import json
+from enum import Enum
 from functools import lru_cache
+from importlib import import_module
+from pathlib import PurePath
 from typing import Any
 
 
@@ -33,7 +37,44 @@ def dump(model: Any) -> tuple[str, bool]:
 
 
 def load(cls: Any, text: str | bytes) -> Any:
+    if cls.__base__ is object:
+        raise ValueError("BaseModel has no fields, so name the model's own class")
     return cls.model_validate_json(text, **_by_either_name(cls))
+
+
+def is_value_type(cls: Any) -> bool:
+    """Whether only pydantic can read this class, which is no model: `HttpUrl`, say."""
+    is_known = isinstance(cls, type) and hasattr(cls, "__get_pydantic_core_schema__")
+    return is_known and not (is_model(cls) or issubclass(cls, str | int | float | PurePath | Enum))
+
+
+def dump_value(value: Any) -> object:
+    return _adapter(value.__class__).dump_python(value, mode="json")
+
+
+def load_value(cls: Any, text: bytes) -> object:
+    loaded = _adapter(cls).validate_json(text)
+    # Text is checked, but arrives as it was given. `EmailStr` would change its letter case.
+    return json.loads(text) if type(loaded) is str else loaded
+
+
+def surprising_fields(model: Any) -> list[str]:
+    """The fields that were set though they hold their default, or were not though they don't."""
+    surprising = []
+    for name, field in type(model).model_fields.items():
+        value = vars(model).get(name)
+        if field.default_factory:  # which may have effects, and mostly makes something empty
+            is_default = not getattr(value, "model_fields_set", value)
+        else:
+            is_default = not field.is_required() and value == field.default
+        if is_default == (name in model.model_fields_set):
+            surprising.append(name)
+    return sorted(surprising)
+
+
+@lru_cache(maxsize=1024)
+def _adapter(cls: Any) -> Any:
+    return import_module("pydantic").TypeAdapter(cls)
 
 
 @lru_cache(maxsize=1024)

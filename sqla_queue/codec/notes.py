@@ -4,7 +4,8 @@ A note is an object with any of these keys:
 
     zone, fold   a time's zone by name, and that it is the second of a repeated hour
     member       which alternative of a union the value is
-    collection   that a JSON array was a tuple, a set or a frozenset
+    collection   that a JSON array was a tuple, a set, a frozenset or a deque
+    maxlen       the most items that a deque holds
     order        the keys of an `OrderedDict`, which JSONB would sort
     unset        the fields of a pydantic model that were left to their defaults
     parts        notes for the values inside, by the names that `parts.parts()` gives them
@@ -27,7 +28,18 @@ Note = dict[str, Any]
 fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 """A payload's arguments, each still as JSON."""
 
-_KEYS = {"zone", "fold", "member", "collection", "order", "unset", "parts", "every", "displaced"}
+_KEYS = {
+    "zone",
+    "fold",
+    "member",
+    "collection",
+    "maxlen",
+    "order",
+    "unset",
+    "parts",
+    "every",
+    "displaced",
+}
 _decode = msgspec.json.Decoder(dict[str, dict[str, msgspec.Raw]]).decode
 
 

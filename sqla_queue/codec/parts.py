@@ -1,7 +1,9 @@
 """Taking any argument apart into named parts, and putting changed parts back."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Mapping
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +11,9 @@ import msgspec
 
 from sqla_queue.codec import jsonb, models
 
-COLLECTIONS = (list, tuple, set, frozenset)
+COLLECTIONS = (list, tuple, set, frozenset, deque)
+
+_DATA = frozenset({*COLLECTIONS, dict, str, bytes, int, float, bool, Decimal, type(None)})
 
 KEY = "key:"
 """Before a key's name, this names the key itself, as opposed to its value."""
@@ -39,9 +43,35 @@ def fields(value: Any) -> dict[str, Any] | None:
     return {name: getattr(value, name, msgspec.UNSET) for name in names}
 
 
+def lost_attribute(given: Any, rebuilt: Any) -> str | None:
+    """An attribute of a record that is not a field, and that `rebuilt` cannot make up for."""
+    cls, arrived = given.__class__, getattr(rebuilt, "__dict__", {})
+    attributes: dict[str, Any] = getattr(given, "__dict__", {})
+    declared = _field_names(cls) or ()
+    for name, value in attributes.items():
+        if name in declared or name.startswith(("__", "_attrs_")):
+            continue
+        if hasattr(getattr(cls, name, None), "__get__"):  # a cached property
+            continue
+        if name not in arrived:
+            return name
+        # What the constructor computes may differ, as a timestamp does. But a value that it only
+        # left empty, or that it took from an `InitVar`, is the caller's.
+        if type(made := arrived[name]) in _DATA and not name.startswith("_"):
+            is_callers = not made or _has_init_vars(cls)
+            if is_callers and (type(value) not in _DATA or value != made):
+                return name
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _has_init_vars(cls: Any) -> bool:
+    return any("InitVar" in str(x.type) for x in getattr(cls, "__dataclass_fields__", {}).values())
+
+
 def parts(value: Any) -> dict[str, Any] | None:
     """What a value holds, under names that a trip through JSONB keeps. `None` for a scalar."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return {str(index): item for index, item in enumerate(value)}
     if isinstance(value, set | frozenset):
         return {name_of_key(item): item for item in value}

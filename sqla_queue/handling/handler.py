@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypedDict, get_args, get_origin
 from sqlalchemy.orm import Mapper
 
 from sqla_queue import options as check
-from sqla_queue.codec import hints, jsonb
+from sqla_queue.codec import dispatch, hints, jsonb
 from sqla_queue.codec.arguments import ArgumentCodec
 from sqla_queue.codec.references import Locked, Reference, is_locked
 from sqla_queue.durations import Duration
@@ -56,7 +56,7 @@ class Handler:
         options: HandlerOptions,
         max_payload_size: int = jsonb.DEFAULT_MAX_SIZE,
     ) -> None:
-        self.function = function
+        self.function = dispatch.taking_keywords(function)
         self.name = check.name(name, "name")
         self.max_attempts = check.count(
             options.get("max_attempts", DEFAULT_MAX_ATTEMPTS), "max_attempts"
@@ -146,7 +146,10 @@ class Handler:
                 raise self._refusal(f"must take its context {each.name!r} as the first parameter")
 
     def _resolved_parameters(self) -> list[Parameter]:
-        return [each.replace(annotation=self._resolve(each)) for each in self._parameters]
+        return [
+            each.replace(annotation=dispatch.widened(self.function, each.name, self._resolve(each)))
+            for each in self._parameters
+        ]
 
     def _resolve(self, parameter: Parameter) -> Any:
         if parameter.annotation is Parameter.empty:
