@@ -43,7 +43,7 @@ Condition = ColumnElement[bool]
 
 # A worker claims and finishes rows in one statement, so every UPDATE may meet the parameters of
 # `jobs/claim.py`. See `update_queue()`.
-_CLAIM_PARAMETERS = {"claim_limit", "lease_seconds", "new_token", "worker_name"}
+_CLAIM_PARAMETERS = {"claim_bytes", "claim_limit", "lease_seconds", "new_token", "worker_name"}
 _NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9_ .,:*/-]")
 
 # The current time. `now()` would not do, because it stands still during a transaction.

@@ -70,6 +70,11 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
         """From one column of the caller's own, followed by those of `claimed_columns()`."""
         return cls(tuple(row[_KEY_AT:]), token, queue, *row[1:_KEY_AT])
 
+    @classmethod
+    def unread(cls, key: Key, token: int) -> Self:
+        """A job of a claim whose answer was lost, of which only the key is known."""
+        return cls(key, token, "", "of a lost claim", 0.0, "", None, 1, 1, has_lapsed=False)
+
     @property
     def id(self) -> object:
         return self.key[0] if len(self.key) == 1 else self.key

@@ -22,6 +22,7 @@ from sqlalchemy import (
     case,
     false,
     func,
+    literal_column,
     null,
     select,
     true,
@@ -45,7 +46,7 @@ from sqla_queue.jobs.expiry import in_time
 from sqla_queue.jobs.fencing import fenced, held_claims
 from sqla_queue.jobs.lanes import due_in_lane, is_open, lane_heads, leading_heads, priorities
 from sqla_queue.options import MAX_COUNT
-from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.schema.columns import JobColumns, QueueColumns
 
 # A row's physical address. Each partition numbers its own ctids, so the table is part of it.
 _ADDRESS = ("ctid", "tableoid")
@@ -110,6 +111,7 @@ def pick(
     limit: ColumnElement[int],
     *,
     despite_duplicates: bool = False,
+    most_bytes: ColumnElement[int] | None = None,
 ) -> CTE:
     """Lock up to `limit` rows, going through `lanes` in order and taking `take` rows from each.
 
@@ -118,10 +120,14 @@ def pick(
 
     Enqueueing a duplicate locks the existing unique job so that claims skip it. With
     `despite_duplicates` such jobs are picked too, for updates that don't run them.
+
+    With `most_bytes`, no job is picked after the one whose payload brings the sum to that.
     """
+    jobs = c.as_jobs if most_bytes is not None else None
     locked = (
         due_in_lane(c, lanes, [*where, *is_in_turn(c)])
         .add_columns(*(system_column(c.table, name).label(f"at_{name}") for name in _ADDRESS))
+        .add_columns(*[_payload_size(jobs).label("size")] if jobs else ())
         .limit(limit)
         .with_for_update(of=c.table, skip_locked=True, key_share=despite_duplicates)
         .lateral("_locked")
@@ -129,13 +135,26 @@ def pick(
     share = select(locked).limit(lanes.c.take).offset(lanes.c.get("skip")).correlate(lanes)
     taken = share.lateral("_taken")
     position = [lanes.c.position] if "position" in lanes.c else []
-    return (
+    picked = (
         select(taken, *position)
         .select_from(lanes.join(taken, true()))
         .where(is_open(c, lanes))
         .limit(limit)
-        .cte("_picked")
-        .prefix_with("MATERIALIZED")
+    )
+    if jobs:
+        rows = picked.subquery("_unweighed")
+        before = func.sum(rows.c.size).over(rows=(None, 0)) - rows.c.size
+        weighed = select(rows, before.label("before")).subquery("_weighed")
+        picked = select(weighed).where(weighed.c.before < most_bytes)
+    return picked.cte("_picked").prefix_with("MATERIALIZED")
+
+
+def _payload_size(c: JobColumns) -> ColumnElement[int]:
+    """Only unpacking a compressed payload shows its size, which `#>` does with an empty path."""
+    unpacked = c.payload.op("#>")(literal_column("'{}'"))
+    return case(
+        (func.pg_column_compression(c.payload).is_(None), func.pg_column_size(c.payload)),
+        else_=func.pg_column_size(unpacked),
     )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from uuid import UUID
 
 from sqlalchemy import (
+    CTE,
     Boolean,
     Column,
     ColumnElement,
@@ -107,14 +108,18 @@ class Labelling:
         return case(*choices) if choices else cast(null(), Text)
 
 
-def relabel(labelling: Labelling, lanes: FromClause, where: Sequence[Condition]) -> AnySelect:
-    """Move a batch of due jobs from the given lanes to the lanes that they belong in.
+def pick_mislabelled(labelling: Labelling, lanes: FromClause, where: Sequence[Condition]) -> CTE:
+    """Lock a batch of the due jobs in these lanes that belong in another."""
+    wrong = [*where, labelling.is_mislabelled()]
+    return pick(labelling.columns, lanes, wrong, constant(RELABEL_BATCH), despite_duplicates=True)
+
+
+def relabel(labelling: Labelling, picked: CTE) -> AnySelect:
+    """Move the picked jobs to the lanes that they belong in.
 
     Selects each of those lanes, with the earliest due time that was moved to it.
     """
     c = labelling.columns
-    wrong = [*where, labelling.is_mislabelled()]
-    picked = pick(c, lanes, wrong, constant(RELABEL_BATCH), despite_duplicates=True)
     moved = (
         update_queue(c, {c.lane_label: labelling.expression()})
         .where(is_picked(c, picked))

@@ -97,6 +97,11 @@ class Refusals(Generic[C]):
     def claims(self) -> list[C]:
         return list(self._rows)
 
+    @property
+    def unproven(self) -> list[Refused[C]]:
+        """The rows since whose refusal no other has passed, so that all may be refused."""
+        return [e for e in self.rows if not (e.is_blamed or self._can_be_blamed(e))]
+
     def forget(self, claim: C) -> None:
         self._rows.pop(claim, None)
 

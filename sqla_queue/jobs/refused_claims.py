@@ -52,13 +52,11 @@ class RefusedClaims:
         self._claim_given = claim_given
         self._parameters = parameters
         self._owns_transaction = owns_transaction
-        self.vain_searches = 0
+        self._vain_searches = (0, 0)
+        """The count of passes after the last search, and how many in a row found nothing."""
 
-    def retry(self, claims: list[Claim]) -> bool:
-        """Try these rows again, and return whether any is no longer passed over."""
-        before = len(self._refusals)
+    def retry(self, claims: list[Claim]) -> None:
         self._attempt(claims, self._try)
-        return len(self._refusals) < before
 
     def find(self, error: DBAPIError, picked: Callable[[], Iterable[AnyRow]]) -> None:
         """Pass over the rows that caused a claim's error, or raise it if no row did.
@@ -67,12 +65,15 @@ class RefusedClaims:
         """
         if not is_about_a_row(error) or len(self._refusals) >= MOST_REFUSED:
             raise error
-        claims = as_claims(picked())
+        self._try([])  # a trigger for each statement raises even here, and no row is at fault
+        claims, passes_before = as_claims(picked()), self._refusals.passes
         # Rows that pass in separate trials may still clash with each other, as in a unique index.
         is_found = self._attempt(claims, self._try) or self._attempt(claims, self._side_by_side())
         # Another worker may have dealt with the row meanwhile, but not time after time.
-        self.vain_searches = 0 if is_found else self.vain_searches + 1
-        if self.vain_searches >= _MOST_VAIN_SEARCHES:
+        passes, vain = self._vain_searches
+        vain = 0 if is_found else 1 + (vain if passes == passes_before else 0)
+        self._vain_searches = (self._refusals.passes, vain)
+        if vain >= _MOST_VAIN_SEARCHES:
             raise error
 
     def despite(

@@ -8,15 +8,18 @@ from itertools import chain
 from operator import attrgetter
 from types import MappingProxyType
 
+from sqla_queue.connections.retrying import brief
 from sqla_queue.db.settings import CLAIM_PLANS
 from sqla_queue.handling.batches import by_tenant
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.worker import health
 from sqla_queue.worker.completer import Background
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor, load_ahead
 from sqla_queue.worker.handlers import Handlers
 from sqla_queue.worker.isolation import Isolation, must_run_alone
+from sqla_queue.worker.payload_budget import PayloadBudget
 from sqla_queue.worker.service import Service, Siblings, logger
 from sqla_queue.worker.settings import WorkerSettings
 
@@ -25,6 +28,7 @@ _LAST_WRITES = 3.0
 _BURST_POLL = 0.1
 _has_lapsed = attrgetter("has_lapsed")
 _task = attrgetter("task")
+_since = attrgetter("since")
 _serving = attrgetter("serving")
 _LONGEST_COMMIT = 0.002
 _GATHER = 0.00005
@@ -54,9 +58,15 @@ class Claimer(Service):
         """It writes large batches of completions."""
         self.sweeper = Background("sweeper", engines, siblings, self.wake, self.connection_settings)
         """It makes the surveys that look far back."""
+        self._budget = PayloadBudget(settings.payload_budget)
         self.consumers = [
             Consumer(
-                each, settings, self.databases[each.binds.engine], self.completer, self.sweeper
+                each,
+                settings,
+                self.databases[each.binds.engine],
+                self.completer,
+                self.sweeper,
+                self._budget,
             )
             for each in definitions
         ]
@@ -86,7 +96,20 @@ class Claimer(Service):
         self.ended.add_done_callback(lambda _: self.completer.ask_to_stop())
         self.ended.add_done_callback(lambda _: self.sweeper.ask_to_stop())
 
+    def problems(self) -> list[str]:
+        """Refusals are the worker's problem for as long as nothing shows that other rows pass."""
+        stages = [s for c in self.consumers for s in (c.held.refused.claim, c.held.refused.outcome)]
+        first = min((each for stage in stages for each in stage.unproven), key=_since, default=None)
+        if first is None or (stalled := time.monotonic() - first.since) <= health.STALLED_AFTER:
+            return []
+        return [f"its claimer has been stuck for {stalled:.0f} s: {first.message}"]
+
     def finish(self) -> None:
+        try:
+            for consumer in self.consumers:
+                consumer.held.let_go()
+        except Exception as error:
+            logger.warning("Could not give back jobs whose outcome was refused: %s", brief(error))
         self.completer.stop()
         self.sweeper.stop()
 
@@ -116,7 +139,8 @@ class Claimer(Service):
 
     @property
     def _free_slots(self) -> int:
-        return 0 if self._is_winding_down else max(0, self._settings.concurrency - self.running)
+        is_full = self._is_winding_down or self._budget.is_spent
+        return 0 if is_full else max(0, self._settings.concurrency - self.running)
 
     def step(self) -> float:
         if self._has_just_dispatched and 0 < len(self._ended) < self.running:
@@ -134,7 +158,7 @@ class Claimer(Service):
                 self._dispatch(consumer, jobs)
         if self._isolation:
             self._ended += self._isolation.give_up(on_all=self._is_winding_down)
-            self._isolation.start_what_can(self._start)
+            self._ended += self._isolation.start_what_can(self._start)
         if self._ended:
             return 0.0
         pause = min(consumer.pause(self._free_slots) for consumer in self.consumers)

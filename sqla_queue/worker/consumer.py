@@ -4,19 +4,27 @@ import time
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 
+from sqla_queue.codec.failures import Failure
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.precompiled import Rows, fetch
+from sqla_queue.db.sqlstate import QUERY_CANCELED, is_refusal, sqlstate
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.jobs import expiry, fencing, finish, leases, retry
+from sqla_queue.jobs import expiry, fencing, finish, leases, reclaiming
 from sqla_queue.jobs.claim import new_token
+from sqla_queue.jobs.failure_log import log_failure
+from sqla_queue.jobs.refused_claims import passed_over
 from sqla_queue.worker.completer import Background
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane
 from sqla_queue.worker.held_jobs import RETRY_LOCKED_AFTER, HeldJobs
 from sqla_queue.worker.limits import Limits
+from sqla_queue.worker.passing_over import PassingOver
+from sqla_queue.worker.payload_budget import PayloadBudget
 from sqla_queue.worker.settings import WorkerSettings
 from sqla_queue.worker.statements import WorkStatements, claim_parameters
 from sqla_queue.worker.surveyor import Surveyor
@@ -32,6 +40,7 @@ class Consumer:
         database: ServiceConnection,
         completer: Background,
         sweeper: Background,
+        budget: PayloadBudget,
     ) -> None:
         self.definition = definition
         self.columns = c = definition.columns
@@ -44,13 +53,15 @@ class Consumer:
             c, caps, settings.queues, definition.labelling, definition.expiries
         )
         self._limits = Limits(c, self._statements)
+        self._budget = budget
+        self._passing_over = PassingOver(c, self._statements, database, self.held.refused, settings)
         self._surveyor = Surveyor(
             definition,
             self._statements,
             self._limits,
             database,
             partial(sweeper.offer, engine),
-            self.held.refused,
+            self._passing_over,
         )
         self._token_in_doubt: int | None = None
         """The token of a claim that was sent, until its answer has come."""
@@ -72,6 +83,7 @@ class Consumer:
 
     def ended(self, jobs: list[ClaimedJob]) -> None:
         self._is_clear = False
+        self._budget.ended(jobs)
         self.held.ended(jobs)
         if self._limits.make_room(jobs) or self.is_idle:
             self.hint()
@@ -81,6 +93,8 @@ class Consumer:
         surveyor, held = self._surveyor, self.held
         self._hand_back_claim_in_doubt()
         held.write_requeues()
+        if self._passing_over and self._passing_over.retry():
+            surveyor.start_over()
         if slots and time.monotonic() >= surveyor.due_at:
             if not surveyor.lanes:
                 held.write_done()
@@ -97,11 +111,21 @@ class Consumer:
         longest = RETRY_LOCKED_AFTER if self.held.has_unwritten else 1.0
         return min(longest, self._surveyor.due_at - time.monotonic()) if slots else longest
 
-    def isolate(self, job: ClaimedJob) -> None:
-        """Record in the job's row that it runs in isolation. See `worker/isolation.py`."""
-        with self._database.statement() as connection:
-            parameters = fencing.claim_parameters(self.columns, [job])
-            connection.execute(leases.isolate(self.columns), parameters)
+    def isolate(self, job: ClaimedJob) -> bool:
+        """Record in the job's row that it runs in isolation. See `worker/isolation.py`.
+
+        Without that mark it could kill workers for ever, so if the mark is refused the job fails.
+        """
+        try:
+            with self._database.statement() as connection:
+                parameters = fencing.claim_parameters(self.columns, [job])
+                connection.execute(leases.isolate(self.columns), parameters)
+        except DBAPIError as error:
+            if not is_refusal(error):
+                raise
+            job.fail(Failure.of(error), 0, fatal=True)
+            log_failure(job, error, is_fatal=True)
+        return job.requeue is None
 
     def expects_more(self, since: float) -> bool:
         """Whether a burst worker should stay although nothing is due.
@@ -109,11 +133,15 @@ class Consumer:
         A worker that has not reported for `since` seconds may be dead. Its jobs will then come free
         when their leases run out, and the burst should run them too.
         """
-        with self._database.transaction() as connection:
-            reclaimed = leases.reclaim(connection, self.columns)
+        c, refused, block = self.columns, self.held.refused, self._database.transaction
+        lapsed = reclaiming.expired(block, c, refused.reclaim)
+        reclaimed = reclaiming.take_back(block, c, refused.reclaim, lapsed)
+        reclaimed += self._passing_over.retry(is_last=True)
+        with block() as connection:
             expired = expiry.cancel_late(connection, self.columns, self.definition.expiries)
             may_lapse = connection.scalar(
-                self._statements.held_by_silent_worker, {"silent_for": since}
+                self._statements.held_by_silent_worker,
+                {"silent_for": since} | passed_over(c, refused.reclaim, refused.outcome),
             )
         has_changed = bool(reclaimed or expired)
         # Another worker may have reclaimed the jobs just before this check. So the answer is no
@@ -124,7 +152,31 @@ class Consumer:
         return not (was_clear and self._is_clear)
 
     def _claim(self, lanes: list[Lane], limit: int) -> list[ClaimedJob]:
-        token = self._token_in_doubt = new_token()
+        budget, task, began = self._budget, lanes[0].handler.name, time.monotonic()
+        limit, token = budget.fitting(task, limit), new_token()
+        self._token_in_doubt = token
+        try:
+            claimed = self._take(lanes, limit, token)
+        except DBAPIError as error:
+            if sqlstate(error) == QUERY_CANCELED and not is_refusal(error):
+                budget.slow_down()
+            self._passing_over.claim_failed(error, self._parameters(lanes, limit, token))
+            claimed = None
+        self._token_in_doubt = None
+        if claimed is None:
+            return []
+        jobs, taken = claimed
+        self.held.claimed(jobs)
+        self.held.refused.claim.passes += len(jobs)
+        # A lane has not run dry if it was the size of its jobs that ended the claim.
+        is_full = budget.claimed(task, jobs, time.monotonic() - began)
+        self._surveyor.claimed(lanes, taken, len(jobs) if is_full else limit)
+        return jobs
+
+    def _take(
+        self, lanes: list[Lane], limit: int, token: int
+    ) -> tuple[list[ClaimedJob], list[int]] | None:
+        """Return `None` if a completion failed, and the claim was rolled back with it."""
         claim = partial(self._execute, lanes, limit, token)
         if any(lane.handler.limit for lane in lanes):
             # Limits count the running jobs in the table, so finished jobs must leave it first.
@@ -134,16 +186,15 @@ class Consumer:
                 has_room = any(lane.take for lane in lanes)
                 jobs, taken = self._read(claim(connection, []) if has_room else [], lanes, token)
                 self._limits.record(connection, lanes, taken)
-        elif (rows := self.held.write_done_with(claim)) is not None:
-            jobs, taken = self._read(rows, lanes, token)
-        else:
-            # A completion failed, and the claim was rolled back with it.
-            self._token_in_doubt = None
-            return []
-        self._token_in_doubt = None
-        self.held.claimed(jobs)
-        self._surveyor.claimed(lanes, taken, limit)
-        return jobs
+            return jobs, taken
+        rows = self.held.write_done_with(claim)
+        return None if rows is None else self._read(rows, lanes, token)
+
+    def _parameters(self, lanes: list[Lane], limit: int, token: int) -> dict[str, Any]:
+        parameters = claim_parameters(self.columns, lanes, limit, token, self._settings)
+        parameters["claim_bytes"] = self._budget.next_claim
+        parameters |= self._passing_over.parameters
+        return parameters
 
     def _execute(
         self,
@@ -155,11 +206,12 @@ class Consumer:
     ) -> Rows:
         """Claim from the lanes and, in the same statement, complete the `done` jobs."""
         c = self.columns
-        parameters = claim_parameters(c, lanes, limit, token, self._settings)
+        parameters = self._parameters(lanes, limit, token)
+        statements = self._statements.suiting(parameters)
         if not done:
-            return fetch(connection, self._statements.claim, parameters)
+            return fetch(connection, statements.claim, parameters)
         parameters |= finish.completion_parameters(c, done, [job.result for job in done])
-        *rows, tally = fetch(connection, self._statements.complete_and_claim, parameters)
+        *rows, tally = fetch(connection, statements.complete_and_claim, parameters)
         self.held.report_lost(finish.count_lost(connection, c, done, tally[0]))
         return rows
 
@@ -184,9 +236,8 @@ class Consumer:
         """A claim whose answer was lost may have committed, so hand back any jobs it took."""
         if (token := self._token_in_doubt) is None:
             return
-        with self._database.transaction() as connection:
-            keys = connection.execute(fencing.claimed_with(self.columns), {"token": token})
-            claims = [fencing.HeldClaim(tuple(key), token) for key in keys]
-            retry.requeue_all(connection, self.columns, claims, [retry.HANDED_BACK] * len(claims))
+        with self._database.statement() as connection:
+            keys = connection.execute(fencing.claimed_with(self.columns), {"token": token}).all()
+        self.held.hand_back_running([ClaimedJob.unread(tuple(key), token) for key in keys])
         self._token_in_doubt = None
         self.hint()

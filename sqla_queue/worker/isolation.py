@@ -31,16 +31,21 @@ class Isolation:
     def ended(self, runs: list[Run]) -> None:
         self._running.difference_update(runs)
 
-    def start_what_can(self, start: Callable[[list[Run]], None]) -> None:
+    def start_what_can(self, start: Callable[[list[Run]], None]) -> list[Run]:
+        """Return the runs that have ended instead, as the database refused their mark."""
+        refused = []
         while self._waiting and not any(map(_must_run_alone, self._running)):
             run = self._waiting[0][0]
             if _must_run_alone(run):
                 if self._running:
-                    return
-                run.consumer.isolate(run.jobs[0])
+                    break
+                if not run.consumer.isolate(run.jobs[0]):
+                    refused.append(self._waiting.popleft()[0])
+                    continue
             self._waiting.popleft()
             self._running.add(run)
             start([run])
+        return refused
 
     def give_up(self, *, on_all: bool) -> list[Run]:
         """Return the runs that have kept a slot too long without starting, with their jobs

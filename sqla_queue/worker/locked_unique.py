@@ -14,6 +14,8 @@ from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, update_queue
 from sqla_queue.db.keys import looks_up
+from sqla_queue.jobs.fencing import Claim, HeldClaim
+from sqla_queue.jobs.refusals import Refusals
 from sqla_queue.schema.columns import JobColumns, per_model
 
 LONGEST_LOCKED = 2.0
@@ -21,9 +23,12 @@ _FORGOTTEN_AFTER = 60.0
 
 
 class LockedUniqueJobs:
-    def __init__(self, c: JobColumns, database: ServiceConnection) -> None:
+    def __init__(
+        self, c: JobColumns, database: ServiceConnection, refusals: Refusals[Claim]
+    ) -> None:
         self._columns = c
         self._database = database
+        self._refusals = refusals
         self._since: dict[int, float] = {}
 
     def seen(self, ids: Sequence[int]) -> None:
@@ -31,9 +36,17 @@ class LockedUniqueJobs:
         now = time.monotonic()
         earlier = {job: at for job, at in self._since.items() if now - at < _FORGOTTEN_AFTER}
         self._since = dict.fromkeys(ids, now) | earlier
-        if overdue := [job for job in ids if now - self._since[job] >= LONGEST_LOCKED]:
-            with self._database.statement() as connection:
-                connection.execute(_free_keys(self._columns), {"locked_id": overdue})
+        claims = [HeldClaim((job,), 0) for job in ids if now - self._since[job] >= LONGEST_LOCKED]
+        # A job whose key cannot be freed still runs as soon as no duplicate has it locked.
+        self._refusals.attempt([each for each in claims if each not in self._refusals], self._free)
+
+    def retry(self) -> None:
+        self._refusals.attempt(self._refusals.due(), self._free)
+
+    def _free(self, claims: list[Claim]) -> int:
+        ids = {"locked_id": [claim.key[0] for claim in claims]}
+        with self._database.statement() as connection:
+            return connection.execute(_free_keys(self._columns), ids).rowcount
 
 
 @per_model

@@ -15,6 +15,7 @@ from sqla_queue.jobs.claim import process_name
 DEFAULT_CONCURRENCY = 10
 DEFAULT_LEASE = 30
 DEFAULT_GRACE = 25
+DEFAULT_PAYLOAD_BUDGET = 128 * 2**20
 SHORTEST_LEASE = 0.1
 
 
@@ -27,6 +28,8 @@ class WorkerOptions(TypedDict, total=False):
     """How long after a worker's death its jobs are run again."""
     grace: Duration
     """How long running jobs get to finish when the worker stops."""
+    payload_budget: int
+    """The bytes of payload in flight at which the worker stops claiming."""
     burst: bool
     """Stop once nothing is due or running."""
     name: str
@@ -44,6 +47,7 @@ class WorkerSettings:
     burst: bool
     name: str
     listen_url: URL | None = None
+    payload_budget: int = DEFAULT_PAYLOAD_BUDGET
 
     @classmethod
     def of(cls, options: WorkerOptions) -> Self:
@@ -62,7 +66,14 @@ class WorkerSettings:
             burst=options.get("burst", False),
             name=check.name(name, "name"),
             listen_url=_listen_url(options.get("listen_url")),
+            payload_budget=_payload_budget(options.get("payload_budget", DEFAULT_PAYLOAD_BUDGET)),
         )
+
+
+def _payload_budget(given: object) -> int:
+    if type(given) is not int or given < 1:
+        raise ArgumentError(f"payload_budget takes bytes, such as 256 * 2**20, not {given!r:.80}")
+    return given
 
 
 def _listen_url(given: str | URL | None) -> URL | None:

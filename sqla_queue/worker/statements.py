@@ -1,10 +1,12 @@
 """The worker's own statements, put together from the shared claim and finish."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from sqlalchemy import (
+    CTE,
     Double,
     Executable,
     Integer,
@@ -29,12 +31,13 @@ from sqla_queue.db.expressions import (
     has_status,
     one_of,
 )
-from sqla_queue.db.keys import key_parameters, key_types
+from sqla_queue.db.keys import is_not_among, key_parameters, key_types
 from sqla_queue.handling.job import claimed_columns
 from sqla_queue.jobs import claim, expiry, finish, labels, limits
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.jobs.lanes import is_unlocked
 from sqla_queue.jobs.leases import is_expired
+from sqla_queue.jobs.refused_claims import claims_of
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.fairness import Lane
 from sqla_queue.worker.settings import WorkerSettings
@@ -59,24 +62,47 @@ class WorkStatements:
         # Tasks that this worker doesn't know are left for one that does.
         self._ours = [one_of(c.as_jobs.task, max_attempts)] if c.as_jobs else []
         self._in_time = expiry.in_time(c, expiries)
+        self._not_passed_over: list[Condition] = []
         # A queue of rows has one handler, whose name stands in for the task.
         self._task = c.task_or(constant(next(iter(max_attempts), "")))
+
+    def suiting(self, parameters: Mapping[str, Any]) -> Self:
+        """These statements, or those that pass over refused rows if the parameters name any."""
+        return self._passing_over if "passed_over_key0" in parameters else self
+
+    @cached_property
+    def _passing_over(self) -> Self:
+        twin = copy(self)
+        for name, member in vars(WorkStatements).items():
+            if isinstance(member, cached_property):
+                vars(twin).pop(name, None)
+        twin._not_passed_over = [is_not_among(self._c, "passed_over")]
+        return twin
 
     @cached_property
     def survey(self) -> AnySelect:
         return survey(
-            self._c, self._task, self._ours, self._in_time, self._in_our_queues, self._labelling
+            self._c,
+            self._task,
+            self._ours,
+            [*self._in_time, *self._not_passed_over],
+            self._in_our_queues,
+            self._labelling,
         )
 
     @cached_property
     def claim(self) -> Update:
         """Claim from the given lanes. Rows come as they were picked: lane by lane, oldest first."""
-        c, where = self._c, [*self._ours, *self._in_time]
-        if self._labelling:
-            where.append(self._labelling.expression() == self._labelling.columns.lane_label)
-        picked = claim.pick(c, self._lanes, where, bindparam("claim_limit", type_=Integer))
-        claimed = claim.lease(c, picked, claim.by_task(self._task, self._max_attempts))
-        return claimed.returning(picked.c.position, *claimed_columns(c, self._task))
+        columns = claimed_columns(self._c, self._task)
+        return self._lease(self._picked).returning(self._picked.c.position, *columns)
+
+    @cached_property
+    def to_claim(self) -> AnySelect:
+        return claims_of(self._c, self._picked)
+
+    @cached_property
+    def claim_given(self) -> Update:
+        return self._lease(claim.pick_given(self._c))
 
     @cached_property
     def complete_and_claim(self) -> Executable:
@@ -92,7 +118,16 @@ class WorkStatements:
     @cached_property
     def relabel(self) -> AnySelect:
         assert self._labelling
-        return labels.relabel(self._labelling, self._lanes, self._ours)
+        return labels.relabel(self._labelling, self._mislabelled)
+
+    @cached_property
+    def to_relabel(self) -> AnySelect:
+        return claims_of(self._c, self._mislabelled)
+
+    @cached_property
+    def relabel_given(self) -> AnySelect:
+        assert self._labelling
+        return labels.relabel(self._labelling, claim.pick_given(self._c))
 
     @cached_property
     def running(self) -> AnySelect:
@@ -110,7 +145,28 @@ class WorkStatements:
         held = (has_status(c, "processing"), c.claimed_by.in_(silent), *self._ours)
         # An expired job that somebody has locked cannot be taken back until they let go of it.
         may_come_free = ~is_expired(c) | is_unlocked(c)
-        return select(exists().where(*held, may_come_free, *self._in_our_queues(c.table)))
+        return select(
+            exists().where(
+                *held, may_come_free, is_not_among(c, "passed_over"), *self._in_our_queues(c.table)
+            )
+        )
+
+    @cached_property
+    def _picked(self) -> CTE:
+        where = [*self._ours, *self._in_time, *self._not_passed_over]
+        if self._labelling:
+            where.append(self._labelling.expression() == self._labelling.columns.lane_label)
+        limit, size = (bindparam(name, type_=Integer) for name in ("claim_limit", "claim_bytes"))
+        return claim.pick(self._c, self._lanes, where, limit, most_bytes=size)
+
+    @cached_property
+    def _mislabelled(self) -> CTE:
+        assert self._labelling
+        where = [*self._ours, *self._not_passed_over]
+        return labels.pick_mislabelled(self._labelling, self._lanes, where)
+
+    def _lease(self, picked: CTE) -> Update:
+        return claim.lease(self._c, picked, claim.by_task(self._task, self._max_attempts))
 
     @cached_property
     def _lanes(self) -> TableValuedAlias:

@@ -13,7 +13,6 @@ from sqla_queue.connections.retrying import brief
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.jobs.labels import RELABEL_BATCH
-from sqla_queue.jobs.refusals import RefusedRows
 from sqla_queue.worker.completer import Write
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane, Lanes
@@ -23,6 +22,7 @@ from sqla_queue.worker.locked_unique import LONGEST_LOCKED, LockedUniqueJobs
 from sqla_queue.worker.lookback import Depth, Lookback
 from sqla_queue.worker.marks import Marks
 from sqla_queue.worker.pacing import FIRST_POLL, Pacing
+from sqla_queue.worker.passing_over import PassingOver
 from sqla_queue.worker.releaser import Releaser
 from sqla_queue.worker.service import logger
 from sqla_queue.worker.statements import WorkStatements, lane_parameters
@@ -40,11 +40,12 @@ class Surveyor:
         limits: Limits,
         database: ServiceConnection,
         offer_to_sweeper: Callable[[Write], bool],
-        refused: RefusedRows,
+        passing_over: PassingOver,
     ) -> None:
         self._definition = definition
         self._statements = statements
         self._limits = limits
+        self._passing_over = passing_over
         self._database = database
         self._offer_to_sweeper = offer_to_sweeper
         self.lanes = Lanes(definition.aging)
@@ -52,11 +53,13 @@ class Surveyor:
         self.has_waiting_lanes = False
         """Whether due jobs are held back by a limit, or have yet to be relabelled or released."""
         self._is_fruitless = self._is_from_start = False
-        self._releaser = Releaser(definition.columns, database, refused)
+        self._releaser = Releaser(definition.columns, database, passing_over.refused)
         self._marks, self._lookback, self._late_commits = Marks(), Lookback(), LateCommits()
         self._swept: deque[list[Surveyed]] = deque()
         jobs = definition.columns.as_jobs
-        self._locked_unique_jobs = LockedUniqueJobs(jobs, database) if jobs else None
+        self._locked_unique_jobs = (
+            LockedUniqueJobs(jobs, database, passing_over.refused.key_freeing) if jobs else None
+        )
 
     @property
     def due_at(self) -> float:
@@ -140,14 +143,18 @@ class Surveyor:
             self.pacing.expect(self._lookback.ask(1.25 * seconds))
 
     def _parameters(self, depth: Depth) -> dict[str, object]:
-        return self._marks.parameters(depth) | self._releaser.parameters
+        return (
+            self._marks.parameters(depth)
+            | self._releaser.parameters
+            | self._passing_over.parameters
+        )
 
     def _read(
         self, database: ServiceConnection, depth: Depth, parameters: dict[str, object]
     ) -> list[Surveyed]:
         with database.statement() as connection:
             started = time.monotonic()
-            rows = fetch(connection, self._statements.survey, parameters)
+            rows = fetch(connection, self._statements.suiting(parameters).survey, parameters)
         self._lookback.took(depth, time.monotonic() - started)
         return list(map(Surveyed.from_row, rows))
 
@@ -185,13 +192,14 @@ class Surveyor:
 
     def _relabel(self, lanes: list[Lane]) -> None:
         parameters = lane_parameters(self._definition.columns, lanes, take=RELABEL_BATCH)
-        with self._database.statement() as connection:
-            moved = connection.execute(self._statements.relabel, parameters).all()
+        moved = self._passing_over.relabel(parameters)
         # The jobs keep their due times, which may lie behind the marks of their new lanes.
-        self._marks.lower(dict(map(tuple, moved)))
+        self._marks.lower(moved)
         self._wait_for(time.monotonic() + (0 if moved else FIRST_POLL))
 
     def _free_locked_unique_jobs(self, rows: list[Surveyed]) -> None:
+        if self._locked_unique_jobs and self._passing_over.refused.key_freeing:
+            self._locked_unique_jobs.retry()
         locked = [job for row in rows for job in row.locked_unique_jobs or ()]
         if locked and self._locked_unique_jobs:
             self._locked_unique_jobs.seen(locked)

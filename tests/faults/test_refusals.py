@@ -8,9 +8,12 @@ import pytest
 from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
-from sqla_queue import Context
+from sqla_queue import Context, Limit
 from sqla_queue.jobs import presence
+from sqla_queue.monitoring.doctor import diagnose
 from sqla_queue.testing import drain
+from sqla_queue.worker import locked_unique
+from tests.chaos.proxy import CLAIM
 from tests.support.app import Effect, Email, Job
 from tests.support.roles import as_plain_role
 from tests.support.rules import lift, raise_when
@@ -266,3 +269,109 @@ def test_drain_runs_the_other_jobs_and_then_raises_the_refusal(app, note, runs):
         drain(session, app.jobs, advance=60)
     assert sorted(runs) == [0, 1, 2, 3, 4, 5, 7]
     assert app.counts() == {"done": 6, "dead": 1, "pending": 1}
+
+
+REFUSED_CLAIMS = {
+    "trigger": lambda app: raise_when(app, f"{IS_BAD} AND NEW.status = 'processing'", code="08006"),
+    "deferred": lambda app: raise_when(
+        app, f"{IS_BAD} AND NEW.status = 'processing'", deferred=True
+    ),
+    "policy": lambda app: app.sql(
+        "ALTER TABLE jobs ENABLE ROW LEVEL SECURITY; CREATE POLICY hold ON jobs USING (true)"
+        " WITH CHECK (tenant_id IS DISTINCT FROM 13 OR status <> 'processing')"
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "concurrency"),
+    [("trigger", {}, 1), ("deferred", {"limit": Limit(running=5)}, 10), ("policy", {}, 10)],
+)
+def test_refused_claim_is_dead_and_the_others_run(app, rule, options, concurrency):
+    with as_plain_role(app) as plain:
+        task = plain.jobs.task(name="quick", **options)(lambda number: None)
+        plain.enqueue(task.using(columns=BAD, priority=1), 0)
+        bad = with_one_bad(plain, task)
+        REFUSED_CLAIMS[rule](app)
+        plain.work(concurrency=concurrency)
+    assert app.counts() == {"done": 20, "dead": 2}
+    cause = "row-level security" if rule == "policy" else "on legal hold"
+    assert cause in app.get(bad).last_error
+
+
+def test_rows_that_a_unique_index_refuses_only_side_by_side_are_found(app):
+    app.emails.handler(lambda email: None)
+    with app.Session.begin() as session:
+        for region in ("eu", "us", "asia", "eu"):
+            session.enqueue(Email(region=region))
+    app.sql("CREATE UNIQUE INDEX busy ON emails (region) WHERE queue_status = 'processing'")
+    app.emails.worker(burst=True).run()
+    assert app.sql("SELECT queue_status FROM emails ORDER BY id") == [*["done"] * 3, "dead"]
+
+
+def test_rows_under_a_check_that_is_not_valid_wait_quietly_until_it_goes(app, note, runs, caplog):
+    app.enqueue_many(note.using(columns=BAD), [{"number": -1}] * 30)
+    app.sql("ALTER TABLE jobs ADD CONSTRAINT legacy CHECK (tenant_id <> 13) NOT VALID")
+    app.enqueue_many(note, [{"number": n} for n in range(50)])
+    app.work()
+    assert app.counts() == {"done": 50, "pending": 30}
+    assert caplog.text.count('violates check constraint "legacy"') == 10
+
+    with app.jobs.worker():
+        wait_until(lambda: [each.count for each in reported(app)] == [30])
+        with app.Session() as session:
+            [finding] = [f for f in diagnose(session, app.jobs).findings if f.code == "refused_job"]
+        assert "and 25 more: The database refused its claim" in finding.summary
+        app.sql("ALTER TABLE jobs DROP CONSTRAINT legacy")
+        wait_until(lambda: app.counts() == {"done": 80})
+
+
+def test_rule_that_refuses_every_claim_kills_no_job(app, note):
+    with_one_bad(app, note)
+    raise_when(app, "NEW.status = 'processing'")
+    with app.jobs.worker(concurrency=4):
+        wait_until(lambda: [each.count for each in reported(app)] == [21])
+        lift(app)
+        wait_until(lambda: app.counts() == {"done": 21})
+
+
+def test_refused_relabelling_holds_up_no_other_job(app):
+    app.jobs.task(name="quick", limit=Limit(running=5))(lambda: None)
+    app.sql("INSERT INTO jobs (task, tenant_id) SELECT 'quick', generate_series(13, 20)")
+    raise_when(app, f"({IS_BAD} AND NEW.status = 'pending') OR NEW.tenant_id = 14")
+    app.work()
+    assert app.counts() == {"done": 6, "dead": 1, "pending": 1}
+
+
+def test_unique_key_that_cannot_be_freed_holds_up_no_other_job(app, note, monkeypatch):
+    monkeypatch.setattr(locked_unique, "LONGEST_LOCKED", 0)
+    calls = [note.using(unique="bad", columns=BAD), note.using(unique="good")]
+    ids = [app.enqueue(each, 1) for each in calls]
+    raise_when(app, f"{IS_BAD} AND NEW.status = 'pending'")
+    with app.Session() as duplicates:
+        for each in calls:
+            duplicates.enqueue(each, 1)
+        duplicates.flush()
+        with app.jobs.worker():
+            wait_until(lambda: app.sql("SELECT id FROM jobs WHERE started_at < now()") == ids[1:])
+            wait_until(lambda: [each.examples for each in reported(app)] == [[str(ids[0])]])
+            duplicates.rollback()
+            wait_until(lambda: app.counts() == {"done": 2})
+
+
+def test_job_that_cannot_be_isolated_is_dead_and_the_others_run(app, note):
+    bad = with_one_bad(app, note)
+    app.sql("UPDATE jobs SET lease_lapsed = true, max_attempts = 1 WHERE tenant_id = 13")
+    raise_when(app, "NEW.isolated")
+    app.work()
+    assert app.counts() == {"done": 20, "dead": 1}
+    assert "on legal hold" in app.get(bad).last_error
+
+
+def test_job_that_cannot_be_handed_back_keeps_no_other_from_it(app, tasks, make_queue, proxy):
+    bad = with_one_bad(app, tasks.write, good=5)
+    raise_when(app, f"{IS_BAD} AND NEW.status = 'pending'")
+    proxy.lose_reply(CLAIM)
+    with make_queue(proxy.url).worker():
+        wait_until(lambda: app.counts() == {"done": 5, "dead": 1})
+    assert "on legal hold" in app.get(bad).last_error

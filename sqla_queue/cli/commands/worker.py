@@ -27,6 +27,7 @@ from sqla_queue.worker.settings import (
     DEFAULT_CONCURRENCY,
     DEFAULT_GRACE,
     DEFAULT_LEASE,
+    DEFAULT_PAYLOAD_BUDGET,
     WorkerOptions,
     WorkerSettings,
 )
@@ -89,6 +90,13 @@ def _queue_names(_: object, __: object, typed: Sequence[str]) -> list[str]:
     type=DURATION,
     default=DEFAULT_GRACE,
     help="How long running jobs get to finish after SIGTERM or Ctrl-C.",
+)
+@click.option(
+    "--payload-budget",
+    metavar="SIZE",
+    default=f"{DEFAULT_PAYLOAD_BUDGET >> 20}MB",
+    callback=_size,
+    help="Claim no more while the payloads in flight in one process add up to this.",
 )
 @click.option("--burst", is_flag=True, help="Exit once nothing is due or running.")
 @click.option(

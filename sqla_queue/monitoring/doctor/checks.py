@@ -11,7 +11,7 @@ from sqla_queue.db.sessions import SessionFunction, connection_for
 from sqla_queue.db.settings import configure
 from sqla_queue.db.transactions import in_transaction
 from sqla_queue.errors import SchemaError
-from sqla_queue.monitoring.doctor import backlog, history, schema, signs, stuck, vacuum
+from sqla_queue.monitoring.doctor import backlog, history, refusals, schema, signs, stuck, vacuum
 from sqla_queue.monitoring.doctor.examination import Examination, Thresholds
 from sqla_queue.monitoring.doctor.results import Diagnosis, Severity
 from sqla_queue.monitoring.formatting import describe_error
@@ -29,6 +29,7 @@ _CHECKS: dict[str, Callable[[Examination], None]] = {
     "autovacuum": vacuum.autovacuum,
     "bloat": vacuum.bloated,
     "workers": stuck.workers,
+    "refused jobs": refusals.refused_jobs,
     "stuck jobs": stuck.jobs,
     "waiting jobs": backlog.waiting,
     "tasks": backlog.unknown_tasks,
