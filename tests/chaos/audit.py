@@ -6,11 +6,12 @@ from itertools import chain, pairwise
 
 from tests.chaos import dead_hooks, debounce, flow_audit, transaction_audit, workload
 from tests.chaos.evidence import Evidence
+from tests.chaos.obstacles import IS_OBSTRUCTED
 
 _DEAD = f"""
     SELECT task, last_error FROM jobs
     WHERE status = 'dead' AND NOT (task = 'store' AND payload::text LIKE '%true%')
-    AND NOT {dead_hooks.MEANT_TO_DIE}
+    AND NOT {dead_hooks.MEANT_TO_DIE} AND NOT {IS_OBSTRUCTED}
     UNION ALL SELECT 'parcel', queue_last_error FROM parcels WHERE queue_status = 'dead'
 """
 

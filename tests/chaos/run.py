@@ -4,7 +4,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -17,6 +17,7 @@ from tests.chaos.audit import audit
 from tests.chaos.faults import promote_standby
 from tests.chaos.fleet import Member
 from tests.chaos.ledger import Ledger
+from tests.chaos.obstacles import IS_OBSTRUCTED, Obstacles
 from tests.chaos.proxy import Proxy
 from tests.chaos.tables import Base
 from tests.support.waiting import wait_until
@@ -32,6 +33,7 @@ _SETTINGS = {"fsync": "on", "max_connections": "400", "max_wal_size": "256MB"}
 _UNFINISHED = """
     SELECT task, status, id FROM jobs
     WHERE status <> 'dead' AND (task <> 'tick' OR enqueued_at < to_timestamp({since}))
+    AND NOT {is_obstructed}
     UNION ALL
     SELECT 'parcel', queue_status, number FROM parcels WHERE queue_status NOT IN ('done', 'dead')
 """
@@ -66,11 +68,13 @@ class Run:
             for index in range(WORKERS)
         ]
         self.producers = []
+        self._obstacles = stack.enter_context(closing(Obstacles(self)))
 
     def carry_out(self):
         plan = self._plan
         if silent := self._call_the_roll():
             raise RuntimeError(f"{silent} did not start: see the logs in {self._ledger.folder}")
+        self._obstacles.place()
         began = time.monotonic()
         for index in range(workload.PRODUCERS):
             arguments = ["tests.chaos.producer", index, plan.seed, plan.jobs, plan.backlog]
@@ -78,17 +82,20 @@ class Run:
         self._strike_all()
         self._ledger.note("faults over")
         self._wait(lambda: all(producer.has_finished for producer in self.producers))
-        unfinished = _UNFINISHED.format(since=time.time())
+        unfinished = _UNFINISHED.format(since=time.time(), is_obstructed=IS_OBSTRUCTED)
         self._wait(lambda: not self.query(f"{unfinished} LIMIT 1"), every=0.25)
         stuck, seconds = self.query(unfinished), time.monotonic() - began
         for worker in self.workers:
             worker.route.restore()
+        self._obstacles.take_away()
+        self._wait(lambda: self._obstacles.have_ended, every=0.25)
         silent = self._call_the_roll()
         for member in self.workers + self.producers:
             member.kill()
         self._wait(lambda: not any(worker.orphans() for worker in self.workers), revives=False)
         seen = {
             "stuck": stuck,
+            **self._obstacles.findings(),
             "workers that never came back": silent,
             "orphaned processes": [each for worker in self.workers for each in worker.orphans()],
         }
@@ -179,6 +186,7 @@ class Run:
         while not condition():
             for member in self.workers + self.producers if revives else ():
                 member.revive()
+            self._obstacles.keep_open()
             if starts != (starts := self._ledger.count_starts()):
                 moved_at = time.monotonic()
             if time.monotonic() - moved_at > PATIENCE:
