@@ -22,7 +22,7 @@ from sqlalchemy.exc import DBAPIError
 from sqla_queue.codec.failures import Failure, text_of
 from sqla_queue.db.expressions import still_has_status
 from sqla_queue.db.narrowing import narrow
-from sqla_queue.db.sqlstate import is_about_a_row, is_refusal, is_rule
+from sqla_queue.db.sqlstate import is_about_a_row, is_conflict, is_refusal, is_rule
 from sqla_queue.jobs import fencing
 from sqla_queue.jobs.failure_log import log_deaths, logger
 from sqla_queue.jobs.fencing import Claim
@@ -38,6 +38,8 @@ Block = Callable[[], AbstractContextManager[Connection]]
 
 MOST_REFUSED = 10_000
 """Beyond this many rows at one stage, the fault is taken for the table's, and the stage waits."""
+CONFLICT_TRIES = 3
+"""A trigger that reports a conflict asks for another try. Only if it keeps on is it refusing."""
 _MOST_CREDIT = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 _TRIED_TOGETHER, _REST_PER_ROW = 20, 0.05
@@ -183,7 +185,7 @@ class Refusals(Generic[C]):
         passes, refused = self.passes, []
 
         def write_part(part: list[C]) -> None:
-            self.passes += write(part)
+            self.passes += _despite_conflicts(write, part)
             for claim in part if self._rows else ():
                 self.forget(claim)
 
@@ -271,6 +273,16 @@ def end(block: Block, c: QueueColumns, status: str, claim: Claim, requeue: Reque
             raise
         return False
     return True
+
+
+def _despite_conflicts(write: Callable[[list[C]], int], claims: list[C]) -> int:
+    for _ in range(CONFLICT_TRIES - 1):
+        try:
+            return write(claims)
+        except DBAPIError as error:
+            if not (is_conflict(error) and is_rule(error)):
+                raise
+    return write(claims)
 
 
 def job_id(claim: Claim) -> object:

@@ -14,10 +14,10 @@ from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.db.expressions import AnyRow, AnySelect
 from sqla_queue.db.keys import key_parameters
-from sqla_queue.db.sqlstate import is_about_a_row
+from sqla_queue.db.sqlstate import is_about_a_row, is_conflict
 from sqla_queue.jobs.claim import is_picked
 from sqla_queue.jobs.fencing import Claim, HeldClaim, claim_parameters
-from sqla_queue.jobs.refusals import MOST_REFUSED, Block, Refusals, bury
+from sqla_queue.jobs.refusals import CONFLICT_TRIES, MOST_REFUSED, Block, Refusals, bury
 from sqla_queue.schema.columns import QueueColumns
 
 T = TypeVar("T")
@@ -52,6 +52,8 @@ class RefusedClaims:
         self._claim_given = claim_given
         self._parameters = parameters
         self._owns_transaction = owns_transaction
+        self._conflicts = (0, 0)
+        """The count of passes at the last failed claim, and how many in a row have failed."""
         self._vain_searches = (0, 0)
         """The count of passes after the last search, and how many in a row found nothing."""
 
@@ -65,6 +67,11 @@ class RefusedClaims:
         """
         if not is_about_a_row(error) or len(self._refusals) >= MOST_REFUSED:
             raise error
+        passes, conflicts = self._conflicts
+        conflicts = 1 + (conflicts if passes == self._refusals.passes else 0)
+        self._conflicts = (self._refusals.passes, conflicts)
+        if is_conflict(error) and conflicts < CONFLICT_TRIES:
+            return
         self._try([])  # a trigger for each statement raises even here, and no row is at fault
         claims, passes_before = as_claims(picked()), self._refusals.passes
         # Rows that pass in separate trials may still clash with each other, as in a unique index.
