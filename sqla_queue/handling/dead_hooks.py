@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from inspect import Parameter
 from typing import Any
 
@@ -17,7 +18,12 @@ from sqla_queue.handling.models import model_of
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.internals import sessions as internals
 from sqla_queue.jobs.dead_hooks import copied_payload, copied_row
+from sqla_queue.jobs.failure_log import logger
 from sqla_queue.queries.records import JobRecord, record_of
+from sqla_queue.schema.columns import Key
+
+_SKIPPED = "$skipped"
+"""In place of a hook's arguments, why it is not called. No parameter can have this name."""
 
 
 class _HookHandler(Handler):
@@ -56,6 +62,7 @@ class TaskHookHandler(_HookHandler):
         # A batch task or a subscriber stores one item, whatever its parameter is called.
         self._takes_item = type(task) is not Handler
         super().__init__(function, name, options, task.max_payload_size)
+        self.function = _skippable(function, is_async=self.is_async)
 
     @property
     def needs_context(self) -> bool:
@@ -69,14 +76,29 @@ class TaskHookHandler(_HookHandler):
             transaction.dead_job = _dead_job(session, transaction)
             arguments, references = self._decode(copied_payload(jobs[0].payload))
             for name, reference in references.items():
-                if reference.optional and _is_gone(session, reference, arguments[name]):
+                stored = arguments[name]
+                if not (gone := _gone(session, reference, reference.keys(stored))):
+                    continue
+                if reference.many:
+                    pairs = zip(stored, reference.keys(stored), strict=True)
+                    arguments[name] = [each for each, key in pairs if key not in gone]
+                elif reference.optional:
                     arguments[name] = None
+                else:
+                    return self._skip(reference.mapper.class_.__name__, gone.pop())
         if references:
             transaction.load([arguments], references)
         if not self._takes_item:
             return arguments
         item = arguments[ITEM]
         return {self._parameters[0].name: [item] if self._task.batch_size else item}
+
+    def _skip(self, model: str, key: Key) -> dict[str, Any]:
+        """No attempt could bring the row back, and the job that died already shows the trouble."""
+        reason = f"{model} {', '.join(map(str, key))} no longer exists"
+        message = "The hook %s was skipped: %s. To be called even so, it can take `%s | None`"
+        logger.warning(message, self.name, reason, model)
+        return {_SKIPPED: reason}
 
     def _decode(self, payload: bytes) -> tuple[dict[str, Any], dict[str, Reference]]:
         """Read the arguments as the task does or, if they don't fit it, as the hook says."""
@@ -111,6 +133,20 @@ class TaskHookHandler(_HookHandler):
             )
 
 
+def _skippable(function: Callable[..., Any], *, is_async: bool) -> Callable[..., Any]:
+    def call(*context: object, **arguments: object) -> object:
+        if _SKIPPED in arguments:
+            return {"skipped": arguments[_SKIPPED]}
+        return function(*context, **arguments)
+
+    async def call_async(*context: object, **arguments: object) -> object:
+        if _SKIPPED in arguments:
+            return call(**arguments)
+        return await function(*context, **arguments)
+
+    return wraps(function)(call_async if is_async else call)
+
+
 @contextmanager
 def _looking(transaction: JobTransaction) -> Iterator[Session]:
     """Use the job's session before its handler does, without leaving a connection held."""
@@ -130,8 +166,12 @@ def _dead_job(session: Session, transaction: JobTransaction) -> JobRecord:
     return record_of(c, row)
 
 
-def _is_gone(session: Session, reference: Reference, stored: object) -> bool:
-    model, keys = model_of(reference.mapper), list(set(reference.keys(stored)))
+def _gone(session: Session, reference: Reference, keys: Sequence[Key]) -> set[Key]:
+    """The server compares the keys, as a stored key need not equal the one that it gives back."""
+    model, keys = model_of(reference.mapper), list(set(keys))
     count = select(func.count()).select_from(model.mapper).where(model.has_key())
-    found = (session.execute(count, some).scalar_one() for some in model.key_lists(keys))
-    return sum(found) < len(keys)
+    found = sum(session.execute(count, some).scalar_one() for some in model.key_lists(keys))
+    if found in (0, len(keys)):
+        return set() if found else set(keys)
+    half = len(keys) // 2
+    return _gone(session, reference, keys[:half]) | _gone(session, reference, keys[half:])

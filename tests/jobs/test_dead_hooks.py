@@ -166,8 +166,40 @@ def test_arguments_that_cannot_be_had_and_hooks_that_die(app):
         drain(session, app.jobs, raise_errors=False)
     assert (seen, reported) == ([(None, 1), (None, "x")], payloads)
     dead = "SELECT task FROM jobs WHERE status = 'dead' ORDER BY task"
-    assert app.sql(dead) == ["lenient", *["send"] * 3, *["send.on_dead"] * 3]
-    assert app.counts() == {"dead": 7, "done": 5}
+    assert app.sql(dead) == ["lenient", *["send"] * 3, *["send.on_dead"] * 2]
+    assert app.counts() == {"dead": 6, "done": 6}
+
+
+def test_hook_gets_the_rows_that_are_left_or_is_skipped(app, caplog):
+    seen = []
+
+    @app.jobs.task
+    def ship(orders: list[Order]): ...
+
+    @app.jobs.task
+    def pack(order: Order): ...
+
+    @app.jobs.batch_task
+    def label(orders: list[Order]): ...
+
+    ship.on_dead(lambda orders: seen.append([each.id for each in orders]))
+    pack.on_dead(lambda order: seen.append("never"))
+
+    @label.on_dead
+    async def give_up(ctx: AsyncContext, orders: list[Order]):
+        seen.append("never")
+
+    with app.Session.begin() as session:
+        session.add_all(orders := [Order(id=n) for n in (1, 2, 3)])
+        session.enqueue(ship, orders[::-1])
+        session.enqueue(pack, orders[1])
+        session.enqueue(label, orders[1])
+    app.sql("DELETE FROM orders WHERE id = 2")
+    app.work()
+    assert (seen, app.counts()) == ([[3, 1]], {"dead": 3, "done": 3})
+    results = app.sql("SELECT result FROM jobs_history WHERE task <> 'ship.on_dead'")
+    assert results == [{"skipped": "Order 2 no longer exists"}] * 2
+    assert "Order | None" in caplog.text
 
 
 async def test_batch_hook_takes_the_dead_item_in_an_async_application(async_app):
