@@ -43,6 +43,7 @@ from sqla_queue.db.keys import looks_up
 from sqla_queue.durations import LONGEST
 from sqla_queue.errors import ArgumentError
 from sqla_queue.internals.expressions import system_column
+from sqla_queue.jobs import expiry
 from sqla_queue.jobs.insert import DELAY, DUE, PAYLOAD, JobValues
 from sqla_queue.jobs.unique import Found, Requests, insert_by_key
 from sqla_queue.schema import JobMixin
@@ -83,6 +84,12 @@ def debounce_values(options: Mapping[str, Any]) -> dict[str, Any]:
             "comes while the job runs. To keep runs from overlapping, use serial= instead"
         )
     has_own_time = options.get("delay") is not None or options.get("run_at") is not None
+    expires = expiry.checked(options.get("expires"))
+    if expires is not None and expires <= quiet and not has_own_time:
+        raise ArgumentError(
+            f"expires ({expires:g} s) counts from the latest request, so the job would always "
+            f"expire before it is due: make it longer than debounce ({quiet:g} s)"
+        )
     return {DEBOUNCE_MAX: longest} if has_own_time else {DEBOUNCE_MAX: longest, DELAY: quiet}
 
 

@@ -99,11 +99,11 @@ def insert_by_key(
 
 
 def _most_urgent(requests: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The first request, with the earliest time and the highest priority of all."""
+    """The first request, with the earliest time, highest priority and latest expiry of all."""
     first = requests[0]
     if len(requests) == 1:
         return first
-    choices = {DELAY: min, "run_at": min, "priority": max}
+    choices = {DELAY: min, "run_at": min, "priority": max, "enqueued_at": max}
     return first | {
         name: choose(each[name] for each in requests)
         for name, choose in choices.items()

@@ -137,6 +137,16 @@ def test_a_tick_expires_counting_from_its_own_time(app, ran):
     assert (ran, app.counts()) == (["fresh"], {"done": 1, "cancelled": 1})
 
 
+def test_missed_tick_of_a_unique_task_takes_no_later_one_with_it(app, note, ran):
+    with app.Session.begin() as session:
+        task = note.using(unique=True, expires=45)
+        app.jobs.schedule(session, "often", task, every=3, arguments={"number": 1})
+    app.sql("UPDATE jobs_schedules SET next_tick = now() - interval '1 minute', due_at = now()")
+    app.work()
+    assert ran
+    assert "cancelled" not in app.counts()
+
+
 def test_job_whose_cancellation_is_refused_is_dead_and_holds_up_no_other(app, note):
     app.sql("ALTER TABLE jobs_history ADD CHECK (id <> 2)")
     app.enqueue_many(note, [{"number": 0}] * 3)
@@ -151,6 +161,7 @@ def test_bad_times_name_the_fix(app, note):
         "more than zero": lambda: note.using(expires=0),
         "a timedelta or a number of seconds": lambda: note.using(expires=datetime.now(UTC)),
         "expires must be": lambda: app.jobs.task(name="x", expires=-1)(lambda: None),
+        "would always expire": lambda: note.using(unique=True, debounce=60),
         "Use expires=": lambda: app.jobs.task(name="x", max_age=5000)(lambda: None),
     }
     for fix, mistake in mistakes.items():
