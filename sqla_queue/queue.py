@@ -204,7 +204,7 @@ class JobQueue(BaseQueue):
         connection = connection_for(session, self._columns)
         if cron := self._definition.crons.get(check.name(name, _SCHEDULE_NAME)):
             return cron.run_now(connection)
-        return stored.run_now(connection, self._columns, name, self.tasks.__getitem__)
+        return stored.run_now(connection, self._columns, name, self.tasks)
 
     @SessionMethod
     def groups(self, session: Session) -> list[GroupRecord]:

@@ -138,15 +138,17 @@ def _enqueue(
     *,
     are_new: bool = False,
 ) -> None:
-    def wants(hook: DeadHook, dead: Mapping[Any, Any]) -> bool:
-        return hook.hears_of(dead[c.task]) and (are_new or dead[c.finished_at] >= hooks[hook])
+    def owed_for(dead: Mapping[Any, Any]) -> list[DeadHook]:
+        task, died_at = dead[c.task], dead[c.finished_at]
+        known = [hook for hook, since in hooks.items() if are_new or died_at >= since]
+        return _once_each([hook for hook in known if hook.hears_of(task)], task)
 
     for start in range(0, len(ids), _AT_A_TIME):
         rows = connection.execute(_read(c), {"deaths_id": ids[start : start + _AT_A_TIME]})
         owed = [
             (dead[c.id], jobs)
             for dead in rows.mappings()
-            if (jobs := [_job_of(c, hook, dead) for hook in hooks if wants(hook, dead)])
+            if (jobs := [_job_of(c, hook, dead) for hook in owed_for(dead)])
         ]
         # A constraint or a trigger that rejects a hook's job must not keep the other from dying.
         for (job_id, _), error in narrow(owed, partial(_insert, connection, c), is_refusal):
@@ -156,6 +158,16 @@ def _enqueue(
             )
     if ids:
         announce_on(connection, c)
+
+
+def _once_each(hooks: Sequence[DeadHook], task: str) -> list[DeadHook]:
+    """A hook that is named after its task stays recorded under both names for a day after a rename.
+
+    The name that goes with the dead job's is kept, as any worker that could run that job knows it.
+    """
+    same = [hook for hook in hooks if hook.tasks and hook.name == f"{hook.tasks[0]}.on_dead"]
+    same.sort(key=lambda hook: hook.name == f"{task}.on_dead")
+    return [hook for hook in hooks if hook not in same[:-1]]
 
 
 def _job_of(c: JobColumns, hook: DeadHook, dead: Mapping[Any, Any]) -> dict[str, Any]:

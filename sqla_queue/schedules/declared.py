@@ -29,10 +29,11 @@ class Cron:
         self._columns = c
         self.task = task
         self.crontab = crontab
+        self._names = (task.name, *task._template.aliases)
 
     def __call__(self, database: ServiceConnection) -> float:
         with database.transaction() as connection:
-            if not try_lock(connection, self._columns, f"cron {self.task.name}"):
+            if not all(try_lock(connection, self._columns, f"cron {name}") for name in self._names):
                 return _LOCKED_RETRY
             fail_early(connection)
             now = connection.execute(select(NOW)).scalar_one()
@@ -52,21 +53,29 @@ class Cron:
     ) -> datetime:
         """Enqueue the ticks that are owed at `now`, and return the next one."""
         c, crontab = self._columns, self.crontab
-        entry = registry.entries(c, registry.Kind.SCHEDULE)
-        known = connection.execute(entry.where(c.registry.c.name == self.task.name)).first()
+        entries = registry.entries(c, registry.Kind.SCHEDULE)
+        found = connection.execute(entries.where(c.registry.c.name.in_(self._names)))
         described = {"cron": crontab.expression, "timezone": crontab.zone.key}
-        since = datetime.fromisoformat(known.data["checked_at"]) if known else now
+        # Workers from before a rename tick this schedule under the former name, so both entries
+        # move together.
+        known = {
+            each.name: each.data
+            for each in found
+            if each.name == self.task.name or described.items() <= each.data.items()
+        }
+        checks = (datetime.fromisoformat(each["checked_at"]) for each in known.values())
+        since = max(checks, default=now)
         owed, upcoming = crontab.advance(since, now)
-        if known and any(known.data[name] != value for name, value in described.items()):
+        if not all(described.items() <= each.items() for each in known.values()):
             # The schedule has changed, so its older ticks were never due and were not missed.
             owed = [tick for tick in owed if tick > now - CATCH_UP]
         enqueue_ticks(connection, c, [Tick(self.task, at) for at in owed], ahead)
         # `checked_at` never goes backwards, so that a clock that is set back repeats no tick.
         checked_at = max(since, now)
         data = {**described, "checked_at": checked_at.isoformat(), "next": upcoming.isoformat()}
-        connection.execute(
-            registry.put(c, registry.Kind.SCHEDULE), {"name": self.task.name, "data": data}
-        )
+        for name in {self.task.name, *known}:
+            put = registry.put(c, registry.Kind.SCHEDULE)
+            connection.execute(put, {"name": name, "data": data})
         return upcoming
 
     def run_now(self, connection: Connection) -> JobHandle:

@@ -127,6 +127,11 @@ class _Drain:
         self._task = c.task_or(constant("".join(names)))
         self._is_ours = one_of(self._task, names)
         self._expiries = self._definition.expiries
+        # These last as long as a worker's, since a job's free retries are counted for each.
+        self._environments = {
+            each: definition.environment(partial(self._open_session, each), is_async=each)
+            for each in (False, True)
+        }
         self._refused_claims = Refusals[Claim](c, "its claim", credit=math.inf)
         self._refused_outcomes = Refusals[ClaimedJob](c, "its outcome", credit=math.inf)
         if (declared := self._definition.dead_hooks) and declared.hooks:
@@ -153,12 +158,11 @@ class _Drain:
             return []
         handler = self._definition.handlers[jobs[0].task]
         if handler.batch_size and handler.batch_size > 1:
-            jobs += self._claim(self._task == handler.name, handler.batch_size - 1)
+            jobs += self._claim(self._task == jobs[0].task, handler.batch_size - 1)
         if handler.takes_context or self._definition.around:
             own_columns.read(connection, c, jobs)
         hooks = [*self._definition.around, self._noting_errors]
-        open_session = partial(self._open_session, handler.is_async)
-        environment = self._definition.environment(open_session, is_async=handler.is_async)
+        environment = self._environments[handler.is_async]
         runner = Runner(handler, hooks, environment)
         with sessions_kept_apart(connection, self._session):
             if handler.is_async:

@@ -1,6 +1,7 @@
 """A renamed task, and the jobs that wait under its old name."""
 
 import threading
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -63,7 +64,7 @@ def test_limit_counts_the_jobs_of_all_names(app, before):
     assert counts == {"pending": 1, "processing": 1, "done": 1}
 
 
-@pytest.mark.parametrize("in_drain", [False])
+@pytest.mark.parametrize("in_drain", [False, True])
 def test_old_jobs_come_in_batches(app, in_drain):
     batches = []
     app.jobs.batch_task(name="new", aliases=["old"])(lambda items: batches.append(items))
@@ -97,3 +98,40 @@ def test_dead_hook_serves_the_old_names_too(app, before):
     app.work()
     assert app.counts() == {"dead": 1, "done": 2}
     assert heard == [1, 1]
+
+
+def test_dead_hook_runs_once_while_it_is_recorded_under_both_names(app, before):
+    heard, old, task = [], before(max_attempts=1), renamed(app, lambda n: 1 / 0, max_attempts=1)
+    old.on_dead(lambda n: None)
+    task.on_dead(lambda n: heard.append(n))
+    app.enqueue(old, 1)
+    app.enqueue(task, 2)
+    app.work()
+    assert sorted(heard) == [1, 2]
+
+
+def test_schedule_of_the_old_name_can_be_run_now(app, before):
+    renamed(app)
+    with app.Session.begin() as session:
+        app.jobs.schedule(session, "hourly", before(), every=3600, arguments={"n": 1})
+        app.jobs.run_schedule(session, "hourly")
+        assert [job.result for job in drain(session, app.jobs)] == [-1]
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_cron_task_ticks_once_beside_workers_of_its_old_name(app, order):
+    """The tick was missed half a day ago, and workers of both names come to it."""
+    cron = f"0 {(datetime.now(UTC) - timedelta(hours=12)).hour} * * *"
+    queues = [JobQueue(Job, app.engine), app.jobs]
+    queues[0].task(name="old", cron=cron)(lambda: None)
+    renamed(app, lambda: None, cron=cron)
+    for each in queues:
+        each.worker(burst=True).run()
+    app.sql(
+        "UPDATE jobs_registry SET data = data || jsonb_build_object('checked_at', :at || '')"
+        " WHERE kind = 'schedule'",
+        at=(datetime.now(UTC) - timedelta(days=1)).isoformat(),
+    )
+    for index in order:
+        queues[index].worker(burst=True).run()
+    assert app.counts() == {"done": 1}

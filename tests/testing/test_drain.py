@@ -6,7 +6,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 import pytest
-from sqlalchemy import event, select
+from sqlalchemy import event, select, text
 
 from sqla_queue import ArgumentError, AsyncContext, Context, JobQueue, Snooze
 from sqla_queue.testing import assert_enqueued, assert_not_enqueued, drain, enqueued
@@ -149,3 +149,14 @@ def test_fixtures_come_with_the_package(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "2 passed" in run.stdout, run.stdout
+
+
+def test_free_retries_run_out_as_in_a_worker(app):
+    @app.jobs.task(max_attempts=1)
+    def conflict(ctx):
+        ctx.session.execute(text("DO $$ BEGIN RAISE serialization_failure; END $$"))
+
+    with app.Session.begin() as session:
+        session.enqueue(conflict)
+        ran = drain(session, app.jobs, advance=60, raise_errors=False, max_runs=10)
+    assert [job.status for job in ran] == ["pending"] * 5 + ["dead"]
