@@ -4,35 +4,34 @@ A job's `lane_label` decides which lane it stands in. For fair shares, each valu
 column gets a lane, and `worker/fairness.py` lets the lanes take turns. A task with a limit or a
 batch handler gets lanes of its own, so that a worker can skip its jobs or take many together.
 
-A job that was delayed, or inserted by plain SQL, has no label yet. Workers `relabel()` it when due.
+See `relabelling.py` for the jobs that stand in the wrong lane.
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
 from sqlalchemy import (
-    CTE,
     Boolean,
     Column,
     ColumnElement,
-    FromClause,
     Text,
     case,
     cast,
     func,
     null,
-    select,
 )
 
-from sqla_queue.db.expressions import AnySelect, Condition, constant, epoch, one_of, update_queue
-from sqla_queue.jobs.claim import is_picked, pick
+from sqla_queue.db.expressions import (
+    Condition,
+    Values,
+    constant,
+    one_of,
+)
 from sqla_queue.schema.columns import JobColumns
 from sqla_queue.schema.indexes import LIMITED_LANE
-
-RELABEL_BATCH = 5_000
 
 _LENGTH = 16
 _ONE_TASK = "t"
@@ -95,8 +94,21 @@ class Labelling:
             else_=shared,
         )
 
-    def is_mislabelled(self) -> Condition:
-        return self.expression() != self.columns.lane_label
+    @property
+    def rules(self) -> dict[str, str]:
+        """What each task's labels are made from, to compare between workers. "" is for the rest."""
+        fair = "" if self.fair_by is None else self.fair_by.name
+        return {"": fair} | {
+            task: f"{task in self.limited}/{'' if by is None else by.name}/{fair}"
+            for task, by in self.own_lanes.items()
+        }
+
+    def on_claim(self) -> Values:
+        """Running jobs count towards a limit by their label, whichever lane they came from."""
+        c = self.columns
+        has_limit = one_of(c.task, sorted(self.limited))
+        label = case((has_limit & ~is_limited(c), self.expression()), else_=c.lane_label)
+        return {c.lane_label: label} if self.limited else {}
 
     def limit_key(self) -> ColumnElement[Any]:
         """The value that the job's limit is counted by, as text."""
@@ -106,27 +118,6 @@ class Labelling:
             if column is not None
         ]
         return case(*choices) if choices else cast(null(), Text)
-
-
-def pick_mislabelled(labelling: Labelling, lanes: FromClause, where: Sequence[Condition]) -> CTE:
-    """Lock a batch of the due jobs in these lanes that belong in another."""
-    wrong = [*where, labelling.is_mislabelled()]
-    return pick(labelling.columns, lanes, wrong, constant(RELABEL_BATCH), despite_duplicates=True)
-
-
-def relabel(labelling: Labelling, picked: CTE) -> AnySelect:
-    """Move the picked jobs to the lanes that they belong in.
-
-    Selects each of those lanes, with the earliest due time that was moved to it.
-    """
-    c = labelling.columns
-    moved = (
-        update_queue(c, {c.lane_label: labelling.expression()})
-        .where(is_picked(c, picked))
-        .returning(c.lane_id.label("lane_id"), c.run_at)
-        .cte("_moved")
-    )
-    return select(moved.c.lane_id, epoch(func.min(moved.c.run_at))).group_by(moved.c.lane_id)
 
 
 def holds_one_task(c: JobColumns) -> Condition:

@@ -46,6 +46,8 @@ class Report:
     problems: list[str] = field(default_factory=list)
     """Why it is not healthy, if it isn't."""
     refusals: list[RefusalReport] = field(default_factory=list)
+    label_rules: dict[str, str] = field(default_factory=dict)
+    """How it sorts each task's jobs into lanes."""
     application_name: str = ""
     """What `pg_stat_activity` shows for its handlers' connections."""
     has_had_room_for: float = 0.0

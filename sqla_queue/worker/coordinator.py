@@ -148,7 +148,7 @@ class Coordinator(Service):
         return 0.0 if adopted else _ADOPT_EVERY
 
     def _report_presence(self, consumer: Consumer, database: ServiceConnection) -> float:
-        settings, claimer = self._settings, self._claimer
+        settings, claimer, labelling = self._settings, self._claimer, consumer.definition.labelling
         report = presence.Report(
             queues=list(settings.queues),
             tasks=sorted(consumer.definition.handlers),
@@ -158,6 +158,7 @@ class Coordinator(Service):
             jobs_ended=claimer.jobs_ended,
             problems=self._problems(),
             refusals=consumer.held.refused.report(),
+            label_rules={} if labelling is None else labelling.rules,
             application_name=application_name(),
             has_had_room_for=self._watches[consumer].has_had_room_for,
         )

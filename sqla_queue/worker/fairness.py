@@ -26,6 +26,8 @@ class Lane:
     """The handler of the lane's first job. A task with a limit or batches shares no lane."""
     limit_key: str | None
     """The value that the handler's limit is counted by."""
+    label: str | None
+    """The label of the jobs to claim. See `jobs/relabelling.py` for why there may be others."""
     rank: float = 0
     turn: int = 0
     """When the lane last gave a job, as a count. Among lanes of equal rank, the lowest is next."""

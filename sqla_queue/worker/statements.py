@@ -33,7 +33,7 @@ from sqla_queue.db.expressions import (
 )
 from sqla_queue.db.keys import is_not_among, key_parameters, key_types
 from sqla_queue.handling.job import claimed_columns
-from sqla_queue.jobs import claim, expiry, finish, labels, limits
+from sqla_queue.jobs import claim, expiry, finish, limits, relabelling
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.jobs.lanes import is_unlocked
 from sqla_queue.jobs.leases import is_expired
@@ -118,7 +118,7 @@ class WorkStatements:
     @cached_property
     def relabel(self) -> AnySelect:
         assert self._labelling
-        return labels.relabel(self._labelling, self._mislabelled)
+        return relabelling.relabel(self._labelling, self._mislabelled)
 
     @cached_property
     def to_relabel(self) -> AnySelect:
@@ -127,7 +127,7 @@ class WorkStatements:
     @cached_property
     def relabel_given(self) -> AnySelect:
         assert self._labelling
-        return labels.relabel(self._labelling, claim.pick_given(self._c))
+        return relabelling.relabel(self._labelling, claim.pick_given(self._c))
 
     @cached_property
     def running(self) -> AnySelect:
@@ -155,7 +155,7 @@ class WorkStatements:
     def _picked(self) -> CTE:
         where = [*self._ours, *self._in_time, *self._not_passed_over]
         if self._labelling:
-            where.append(self._labelling.expression() == self._labelling.columns.lane_label)
+            where.append(self._labelling.expression() == self._lanes.c.label)
         limit, size = (bindparam(name, type_=Integer) for name in ("claim_limit", "claim_bytes"))
         return claim.pick(self._c, self._lanes, where, limit, most_bytes=size)
 
@@ -163,16 +163,17 @@ class WorkStatements:
     def _mislabelled(self) -> CTE:
         assert self._labelling
         where = [*self._ours, *self._not_passed_over]
-        return labels.pick_mislabelled(self._labelling, self._lanes, where)
+        return relabelling.pick_mislabelled(self._labelling, self._lanes, where)
 
     def _lease(self, picked: CTE) -> Update:
-        return claim.lease(self._c, picked, claim.by_task(self._task, self._max_attempts))
+        leased = claim.lease(self._c, picked, claim.by_task(self._task, self._max_attempts))
+        return leased.values(self._labelling.on_claim()) if self._labelling else leased
 
     @cached_property
     def _lanes(self) -> TableValuedAlias:
         c = self._c
         place = {"lane_id": c.lane_id.type, "due": Double(), **key_types(c)}
-        return unnest("lanes", {**place, "queue": Text(), "take": Integer()})
+        return unnest("lanes", {**place, "queue": Text(), "label": Text(), "take": Integer()})
 
     def _in_our_queues(self, source: Any) -> list[Condition]:
         if not self._queues or self._c.as_jobs is None:
@@ -187,6 +188,7 @@ def lane_parameters(
     parameters = key_parameters("lanes", c, [lane.key for lane in lanes])
     parameters["lanes_lane_id"] = [lane.id for lane in lanes]
     parameters["lanes_queue"] = [lane.queue for lane in lanes]
+    parameters["lanes_label"] = [lane.label for lane in lanes]
     parameters["lanes_due"] = [lane.due for lane in lanes]
     parameters["lanes_take"] = [take or lane.take for lane in lanes]
     return parameters

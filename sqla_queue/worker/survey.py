@@ -9,6 +9,7 @@ from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, epoch
 from sqla_queue.db.keys import keys_in
 from sqla_queue.jobs.labels import Labelling, holds_one_task
 from sqla_queue.jobs.lanes import heads_from_marks, in_lane, is_open, is_unlocked
+from sqla_queue.jobs.relabelling import is_mislabelled
 from sqla_queue.jobs.signals import has_signals
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
 from sqla_queue.worker.late_commits import OPEN_TRANSACTIONS
@@ -35,6 +36,8 @@ class Surveyed(NamedTuple):
     """With the fields below, the lane's first job. None if it has none for this worker."""
     task: str
     limit_key: str | None
+    label: str | None
+    """The label that the job has, or should have."""
     is_mislabelled: bool
     """The job belongs in another lane, and has to be moved there before it is claimed."""
     key: Key
@@ -71,7 +74,8 @@ def survey(
             epoch(c.run_at).label("due"),
             task.label("task"),
             (labelling.limit_key() if labelling else null()).label("limit_key"),
-            (labelling.is_mislabelled() if labelling else false()).label("is_mislabelled"),
+            (labelling.expression() if labelling else null()).label("label"),
+            (is_mislabelled(labelling) if labelling else false()).label("is_mislabelled"),
         )
         .limit(constant(1))
         .lateral("_first_ours")
@@ -90,7 +94,7 @@ def survey(
         lanes.c[c.priority.name].label("priority"),
         func.least(mark, state.c.now).label("mark"),
         locked.label("locked_unique_jobs"),
-        *(first.c[name] for name in ("due", "task", "limit_key", "is_mislabelled")),
+        *(first.c[name] for name in ("due", "task", "limit_key", "label", "is_mislabelled")),
         *keys_in(c, first),
     ).select_from(state.outerjoin(lanes.outerjoin(first, true()), true()))
 

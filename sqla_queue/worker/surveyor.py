@@ -12,7 +12,7 @@ from functools import partial
 from sqla_queue.connections.retrying import brief
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.precompiled import fetch
-from sqla_queue.jobs.labels import RELABEL_BATCH
+from sqla_queue.jobs.relabelling import RELABEL_BATCH
 from sqla_queue.worker.completer import Write
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane, Lanes
@@ -211,4 +211,4 @@ class Surveyor:
 
     def _lane(self, row: Surveyed) -> Lane:
         place = (row.lane_id, row.queue, row.priority, row.due, row.key)
-        return Lane(*place, self._definition.handlers[row.task], row.limit_key)
+        return Lane(*place, self._definition.handlers[row.task], row.limit_key, row.label)

@@ -125,6 +125,52 @@ def test_limit_added_after_the_jobs_were_enqueued(app):
     assert (gauge.peak, app.counts()) == ({None: 1}, {"done": 10})
 
 
+@pytest.mark.parametrize("before", [None, Limit(running=3), Limit(running=3, by=Job.queue)])
+def test_workers_that_disagree_on_a_limit_do_not_move_its_jobs_back_and_forth(app, before):
+    jobs, may_finish, started = 300, threading.Event(), []
+
+    def version(limit):
+        def call(ctx) -> None:
+            started.append((limit is after, ctx.columns["tenant_id"]))
+            may_finish.wait()
+
+        queue = JobQueue(Job, app.engine)
+        queue.task(name="other", limit=Limit(running=1))(lambda: None)
+        return queue, queue.task(name="call", limit=limit)(call)
+
+    after = Limit(running=1, by=Job.tenant_id)
+    (old, task), (new, _) = version(before), version(after)
+    with app.Session.begin() as session:
+        app.jobs.pause(session)
+        for tenant in (1, 2):
+            session.enqueue_many(task.using(columns={"tenant_id": tenant}), [{}] * (jobs // 2))
+    with old.worker(concurrency=5), new.worker(concurrency=5):
+        with app.Session.begin() as session:
+            app.jobs.resume(session)
+        wait_until(lambda: len(started) >= 2)
+        may_finish.set()
+        wait_until(lambda: app.counts() == {"done": jobs})
+    statistics = "SELECT {} FROM pg_stat_user_tables WHERE relname = 'jobs'"
+    wait_until(lambda: app.sql(statistics.format("n_tup_del")) == [jobs])
+    # One update claims a job, and one may move it out of the shared lane.
+    assert app.sql(statistics.format("n_tup_upd"))[0] <= 2.1 * jobs
+
+
+def test_limit_holds_for_jobs_that_stay_in_the_lane_of_an_older_version(app):
+    older = JobQueue(Job, app.engine)
+    task = older.batch_task(name="call", size=5)(lambda items: None)
+    gauge = Gauge()
+    app.jobs.task(name="call", limit=Limit(running=1, by=Job.tenant_id))(
+        lambda item: gauge.hold(None)
+    )
+    with older.worker(queues="elsewhere"):
+        with app.Session.begin() as session:
+            for item in range(12):
+                session.enqueue(task.using(columns={"tenant_id": 1}), item)
+        app.work(concurrency=8)
+    assert (gauge.peak, app.counts()) == ({None: 1}, {"done": 12})
+
+
 def test_rate_holds_while_its_window_moves_between_entries(app, monkeypatch):
     monkeypatch.setattr(rate_windows, "_MOVES_EVERY", 2)
     task = app.jobs.task(name="slow", limit=Limit(rate=11, per=3600))(lambda: None)
