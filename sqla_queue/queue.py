@@ -27,6 +27,7 @@ from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.labels import Labelling
 from sqla_queue.jobs.limits import Limit
 from sqla_queue.jobs.options import Unique
+from sqla_queue.named import NamedTask
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.schedules import stored
 from sqla_queue.schedules.declared import Cron
@@ -167,6 +168,11 @@ class JobQueue(BaseQueue):
     def topic(self, name: str, event_type: Any = None, *, key: Any = None) -> Topic[Any]:
         """A durable topic. `key` gives each event a key, within which order is kept."""
         return self._bus.topic(name, event_type, key)
+
+    def named(self, name: str) -> NamedTask:
+        """A task to enqueue by its name, with keyword arguments, where its code may be missing."""
+        size = self._max_payload_size
+        return NamedTask(name, self._labelling, self._enqueue_hooks, size, self._find)
 
     def relay(self, queue: str, broker: Broker, *, size: int = DEFAULT_SIZE) -> None:
         """Forward the jobs of the tasks declared on `queue` to a broker, to be run there."""

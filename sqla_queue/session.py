@@ -145,5 +145,5 @@ class AsyncQueueSession(QueueSessionMixin, AsyncSession):
 def _not_a_task(target: object) -> ArgumentError:
     return ArgumentError(
         f"Cannot enqueue {target!r:.80}. Pass a function decorated with @jobs.task, without "
-        "calling it, or an instance of a QueueMixin model"
+        "calling it, or jobs.named(...) for its name, or an instance of a QueueMixin model"
     )

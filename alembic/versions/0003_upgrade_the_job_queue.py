@@ -181,8 +181,8 @@ def upgrade() -> None:
             "jobs",
             [
                 sa.literal_column(
-                    "int8or(int8shl(int8not(int8(priority)), 48), "
-                    "int8and(hashtextextended(queue, hashtextextended(lane_label, 0)), "
+                    "int8or(int8shl(int8not(int8mod(int8(priority), '32768')), 48), int8and("
+                    "hashtextextended(queue, hashtextextended(lane_label, int8(priority))), "
                     "'281474976710655'))"
                 ),
                 "run_at",
@@ -273,9 +273,13 @@ def upgrade() -> None:
     op.drop_index(op.f("jobs_running"), table_name="jobs", if_exists=True)
     op.execute("ALTER INDEX jobs_claim_next RENAME TO jobs_claim")
     op.execute("ALTER INDEX jobs_running_next RENAME TO jobs_running")
+    op.alter_column("jobs", "queue", server_default="")
+    op.alter_column("jobs", "priority", server_default=sa.text("-32768"))
 
 
 def downgrade() -> None:
+    op.alter_column("jobs", "priority", server_default=sa.text("0"))
+    op.alter_column("jobs", "queue", server_default="default")
     # Works without blocking writers. The block commits what came before it, so keep that
     # safe to run twice. It fails if env.py holds a transaction of its own open.
     with op.get_context().autocommit_block():

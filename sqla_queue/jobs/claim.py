@@ -45,6 +45,7 @@ from sqla_queue.jobs.adoption import is_in_turn
 from sqla_queue.jobs.expiry import in_time
 from sqla_queue.jobs.fencing import fenced, held_claims
 from sqla_queue.jobs.lanes import due_in_lane, is_open, lane_heads, leading_heads, priorities
+from sqla_queue.jobs.routing import as_defaults, priority_in, seen_as_defaults
 from sqla_queue.options import MAX_COUNT
 from sqla_queue.schema.columns import JobColumns, QueueColumns
 
@@ -80,6 +81,8 @@ def lease(
         c.isolated: true() if isolated else false(),
         **c.no_rerun,
     }
+    if isolated and c.as_jobs:  # only the claim API takes jobs that have not been routed
+        values |= as_defaults(c.as_jobs, c.table)
     return update_queue(c, values, model).where(is_picked(c, picked))
 
 
@@ -185,7 +188,10 @@ def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CT
         return pick(c, select(priorities(c), count.label("take")).subquery("_lanes"), where, count)
 
     heads = leading_heads(c.as_jobs, given, limit)
-    whole, shares = select(heads, count.label("take")), _shares(c, heads, where, count)
+    whole, shares = (
+        select(heads, count.label("take")),
+        _shares(c, heads, seen_as_defaults(c.as_jobs, heads, where), count),
+    )
     # Each lane first gives its share. Rows that others have locked leave that short, so a second
     # round over the lanes of the same priority makes up the difference.
     rounds = union_all(
@@ -198,10 +204,11 @@ def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CT
     leading = select(*(rounds.c[name] for name in (*rest.c.keys(), "take", "skip")))
     # The other lanes are looked up only if locks have left the claim short even so.
     lanes = union_all(
-        leading.order_by(rounds.c.priority.desc(), rounds.c.round, rounds.c.run_at),
+        leading.order_by(priority_in(rounds).desc(), rounds.c.round, rounds.c.run_at),
         select(rest, count, constant(0)),
     )
-    locked = pick(c, lanes.subquery("_lanes"), where, count)
+    ordered = lanes.subquery("_lanes")
+    locked = pick(c, ordered, seen_as_defaults(c.as_jobs, ordered, where), count)
     # The second round skips the rows of the first by counting them, so no row may be updated until
     # both are over. Sorting ensures that, because a sort reads all its input first.
     return (
@@ -219,7 +226,7 @@ def _shares(
         select(heads)
         .join(peek, true())
         .where(lane_count > constant(1), is_open(c, heads))
-        .order_by(heads.c.priority.desc(), peek.c.run_at, *keys_in(c, peek))
+        .order_by(priority_in(heads).desc(), peek.c.run_at, *keys_in(c, peek))
         .limit(count)
         .subquery("_first_rows")
     )

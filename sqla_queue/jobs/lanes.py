@@ -33,6 +33,7 @@ from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, has_s
 from sqla_queue.db.keys import keys_in, labelled_keys, looks_up
 from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs.pause import is_paused
+from sqla_queue.jobs.routing import priority_in, seen_as_defaults
 from sqla_queue.schema.columns import JobColumns, QueueColumns
 
 
@@ -50,13 +51,17 @@ def leading_heads(c: JobColumns, where: Sequence[Condition], count: int) -> CTE:
     """The heads of the highest priorities, down to where `count` lanes have had a row to claim."""
 
     def counted(head: FromClause, before: ColumnElement[int]) -> ColumnElement[int]:
-        has_row = due_in_lane(c, head, where).exists() if where else head.c.run_at <= NOW
+        has_row = (
+            due_in_lane(c, head, seen_as_defaults(c, head, where)).exists()
+            if where
+            else head.c.run_at <= NOW
+        )
         return (before + cast(has_row & is_open(c, head), Integer)).label("with_rows")
 
     first = _first_row(c).subquery("_first_leading")
     found = select(first, counted(first, constant(0))).cte("_leading", recursive=True)
     head = _first_row(c).where(c.lane_id > found.c.lane_id).correlate(found).lateral("_following")
-    is_needed = or_(found.c.with_rows < constant(count), head.c.priority == found.c.priority)
+    is_needed = or_(found.c.with_rows < constant(count), priority_in(head) == priority_in(found))
     following = select(head, counted(head, found.c.with_rows)).select_from(found.join(head, true()))
     return found.union_all(following.where(is_needed))
 

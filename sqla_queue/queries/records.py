@@ -12,6 +12,7 @@ from sqlalchemy import Column, Connection
 from sqla_queue.jobs import progress
 from sqla_queue.jobs.dead_hooks import abridged
 from sqla_queue.jobs.fencing import HeldClaim
+from sqla_queue.options import NO_PRIORITY
 from sqla_queue.queries.stored_json import whole_rows
 from sqla_queue.schema.checks import within_range
 from sqla_queue.schema.columns import Key, QueueColumns
@@ -78,6 +79,9 @@ def record_of(c: QueueColumns, row: Mapping[Any, Any]) -> JobRecord:
     task, queue = c.task_and_queue(values)
     if c.as_jobs:
         values["payload"] = abridged(values["payload"])
+    stored = {name: values[c.prefix + name] for name in _AS_STORED}
+    if c.as_jobs and stored["priority"] == NO_PRIORITY:
+        stored["priority"] = 0
     return JobRecord(
         id=key[0] if len(key) == 1 else key,
         task=task,
@@ -86,7 +90,7 @@ def record_of(c: QueueColumns, row: Mapping[Any, Any]) -> JobRecord:
         errors=list(_errors_in(values[c.errors.key])),
         progress=reported if isinstance(reported := values[c.progress.key], dict) else None,
         columns=values,
-        **{name: values[c.prefix + name] for name in _AS_STORED},
+        **stored,
     )
 
 

@@ -30,6 +30,7 @@ from sqlalchemy.sql import operators, visitors
 
 from sqla_queue.durations import to_seconds
 from sqla_queue.errors import DefinitionError
+from sqla_queue.options import NO_PRIORITY, NO_QUEUE
 from sqla_queue.schema import companions
 
 DEFAULT_QUEUE = "default"
@@ -226,7 +227,9 @@ class JobColumns(QueueColumns):
         return cast(self.payload, Text)
 
     def queue_in(self, source: FromClause) -> ColumnElement[str]:
-        return source.c.queue
+        """A job that names no queue counts as one of the default queue until it is routed."""
+        none, default = (literal_column(f"'{name}'", Text) for name in (NO_QUEUE, DEFAULT_QUEUE))
+        return func.coalesce(func.nullif(source.c.queue, none), default, type_=Text)
 
     def task_in(self, source: FromClause) -> ColumnElement[str]:
         return source.c.task
@@ -235,7 +238,7 @@ class JobColumns(QueueColumns):
         return self.task
 
     def task_and_queue(self, row: Mapping[str, Any]) -> tuple[str, str]:
-        return row["task"], row["queue"]
+        return row["task"], row["queue"] or DEFAULT_QUEUE
 
     def computes_defaults(self, *, beside: Container[str]) -> bool:
         """Whether a column other than those in `beside` has a Python default, such as uuid4.
@@ -249,11 +252,13 @@ class JobColumns(QueueColumns):
 def _lane_id(queue: Column[Any], label: Column[Any], priority: Column[Any]) -> ColumnElement[int]:
     """One number, which an index compares several times faster than two texts and a priority.
 
-    Its top 16 bits put the highest priority first, and the rest are a hash of the two texts. It is
+    Its top 16 bits put the highest priority first, and the rest are a hash of all three. It is
     written with functions, as PostgreSQL prints them back, so that Alembic sees no change.
     """
-    rank = func.int8shl(func.int8not(func.int8(priority)), literal_column("48"))
-    hashed = func.hashtextextended(queue, func.hashtextextended(label, literal_column("0")))
+    # The remainder ranks a job that names no priority with those of 0, and changes no other.
+    level = func.int8mod(func.int8(priority), literal_column(f"'{-NO_PRIORITY}'"))
+    rank = func.int8shl(func.int8not(level), literal_column("48"))
+    hashed = func.hashtextextended(queue, func.hashtextextended(label, func.int8(priority)))
     low_bits: ColumnElement[int] = literal_column(f"'{2**48 - 1}'")
     return func.int8or(rank, func.int8and(hashed, low_bits), type_=BigInteger)
 

@@ -23,6 +23,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import Mapped, MappedColumn, Mapper, mapped_column
 
 from sqla_queue.durations import Duration
+from sqla_queue.options import NO_PRIORITY, NO_QUEUE
 from sqla_queue.schema.columns import JobColumns, RowColumns
 from sqla_queue.schema.install import install
 
@@ -73,9 +74,9 @@ class JobMixin:
     id = mapped_column(BigInteger, Identity(), primary_key=True, sort_order=-1)
     task = mapped_column(Text, nullable=False)
     payload = _required(JSONB, text("'{}'::jsonb"))
-    queue = _required(Text, "default")
+    queue = _required(Text, NO_QUEUE)
     status = _required(Text, "pending")
-    priority = _required(SmallInteger, text("0"))
+    priority = _required(SmallInteger, text(str(NO_PRIORITY)))
     attempts = _required(Integer, text("0"))
     max_attempts = mapped_column(Integer)
     enqueued_at = _time(now=True)

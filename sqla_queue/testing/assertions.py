@@ -25,9 +25,8 @@ def enqueued(
         raise ArgumentError(f"Expected a function decorated with @jobs.task, not {task!r:.80}")
     session.flush()
     c = task._template.columns
-    wanted = task._handler.codec.as_decoded(
-        task._handler.bind(args, kwargs) if args or kwargs else {}
-    )
+    call, task = task._bind(args, kwargs) if args or kwargs else {}, task._resolved()
+    wanted = task._handler.codec.as_decoded(call)
     is_its_job = c.task.in_([task.name, *task._handler.aliases])
     unstarted = select(c.table).where(is_its_job, one_of(c.status, ["pending", "waiting"]))
     rows = connection_for(session, c).execute(unstarted.order_by(c.id)).mappings()
@@ -43,7 +42,7 @@ def assert_enqueued(
     if found := enqueued(session, task, *args, **kwargs):
         return found[0]
     raise AssertionError(
-        f"No job of {task.name} is enqueued with {task._handler.bind(args, kwargs)}. "
+        f"No job of {task.name} is enqueued with {task._bind(args, kwargs)}. "
         f"Its jobs: {_listed(enqueued(session, task))}"
     )
 

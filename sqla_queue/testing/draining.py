@@ -51,6 +51,7 @@ from sqla_queue.testing.hosting import hosting, run_async
 from sqla_queue.testing.own_sessions import sessions_kept_apart
 from sqla_queue.testing.schedule_clock import ScheduleClock
 from sqla_queue.worker.definition import QueueDefinition
+from sqla_queue.worker.router import Router
 
 _LEASE = 3600
 
@@ -126,6 +127,7 @@ class _Drain:
         names = list(self._definition.handlers)
         self._task = c.task_or(constant("".join(names)))
         self._is_ours = one_of(self._task, names)
+        self._router = Router(c.as_jobs, self._definition, ()) if c.as_jobs else None
         self._expiries = self._definition.expiries
         # These last as long as a worker's, since a job's free retries are counted for each.
         self._environments = {
@@ -154,6 +156,8 @@ class _Drain:
             pass
         while adopt(connection, c) or (c.as_jobs and release_waiting(connection, c.as_jobs)):
             pass
+        if self._router:
+            self._router.route_all(connection)
         if not (jobs := self._claim(self._is_ours, 1)):
             return []
         handler = self._definition.handlers[jobs[0].task]

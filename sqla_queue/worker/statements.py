@@ -57,7 +57,7 @@ class WorkStatements:
     ) -> None:
         self._c = c
         self._max_attempts = max_attempts
-        self._queues = queues
+        self.queues = queues
         self._labelling = labelling or None
         # Tasks that this worker doesn't know are left for one that does.
         self._ours = [one_of(c.as_jobs.task, max_attempts)] if c.as_jobs else []
@@ -176,9 +176,9 @@ class WorkStatements:
         return unnest("lanes", {**place, "queue": Text(), "label": Text(), "take": Integer()})
 
     def _in_our_queues(self, source: Any) -> list[Condition]:
-        if not self._queues or self._c.as_jobs is None:
+        if not self.queues or self._c.as_jobs is None:
             return []
-        return [one_of(source.c.queue, self._queues)]
+        return [one_of(source.c.queue, self.queues)]
 
 
 def lane_parameters(

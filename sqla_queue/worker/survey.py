@@ -10,6 +10,7 @@ from sqla_queue.db.keys import keys_in
 from sqla_queue.jobs.labels import Labelling, holds_one_task
 from sqla_queue.jobs.lanes import heads_from_marks, in_lane, is_open, is_unlocked
 from sqla_queue.jobs.relabelling import is_mislabelled
+from sqla_queue.jobs.routing import is_unrouted
 from sqla_queue.jobs.signals import has_signals
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns
 from sqla_queue.worker.late_commits import OPEN_TRANSACTIONS
@@ -61,7 +62,10 @@ def survey(
     may_be_ours = or_(~holds_one_task(c.as_jobs), *ours) if c.as_jobs else true()
     heads = heads_from_marks(c, _HORIZON, may_be_ours.label("may_be_ours"))
     searched = case(
-        *((~each, false()) for each in (heads.c.may_be_ours, *in_our_queues(heads))),
+        (~heads.c.may_be_ours, false()),
+        # A job that is yet to be routed may belong in any queue.
+        *([(is_unrouted(heads), true())] if c.as_jobs else []),
+        *((~each, false()) for each in in_our_queues(heads)),
         else_=is_open(c, heads),
     )
     lanes = select(heads, searched.label("is_searched")).offset(constant(0)).subquery("_lanes")
@@ -90,7 +94,7 @@ def survey(
     return select(
         state,
         lanes.c.lane_id,
-        c.queue_in(lanes).label("queue"),
+        (lanes.c.queue if c.as_jobs else c.queue_in(lanes)).label("queue"),
         lanes.c[c.priority.name].label("priority"),
         func.least(mark, state.c.now).label("mark"),
         locked.label("locked_unique_jobs"),

@@ -24,6 +24,7 @@ from sqla_queue.worker.marks import Marks
 from sqla_queue.worker.pacing import FIRST_POLL, Pacing
 from sqla_queue.worker.passing_over import PassingOver
 from sqla_queue.worker.releaser import Releaser
+from sqla_queue.worker.router import Router, needs_routing
 from sqla_queue.worker.service import logger
 from sqla_queue.worker.statements import WorkStatements, lane_parameters
 from sqla_queue.worker.survey import Surveyed
@@ -57,6 +58,7 @@ class Surveyor:
         self._marks, self._lookback, self._late_commits = Marks(), Lookback(), LateCommits()
         self._swept: deque[list[Surveyed]] = deque()
         jobs = definition.columns.as_jobs
+        self._router = Router(jobs, definition, statements.queues) if jobs else None
         self._locked_unique_jobs = (
             LockedUniqueJobs(jobs, database, passing_over.refused.key_freeing) if jobs else None
         )
@@ -87,6 +89,9 @@ class Surveyor:
             if rows[0].has_signals:
                 self._wait_for(self._releaser.next_try(has_released=has_released))
             self.pacing.expect(self._releaser.retry_at)
+            # Nothing is claimed before a second look, as a routed job may be the most urgent.
+            if self._route(rows):
+                rows = self._fetch()
             self._take_in(rows)
         except BaseException:
             self.pacing.hint()
@@ -179,6 +184,8 @@ class Surveyor:
                 continue
             if row.due > now:
                 self.pacing.expect(clock + row.due - now)
+            elif self._router and needs_routing(row):
+                self._wait_for(clock)
             elif row.is_mislabelled:
                 mislabelled.append(self._lane(row))
             elif (until := self._limits.rests_until(lane := self._lane(row))) > clock:
@@ -189,6 +196,15 @@ class Surveyor:
         self._free_locked_unique_jobs(rows)
         if mislabelled:
             self._relabel(mislabelled)
+
+    def _route(self, rows: list[Surveyed]) -> bool:
+        lanes = [row for row in rows if row.due is not None and needs_routing(row)]
+        if not (lanes and self._router):
+            return False
+        with self._database.transaction() as connection:
+            marks = self._router.route(connection, lanes)
+        self._marks.lower(marks)
+        return True
 
     def _relabel(self, lanes: list[Lane]) -> None:
         parameters = lane_parameters(self._definition.columns, lanes, take=RELABEL_BATCH)

@@ -88,7 +88,7 @@ def test_claim_goes_on_to_lower_priorities_when_others_hold_the_highest(kind, ap
     c = kind.c
     app.sql(FILL[c.table.name], count=6)
     app.sql(
-        f"UPDATE {c.table.name} SET {c.priority.name} = (ARRAY[32767, 5, 1, 0, -1, -32768])[id]"
+        f"UPDATE {c.table.name} SET {c.priority.name} = (ARRAY[32767, 5, 1, 0, -1, -32767])[id]"
     )
     with app.Session() as other:
         assert [row.id for row in other.claim(kind.model, limit=3)] == [1, 2, 3]

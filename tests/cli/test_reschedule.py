@@ -1,4 +1,4 @@
-"""Moving jobs from the command line, with `reschedule` and with a debounced `enqueue`."""
+"""`reschedule`, and `enqueue` with debounce or by name."""
 
 from tests.support.app import Email
 
@@ -34,3 +34,11 @@ def test_enqueue_with_debounce(cli, shop):
     cli("enqueue", "shop:jobs", "index", "version=1", *options)
     assert "now has these" in cli("enqueue", "shop:jobs", "index", "version=2", *options).stdout
     assert shop.sql("SELECT payload FROM jobs WHERE run_at > now()") == [{"version": 2}]
+
+
+def test_enqueue_by_name(cli, shop):
+    assert "--named" in cli.error("enqueue", "shop:jobs", "ml.train", "epochs=3")
+    job = cli.json("enqueue", "shop:jobs", "ml.train", "epochs=3", "--named")["id"]
+    shop.jobs.task(name="ml.train", queue="ml")(lambda epochs: epochs)
+    shop.work(queues=["ml"])
+    assert shop.get(job).result == 3

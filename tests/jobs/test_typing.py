@@ -51,6 +51,8 @@ def reindex(ctx: Context, account: int) -> None:
     ctx.session.enqueue(reindex.using(debounce=1), "1")  # wrong
     reindex.using(debounce="30s")  # wrong
     reindex.using(unique=lambda: 1.5)  # wrong
+    assert_type(ctx.session.enqueue(jobs.named("a").using(delay=1), any=1), JobHandle)
+    jobs.named("a").using(priority="high")  # wrong
     jobs.task(aliases=[1])  # wrong
     assert_type(jobs.reschedule(ctx.session, 1, delay=0, priority=2, queue="b"), int)
     jobs.reschedule(ctx.session, 1, run_at=5)  # wrong

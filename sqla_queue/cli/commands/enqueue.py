@@ -33,7 +33,7 @@ from sqla_queue.queries.parsing import key_from_text, value_from_text
 from sqla_queue.queue import JobQueue
 from sqla_queue.schema import columns_of
 from sqla_queue.session import enqueue
-from sqla_queue.task import Task
+from sqla_queue.task import Enqueueable
 
 
 @click.command("enqueue")
@@ -41,6 +41,7 @@ from sqla_queue.task import Task
 @click.option(
     "--payload", metavar="JSON", help="The arguments as one object; - reads it from stdin."
 )
+@click.option("--named", is_flag=True, help="The task's code is elsewhere, so don't look for it.")
 @click.option("--queue", "-q", help="Another queue than the task's.")
 @click.option("--priority", type=int, help="Higher runs first.")
 @click.option("--delay", type=DURATION, help="Run this much later, as in 5m.")
@@ -54,7 +55,7 @@ from sqla_queue.task import Task
 @click.option("--after", type=int, multiple=True, metavar="ID", help="Once this job is done.")
 @column_option("A value for one of the model's own columns")
 @json_option
-def enqueue_command(words: Sequence[str], as_json: bool, **given: Any) -> None:
+def enqueue_command(words: Sequence[str], named: bool, as_json: bool, **given: Any) -> None:
     """Add a job, or queue rows of a RowQueue by their ids.
 
     Each value is read as the task's annotation says. For a mapped instance, give its id.
@@ -63,13 +64,15 @@ def enqueue_command(words: Sequence[str], as_json: bool, **given: Any) -> None:
     Examples:
       sqla-queue enqueue shop:jobs send_receipt order=42 --delay 5m
       sqla-queue enqueue shop:jobs resize --payload '{"sizes": [64, 128]}'
+      sqla-queue enqueue shop:jobs ml.train --named epochs=3
       sqla-queue enqueue shop:emails 7 8 9
     """
     queue, rest = split_off_queue(words)
     options = {name: value for name, value in given.items() if value not in (None, ())}
     with open_session(queue) as session:
         if isinstance(queue, JobQueue):
-            document, message = _add_job(session, queue, rest, options)
+            task = _task(queue, rest[0] if rest else "", named)
+            document, message = _add_job(session, queue, task, rest[1:], options)
         else:
             document, message = _queue_rows(session, queue, rest, options)
     if as_json:
@@ -79,12 +82,15 @@ def enqueue_command(words: Sequence[str], as_json: bool, **given: Any) -> None:
 
 
 def _add_job(
-    session: Session, queue: JobQueue, words: Sequence[str], options: dict[str, Any]
+    session: Session,
+    queue: JobQueue,
+    task: Enqueueable[...],
+    words: Sequence[str],
+    options: dict[str, Any],
 ) -> tuple[object, str]:
-    task = _task(queue, words[0] if words else "")
     payload = options.pop("payload", "{}")
     payload = sys.stdin.buffer.read() if payload == "-" else payload
-    arguments = _arguments_for(session, task, payload, assignments(words[1:]))
+    arguments = _arguments_for(session, task, payload, assignments(words))
     columns = column_values(columns_of(queue.model), options.get("columns", ()))
     options["columns"] = {
         column.key: None if typed is None else value_from_text(column, typed)
@@ -103,10 +109,17 @@ def _add_job(
     return {"id": handle.id, "duplicate": handle.duplicate}, message.format(handle.id)
 
 
-def _task(queue: JobQueue, name: str) -> Task[..., ..., Any]:
-    if name in queue.tasks:
-        return queue.tasks[name]
-    problem = f"There is no task {name!r}" if name else "Name a task"
+def _task(queue: JobQueue, name: str, is_elsewhere: bool) -> Enqueueable[...]:
+    if task := queue._find(name):
+        return task
+    # A typo would make a job that never runs, so an unknown name has to be meant.
+    if name and is_elsewhere:
+        return queue.named(name)
+    problem = (
+        f"There is no task {name!r} (add --named if its code is elsewhere)"
+        if name
+        else "Name a task"
+    )
     if meant := closest(name, queue.tasks):
         raise click.UsageError(f"{problem}. Did you mean {meant}?")
     raise click.UsageError(f"{problem}. The tasks are: {', '.join(sorted(queue.tasks)) or 'none'}")
@@ -132,7 +145,7 @@ def _queue_rows(
 
 
 def _arguments_for(
-    session: Session, task: Task[..., ..., Any], payload: str | bytes, typed: Mapping[str, str]
+    session: Session, task: Enqueueable[...], payload: str | bytes, typed: Mapping[str, str]
 ) -> dict[str, Any]:
     """`payload` is a JSON object, and `typed` has further arguments as bare text."""
     codec = task._handler.codec
