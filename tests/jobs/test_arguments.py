@@ -137,6 +137,7 @@ def test_task_is_still_a_function(app):
         assert list(inspect.signature(task).parameters) == ["ctx", "number"]
         assert [name for name in dir(task) if not name.startswith("_")] == [
             "name",
+            "on_dead",
             "queue",
             "using",
         ]
