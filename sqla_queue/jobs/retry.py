@@ -72,9 +72,12 @@ class Requeue:
     """The attempt doesn't count."""
     fatal: bool = False
     """The job is dead, however many attempts it has left."""
+    unrun: bool = False
+    """The handler was not called, so a job that had not started before may still expire."""
 
 
 HANDED_BACK = Requeue(free=True)
+UNRUN = Requeue(free=True, unrun=True)
 
 
 def requeue_all(
@@ -88,6 +91,7 @@ def requeue_all(
         delay=[requeue.delay for requeue in requeues],
         free=[requeue.free for requeue in requeues],
         fatal=[requeue.fatal for requeue in requeues],
+        unrun=[requeue.unrun for requeue in requeues],
         error=[failure and failure.message for failure in failures],
         traceback=[failure and failure.traceback for failure in failures],
     )
@@ -99,10 +103,22 @@ def requeue_all(
 @per_model
 def _requeue_claimed(c: QueueColumns) -> AnySelect:
     """Record what became of claimed rows that failed, were snoozed or are handed back."""
-    held = held_claims(
-        c, delay=Double(), free=Boolean(), fatal=Boolean(), error=Text(), traceback=Text()
-    )
-    return requeueing(c, held, {})
+    flags = {name: Boolean() for name in ("free", "fatal", "unrun")}
+    held = held_claims(c, delay=Double(), error=Text(), traceback=Text(), **flags)
+    return requeueing(c, held, _expiry_values(c.as_jobs, held) if c.as_jobs else {})
+
+
+def _expiry_values(c: JobColumns, held: FromClause) -> Values:
+    """Only a job without `claimed_by` expires, so one that has never run gives that back.
+
+    A run that leaves no error, such as a snooze, shows by having cleared `expires_after`.
+    """
+    has_never_run = and_(held.c.unrun, c.last_error.is_(None), c.expires_after.is_not(None))
+    has_just_run = and_(~held.c.unrun, held.c.error.is_(None))
+    return {
+        c.claimed_by: case((has_never_run, null()), else_=c.claimed_by),
+        c.expires_after: case((has_just_run, null()), else_=c.expires_after),
+    }
 
 
 def requeueing(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:

@@ -12,6 +12,7 @@ from sqla_queue.connections.retrying import brief
 from sqla_queue.db.settings import CLAIM_PLANS
 from sqla_queue.handling.batches import by_tenant
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.jobs.retry import UNRUN
 from sqla_queue.worker import health
 from sqla_queue.worker.completer import Background
 from sqla_queue.worker.consumer import Consumer
@@ -211,7 +212,7 @@ class Claimer(Service):
         self._running.update(runs)
         if self._is_winding_down:
             for job in jobs:
-                job.hand_back()
+                job.requeue = UNRUN
             self._ended += runs
             return
         if any(map(_has_lapsed, jobs)):

@@ -7,6 +7,7 @@ from sqlalchemy import select
 
 from sqla_queue import ArgumentError, JobFailed, Snooze
 from sqla_queue.testing import drain
+from sqla_queue.worker.consumer import Consumer
 from tests.support.app import Email, Job
 from tests.support.waiting import wait_until
 
@@ -167,3 +168,29 @@ def test_bad_times_name_the_fix(app, note):
     for fix, mistake in mistakes.items():
         with pytest.raises(ArgumentError, match=fix):
             mistake()
+
+
+@pytest.mark.parametrize("has_snoozed", [False, True])
+def test_job_that_is_handed_back_unrun_still_expires(app, ran, monkeypatch, has_snoozed):
+    @app.jobs.task(expires=60)
+    def wait():
+        ran.append(None)
+        if has_snoozed and len(ran) == 1:
+            raise Snooze(3600)
+
+    def stop_during_the_claim(consumer, slots):
+        if jobs := turn(consumer, slots):
+            worker.stop()
+        return jobs
+
+    job, turn = app.enqueue(wait), Consumer.turn
+    if has_snoozed:
+        app.work()
+        app.sql("UPDATE jobs SET run_at = now()")
+    with monkeypatch.context() as patch:
+        patch.setattr(Consumer, "turn", stop_during_the_claim)
+        (worker := app.jobs.worker()).run()
+    assert (app.get(job).status, len(ran)) == ("pending", has_snoozed)
+    app.sql(AGE)
+    app.work()
+    assert app.get(job).status == ("done" if has_snoozed else "cancelled")
