@@ -193,7 +193,7 @@ class JobQueue(BaseQueue):
                 "or jobs.named(...) for one whose code is elsewhere"
             )
         self._refuse_cron_task(check.name(name, _SCHEDULE_NAME))
-        plain, traces = self.tasks.get(task.name), self._definition.trace_headers
+        plain, traces = self._find(task.name), self._definition.trace_headers
         stored.schedule(session, name, task, options, plain=plain, trace_headers=traces)
 
     @SessionMethod
@@ -210,7 +210,7 @@ class JobQueue(BaseQueue):
         connection = connection_for(session, self._columns)
         if cron := self._definition.crons.get(check.name(name, _SCHEDULE_NAME)):
             return cron.run_now(connection)
-        return stored.run_now(connection, self._columns, name, self.tasks)
+        return stored.run_now(connection, self._columns, name, self.named)
 
     @SessionMethod
     def groups(self, session: Session) -> list[GroupRecord]:

@@ -1,6 +1,6 @@
 """Schedules as data: `schedule()` and `unschedule()`, in the application's transaction."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict
 from zoneinfo import ZoneInfo
@@ -17,7 +17,7 @@ from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.schedules.options import stored_options, with_options
-from sqla_queue.schedules.ticks import Tick, by_any_name, enqueue_ticks
+from sqla_queue.schedules.ticks import Tick, enqueue_ticks
 from sqla_queue.schedules.timing import Crontab, Interval, Timing
 from sqla_queue.schema.columns import JobColumns, per_model
 from sqla_queue.task import Enqueueable
@@ -78,21 +78,16 @@ def unschedule(connection: Connection, c: JobColumns, name: str) -> bool:
 
 
 def run_now(
-    connection: Connection, c: JobColumns, name: str, tasks: Mapping[str, Enqueueable[...]]
+    connection: Connection, c: JobColumns, name: str, find: Callable[[str], Enqueueable[...]]
 ) -> JobHandle:
-    """Enqueue an extra tick."""
+    """Enqueue an extra tick. `find` gives the task of a name, whose code may be elsewhere."""
     row = c.schedules.c
     texts = (cast(each, Text) for each in (row.options, row.payload, row.headers))
     named = row.name == name
     if not (found := connection.execute(select(NOW, row.task, *texts).where(named)).first()):
         raise ArgumentError(f"No schedule is named {name!r}. `sqla-queue schedules` lists them")
     now, task, options, payload, headers = found
-    if (known := by_any_name(tasks).get(task)) is None:
-        raise ArgumentError(
-            f"Schedule {name!r} is of task {task!r}, which is not defined here. "
-            "Run it from an application that has that task"
-        )
-    tick = Tick(with_options(known, options), now.astimezone(UTC), payload, headers)
+    tick = Tick(with_options(find(task)._resolved(), options), now.astimezone(UTC), payload, headers)
     return enqueue_ticks(connection, c, [tick])[0]
 
 

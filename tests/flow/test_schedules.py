@@ -13,6 +13,7 @@ from sqla_queue import ArgumentError, AsyncContext, Context, JobMixin, JobQueue
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.monitoring.doctor import diagnose
 from sqla_queue.schedules import ticker
+from sqla_queue.testing import drain
 from tests.support.app import Job, Order
 from tests.support.waiting import wait_until
 
@@ -274,8 +275,6 @@ def test_a_schedule_whose_task_is_elsewhere_is_diagnosed_and_not_run(app, note):
     with app.Session() as session:
         summaries = [finding.summary for finding in diagnose(session, other).findings]
         assert "Schedule a is overdue: no live worker knows task note" in summaries
-        with pytest.raises(ArgumentError, match="'note', which is not defined here"):
-            other.run_schedule(session, "a")
 
 
 def test_listing_pages_through_both_kinds(app, note):
@@ -325,3 +324,25 @@ def test_bad_options_name_the_fix_and_leave_the_transaction_usable(app, note):
         with pytest.raises(ArgumentError, match="Remove cron="):
             app.jobs.unschedule(session, "nightly")
         assert [each.name for each in app.jobs.schedules(session)] == ["nightly"]
+
+
+@pytest.mark.parametrize("has_code", [False, True])
+def test_task_that_is_known_by_name_is_scheduled_and_run(app, has_code):
+    @app.jobs.task(aliases=["old"], queue="ml", priority=4, unique=lambda order: order.id)
+    def train(order: Order, rate: Decimal):
+        return [order.id, str(rate)]
+
+    jobs = app.jobs if has_code else JobQueue(Job, app.engine)
+    with app.Session.begin() as session:
+        session.add(Order(id=7))
+        for name, task in (("a", jobs.named("train")), ("b", jobs.named("old").using(priority=0))):
+            jobs.schedule(session, name, task, every=HOUR, arguments={"order": 7, "rate": "1.5"})
+        jobs.run_schedule(session, "a")
+        ran = drain(session, app.jobs)
+        jobs.run_schedule(session, "b")
+        ran += drain(session, app.jobs)
+        jobs.unschedule(session, "a")
+        ran += drain(session, app.jobs, advance=1.5 * HOUR)
+    assert [(job.queue, job.priority) for job in ran] == [("ml", 4), ("ml", 0), ("ml", 0)]
+    assert [job.result for job in ran] == [[7, "1.5"]] * 3
+    assert app.sql("SELECT options -> 'queue' FROM jobs_schedules") == [None]  # it follows the code
