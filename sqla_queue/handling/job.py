@@ -91,9 +91,9 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
         """Return the job to its old place in the queue, without using up an attempt."""
         self.requeue = HANDED_BACK
 
-    def handed_back_copy(self) -> Self:
+    def handed_back_copy(self, requeue: Requeue) -> Self:
         """Hand back a copy of a job that still runs, as its handler may yet change the original."""
-        return msgspec.structs.replace(self, requeue=HANDED_BACK, is_stored=False)
+        return msgspec.structs.replace(self, requeue=requeue, is_stored=False)
 
     def forget_outcome(self) -> None:
         """Undo what a call of the handler decided, as the call has ended in an error after all."""

@@ -87,7 +87,9 @@ def run_now(
     if not (found := connection.execute(select(NOW, row.task, *texts).where(named)).first()):
         raise ArgumentError(f"No schedule is named {name!r}. `sqla-queue schedules` lists them")
     now, task, options, payload, headers = found
-    tick = Tick(with_options(find(task)._resolved(), options), now.astimezone(UTC), payload, headers)
+    tick = Tick(
+        with_options(find(task)._resolved(), options), now.astimezone(UTC), payload, headers
+    )
     return enqueue_ticks(connection, c, [tick])[0]
 
 

@@ -18,6 +18,7 @@ from sqla_queue.jobs import expiry, fencing, finish, leases, reclaiming
 from sqla_queue.jobs.claim import new_token
 from sqla_queue.jobs.failure_log import log_failure
 from sqla_queue.jobs.refused_claims import passed_over
+from sqla_queue.jobs.retry import UNRUN
 from sqla_queue.worker.completer import Background
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane
@@ -238,6 +239,6 @@ class Consumer:
             return
         with self._database.statement() as connection:
             keys = connection.execute(fencing.claimed_with(self.columns), {"token": token}).all()
-        self.held.hand_back_running([ClaimedJob.unread(tuple(key), token) for key in keys])
+        self.held.hand_back_running([ClaimedJob.unread(tuple(key), token) for key in keys], UNRUN)
         self._token_in_doubt = None
         self.hint()

@@ -31,7 +31,7 @@ from sqla_queue.jobs import fencing, outcomes
 from sqla_queue.jobs.backoff import DEFAULT_BACKOFF, delay_after
 from sqla_queue.jobs.failure_log import log_failure
 from sqla_queue.jobs.refusals import MOST_REFUSED, Refusals, Refused, RefusedRows, end
-from sqla_queue.jobs.retry import Requeue
+from sqla_queue.jobs.retry import HANDED_BACK, Requeue
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.completer import Write
 from sqla_queue.worker.service import logger
@@ -101,9 +101,9 @@ class HeldJobs:
         self._jobs.difference_update(stored)
         self._refusals.passes += len(stored)
 
-    def hand_back_running(self, jobs: Sequence[ClaimedJob]) -> None:
+    def hand_back_running(self, jobs: Sequence[ClaimedJob], requeue: Requeue = HANDED_BACK) -> None:
         """Give jobs back to the queue although their handlers have not returned."""
-        copies = [job.handed_back_copy() for job in jobs]
+        copies = [job.handed_back_copy(requeue) for job in jobs]
         self._jobs.difference_update(jobs)
         self._jobs.update(copies)
         self._to_requeue += copies
