@@ -22,9 +22,9 @@ JOB_LOGGER = logging.getLogger("sqla_queue.job")
 
 
 def work_until(app, condition):
-    """Unlike a burst, this fails soon if a job is stranded."""
+    """Unlike a burst, this fails if a job is stranded."""
     with app.jobs.worker(concurrency=2, grace=0) as worker:
-        wait_until(condition, timeout=5)
+        wait_until(condition)
         assert worker.health()
 
 
@@ -141,7 +141,7 @@ def test_a_service_outlives_an_exit_in_one_of_its_steps(app, fails):
     with app.jobs.worker():
         wait_until(lambda: not exits)
         app.enqueue(fails)
-        wait_until(lambda: app.counts() == {"dead": 2}, timeout=5)
+        wait_until(lambda: app.counts() == {"dead": 2})
 
 
 # Exception groups

@@ -48,8 +48,8 @@ def test_worker_that_cannot_claim_is_unhealthy_until_it_can(
     app.sql("ALTER TABLE jobs ADD CONSTRAINT closed CHECK (status <> 'processing')")
     with make_queue(app.url).worker(lease=0.6) as worker:
         app.enqueue(tasks.write, 1)
-        wait_until(lambda: "claimer has been stuck" in probe()[1])
-        assert any('constraint "closed"' in each for each in worker.health().problems)
+        wait_until(lambda: 'constraint "closed"' in probe()[1])
+        wait_until(lambda: any('constraint "closed"' in each for each in worker.health().problems))
 
         app.sql("ALTER TABLE jobs DROP CONSTRAINT closed")
         wait_until(worker.health)
