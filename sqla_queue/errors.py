@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Never
 
 from sqla_queue.durations import Duration, to_seconds
 
@@ -50,14 +51,32 @@ class Snooze(Exception):
         self.delay = timedelta(seconds=to_seconds(delay, "Snooze's delay"))
 
 
+# What to write for the arguments of Celery's `retry()`.
+_CELERY_RETRY_SPELLINGS = {
+    "countdown": "delay=",
+    "eta": "delay=eta - datetime.now(UTC)",
+    "exc": "raise Retry(...) from error",
+    "max_retries": "the task's max_attempts=, which counts the first attempt too",
+}
+
+
 class Retry(Exception):
     """Raise from a handler to fail this attempt, and have the next one after `delay`.
 
     Without a delay, the task's backoff applies. The last attempt leaves the job dead.
     """
 
-    def __init__(self, delay: Duration | None = None, reason: str | None = None) -> None:
+    def __init__(
+        self, delay: Duration | None = None, reason: str | None = None, **unknown: Never
+    ) -> None:
         super().__init__(delay, reason)
+        if unknown:
+            names = ", ".join(map(repr, unknown))
+            fixes = filter(None, map(_CELERY_RETRY_SPELLINGS.get, unknown))
+            advice = "".join(f"Use {fix}. " for fix in fixes)
+            raise ArgumentError(
+                f"Unknown Retry option {names}. {advice}The options are delay, reason"
+            )
         if isinstance(delay, str | BaseException):
             raise TypeError(
                 f"Retry takes a delay first, not {delay!r:.80}: write Retry(reason=...) from error"

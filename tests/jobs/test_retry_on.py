@@ -177,3 +177,18 @@ def deliver(email: Email): ...
 def test_retry_takes_its_delay_first():
     with pytest.raises(TypeError, match=r"Retry\(reason=\.\.\.\) from error"):
         Retry(OSError("down"))
+
+
+@pytest.mark.parametrize(
+    ("option", "fix"),
+    [
+        ("countdown", "Use delay="),
+        ("exc", r"Use raise Retry\(\.\.\.\) from error"),
+        ("eta", "Use delay=eta - datetime"),
+        ("max_retries", "Use the task's max_attempts="),
+        ("dealy", "'dealy'. The options are delay, reason"),
+    ],
+)
+def test_retry_in_celery_spelling_names_the_fix(option, fix):
+    with pytest.raises(ArgumentError, match=fix):
+        Retry(**{option: 5})
