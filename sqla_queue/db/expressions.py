@@ -66,6 +66,11 @@ def constant(value: str | int) -> ColumnElement[Any]:
     return literal_column(f"'{value}'" if escaped == value else f"E'{escaped}'", Text)
 
 
+def interval(seconds: float) -> ColumnElement[Any]:
+    """A constant length of time."""
+    return constant(f"{seconds:f} seconds").cast(Interval)
+
+
 def one_of(column: ColumnElement[str], values: Iterable[str]) -> Condition:
     constants = [constant(value) for value in values]
     return column.in_(constants) if constants else false()

@@ -36,6 +36,7 @@ from sqla_queue.db.expressions import (
     epoch,
     from_now,
     has_status,
+    interval,
     json_text,
     update_queue,
 )
@@ -158,7 +159,9 @@ def _free_keys(c: JobColumns) -> Update:
     jobs = select(c.lane_id.label("lane_id")).where(looks_up(c.id, overdue.c.id)).subquery("_jobs")
     head = first.where(c.lane_id == jobs.c.lane_id).limit(constant(1)).correlate(jobs)
     heads = select(head.scalar_subquery().label("id")).select_from(jobs).subquery("_heads")
-    return update_queue(c, {c.unique_key: null()}).where(
+    # Without its key, the job would get its task's `expires`, counted from the first request.
+    expires_after = func.coalesce(c.expires_after, interval(LONGEST))
+    return update_queue(c, {c.unique_key: null(), c.expires_after: expires_after}).where(
         looks_up(c.id, heads.c.id),
         heads.c.id.in_(select(overdue.c.id).correlate(None)),
         registry.entries(c, registry.Kind.WORKER).exists(),

@@ -3,15 +3,19 @@
 Claims pass over late jobs, so none runs late however seldom they are looked for and cancelled. A
 job's time is its own `expires_after`. A job that has none, as when its producer lacked the task's
 code, gets its task's from the workers that have that.
+
+If such a job has a unique key, it may stand for requests that came long after it was enqueued, as
+their producers could not tell that it was late. So its time starts only when a worker finds it due.
+The worker writes that to `expires_after`, where duplicates see it and debounced requests clear it.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Interval, and_, case, func, select, true, tuple_
+from sqlalchemy import ColumnElement, Connection, and_, case, func, select, true, tuple_
 
 from sqla_queue import options as check
 from sqla_queue.db.arrays import unnest
@@ -19,9 +23,11 @@ from sqla_queue.db.expressions import (
     NOW,
     AnySelect,
     Condition,
+    Values,
     constant,
     epoch,
     has_status,
+    interval,
     one_of,
     update_queue,
 )
@@ -32,7 +38,7 @@ from sqla_queue.jobs.fencing import HeldClaim
 from sqla_queue.jobs.finish import finish_cancelled
 from sqla_queue.jobs.notify import announce_on
 from sqla_queue.jobs.refusals import Refusals, bury, nested
-from sqla_queue.schema.columns import JobColumns, QueueColumns, per_model
+from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, per_model
 from sqla_queue.schema.indexes import expiry_time
 
 BATCH = 5_000
@@ -72,18 +78,22 @@ def _is_unstarted(c: QueueColumns) -> Condition:
 
 
 def _allowed(c: QueueColumns, by_task: ByTask) -> ColumnElement[Any]:
-    spans = {name: constant(f"{each:f} seconds").cast(Interval) for name, each in by_task.items()}
     if not (jobs := c.as_jobs):
-        return next(iter(spans.values()))
-    if not spans:
+        return interval(next(iter(by_task.values())))
+    if not by_task:
         return jobs.expires_after
-    choices = ((jobs.task == constant(name), span) for name, span in spans.items())
-    return func.coalesce(jobs.expires_after, case(*choices))
+    unless_unique = case((jobs.unique_key.is_(None), _of_task(jobs, by_task)))
+    return func.coalesce(jobs.expires_after, unless_unique)
+
+
+def _of_task(c: JobColumns, by_task: ByTask) -> ColumnElement[Any]:
+    return case(*((c.task == constant(name), interval(each)) for name, each in by_task.items()))
 
 
 def cancel_late(connection: Connection, c: QueueColumns, by_task: ByTask) -> int:
     """Cancel a batch of late jobs, and count them. With `by_task`, this may read every job."""
     if by_task:
+        _start_clocks(connection, c, by_task, [])
         return _cancel(connection, c, by_task, _late(c, by_task).limit(constant(BATCH)))
     return cancel_some(connection, c.as_jobs) if c.as_jobs else 0
 
@@ -127,43 +137,79 @@ class Round:
         if last is not None:
             where.append(tuple_(*order) <= tuple(last))
         self._after = None if last is None else tuple(last)
+        _start_clocks(connection, c, by_task, where)
         return _cancel(connection, c, by_task, _late(c, by_task).where(*where))
 
 
+def _start_clocks(
+    connection: Connection, c: QueueColumns, by_task: ByTask, where: list[Condition]
+) -> None:
+    """Give the unique jobs that are due, and have no time of their own, their task's from now."""
+    if not (jobs := c.as_jobs):
+        return
+    untimed = _unfinished(c).where(
+        *(jobs.unique_key.is_not(None), jobs.expires_after.is_(None), _is_unstarted(c)),
+        *(c.run_at <= NOW, one_of(jobs.task, by_task), *where),
+    )
+    # In seconds, as a day may have 23 or 25 hours.
+    age = interval(1).op("*", 8)(epoch(NOW) - epoch(c.enqueued_at))
+    values: Values = {jobs.expires_after: _of_task(jobs, by_task) + age}
+    _update(connection, c, untimed.limit(constant(BATCH)), values, "its expiry time")
+
+
 def _late(c: QueueColumns, by_task: ByTask) -> AnySelect:
+    return _unfinished(c).where(is_late(c, by_task))
+
+
+def _unfinished(c: QueueColumns) -> AnySelect:
     unfinished = one_of(c.status, ["pending", "waiting"] if c.as_jobs else ["pending"])
-    return select(*labelled_keys(c)).select_from(c.mapper).where(unfinished, is_late(c, by_task))
+    return select(*labelled_keys(c)).select_from(c.mapper).where(unfinished)
 
 
 def _cancel(connection: Connection, c: QueueColumns, by_task: ByTask, late: AnySelect) -> int:
-    """Return how many of the `late` jobs have ended. Those that somebody has locked are left."""
-    locked = late.add_columns(c.claim_token, c.status).with_for_update(of=c.table, skip_locked=True)
-    rows = connection.execute(locked)
-    if not (statuses := {HeldClaim(tuple(key), token): status for *key, token, status in rows}):
-        return 0
+    """Return how many of the `late` jobs have ended."""
     reason = func.concat(
         constant("Expired: it had not started "),
         epoch(_allowed(c, by_task)),
         constant(" seconds after it was enqueued"),
     )
-    given = same_row(c, unnest("rows", key_types(c)))
-    explained = update_queue(c, {c.last_error: reason}).where(given)
-    block = partial(nested, connection)
-
-    def cancel(jobs: list[HeldClaim]) -> int:
-        keys = [job.key for job in jobs]
-        with block():
-            connection.execute(explained, key_parameters("rows", c, keys))
-            finish_cancelled(connection, c, keys)
-        return len(keys)
-
-    # A job that the database won't have cancelled can never run either, so it is made dead.
-    refusals = Refusals[HeldClaim](c, "its cancellation on expiring", credit=math.inf)
-    refusals.attempt(
-        list(statuses), cancel, lambda each: bury(block, c, statuses[each.claim], each)
+    finish = partial(finish_cancelled, connection, c)
+    ended = _update(
+        connection, c, late, {c.last_error: reason}, "its cancellation on expiring", finish
     )
-    ended = len(statuses) - len(refusals)
     if ended:
         announce_on(connection, c)  # for the jobs that waited for these
         logger.warning("Jobs in %s that expired before they started: %d", c.table.name, ended)
     return ended
+
+
+def _update(
+    connection: Connection,
+    c: QueueColumns,
+    chosen: AnySelect,
+    values: Values,
+    stage: str,
+    then: Callable[[list[Key]], object] | None = None,
+) -> int:
+    """Return how many jobs were updated or made dead. Those that somebody has locked are left."""
+    locked = chosen.add_columns(c.claim_token, c.status).with_for_update(
+        of=c.table, skip_locked=True
+    )
+    rows = connection.execute(locked)
+    if not (statuses := {HeldClaim(tuple(key), token): status for *key, token, status in rows}):
+        return 0
+    update = update_queue(c, values).where(same_row(c, unnest("rows", key_types(c))))
+    block = partial(nested, connection)
+
+    def write(jobs: list[HeldClaim]) -> int:
+        keys = [job.key for job in jobs]
+        with block():
+            connection.execute(update, key_parameters("rows", c, keys))
+            if then:
+                then(keys)
+        return len(keys)
+
+    # A job that the database won't let expire must not run late either, so it is made dead.
+    refusals = Refusals[HeldClaim](c, stage, credit=math.inf)
+    refusals.attempt(list(statuses), write, lambda each: bury(block, c, statuses[each.claim], each))
+    return len(statuses) - len(refusals)

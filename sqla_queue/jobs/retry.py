@@ -40,10 +40,12 @@ from sqla_queue.db.expressions import (
     constant,
     from_now,
     has_status,
+    interval,
     update_queue,
 )
 from sqla_queue.db.keys import keys_in, labelled_keys, looks_up
 from sqla_queue.db.sessions import connection_for
+from sqla_queue.durations import LONGEST
 from sqla_queue.jobs import dead_hooks, notify
 from sqla_queue.jobs.backoff import DEFAULT_MAX_ATTEMPTS
 from sqla_queue.jobs.fencing import Claim, claim_parameters, fenced, held_claims
@@ -223,6 +225,10 @@ def _retry_jobs(c: JobColumns, values: Values, chosen: Sequence[Condition]) -> A
     is_dead = has_status(c, "dead")
     must_wait = and_(is_dead, or_(c.serial_key.is_not(None), c.parents_left > constant(0)))
     values[c.status] = case((must_wait, constant("waiting")), else_=constant("pending"))
+    # Only a job that was never claimed can expire, and whoever retries one wants it to run.
+    values[c.expires_after] = case(
+        (c.claimed_by.is_(None), interval(LONGEST)), else_=c.expires_after
+    )
     jobs = (
         update_queue(c, values)
         .where(*chosen)

@@ -78,6 +78,66 @@ def test_others_see_an_ordinary_cancellation(app, note, ran):
     assert app.counts() == {"done": 3, "cancelled": 3, "dead": 1}
 
 
+@pytest.fixture
+def by_name(app):
+    """The task as a producer without its code has it. Use it before the task is defined."""
+    return app.jobs.named("note")
+
+
+@pytest.mark.parametrize("frees_key", [False, True])
+def test_debounce_by_name_keeps_its_last_request(app, by_name, ran, request, frees_key):
+    debounced = by_name.using(unique="d", debounce=0, debounce_max=10)
+    first = app.enqueue(debounced, number=1)
+    app.sql(AGE + ", run_at = run_at - interval '100 seconds'")
+    if frees_key:  # an overdue job loses its key only while there is a worker
+        app.sql("INSERT INTO jobs_registry VALUES ('worker', 'other', '{}', now())")
+    assert app.enqueue(debounced, number=2) == first
+    assert app.sql("SELECT unique_key IS NULL FROM jobs") == [frees_key]
+    app.sql("DELETE FROM jobs_registry WHERE name = 'other'")
+    request.getfixturevalue("note")
+    app.work()
+    assert ran == [2]
+
+
+def test_old_job_by_name_takes_no_fresh_duplicate_with_it(app, by_name, ran, request):
+    app.enqueue(by_name.using(unique=True), number=1)
+    app.sql(AGE)
+    app.enqueue(by_name.using(unique=True), number=1)
+    request.getfixturevalue("note")
+    app.work()
+    assert ran == [1]
+
+
+def test_unique_job_by_name_expires_once_a_worker_has_found_it_due(app, by_name, request):
+    with app.Session.begin() as session:
+        app.jobs.pause(session, "default")
+    due = app.enqueue(by_name.using(unique="u"), number=1)
+    app.enqueue(by_name.using(unique="d", debounce=3600), number=2)
+    request.getfixturevalue("note")
+    app.work()
+    app.sql(AGE)
+    app.work()
+    assert (app.get(due).status, app.counts()) == ("cancelled", {"cancelled": 1, "pending": 1})
+
+
+def test_retry_runs_a_child_that_died_unstarted_however_late(app, by_name, ran, request):
+    @app.jobs.task(max_attempts=1)
+    def fails_once():
+        ran.append("parent")
+        if len(ran) == 1:
+            raise OSError
+
+    parent = app.enqueue(fails_once)
+    app.enqueue(by_name.using(after=parent), number=1)
+    app.enqueue(request.getfixturevalue("note").using(after=parent), 2)
+    app.work()
+    app.sql(AGE)
+    with app.Session.begin() as session:
+        assert app.jobs.retry(session, where=Job.status == "dead") == 3
+    app.work()
+    assert sorted(ran[2:]) == [1, 2]
+
+
 def test_drain_lets_jobs_expire_but_not_those_that_have_started(app, note, ran):
     @app.jobs.task(expires=60, backoff=100)
     def again(ctx):
