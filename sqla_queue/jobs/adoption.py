@@ -14,6 +14,7 @@ from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, update_queue
 from sqla_queue.db.keys import key_parameters, key_types, same_row
 from sqla_queue.db.narrowing import narrow
+from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sqlstate import is_refusal
 from sqla_queue.schema.columns import Key, QueueColumns, per_model
 from sqla_queue.schema.indexes import UNADOPTED
@@ -50,7 +51,7 @@ def _lock_unadopted(c: QueueColumns) -> AnySelect:
 
 
 def _adopt_all(connection: Connection, c: QueueColumns, keys: list[Key]) -> None:
-    with connection.begin_nested():
+    with savepoint(connection):
         connection.execute(_adopt(c), key_parameters("rows", c, keys))
 
 

@@ -52,8 +52,8 @@ class Refused(Generic[C]):
     claim: C
     error: Exception
     message: str
-    passes_before: int
-    """How many rows had passed its stage when it was first refused."""
+    passes_before: float
+    """How many rows had passed its stage at its first refusal. Infinite if that proves nothing."""
     since: float
     pause: float = _FIRST_PAUSE / 2
     retry_at: float = 0.0
@@ -102,7 +102,7 @@ class Refusals(Generic[C]):
     @property
     def unproven(self) -> list[Refused[C]]:
         """The rows since whose refusal no other has passed, so that all may be refused."""
-        return [e for e in self.rows if not (e.is_blamed or self._can_be_blamed(e))]
+        return [e for e in self.rows if not (e.is_blamed or self._has_news(e))]
 
     def forget(self, claim: C) -> None:
         self._rows.pop(claim, None)
@@ -116,7 +116,7 @@ class Refusals(Generic[C]):
         if not self._rows or (now := time.monotonic()) < self._rest_until:
             return []
         due = sorted(
-            (each for each in self.rows if each.retry_at <= now or self._can_be_blamed(each)),
+            (each for each in self.rows if each.retry_at <= now or self._has_news(each)),
             key=lambda each: each.retry_at,
         )
         if not due:
@@ -124,8 +124,8 @@ class Refusals(Generic[C]):
         return [each.claim for each in due[:_TRIED_TOGETHER]]
 
     def unjudged(self) -> list[C]:
-        """The rows that one more refusal would show to be at fault."""
-        return [each.claim for each in self.rows if self._can_be_blamed(each)]
+        """The rows that are worth a last try, as others have passed since their refusal."""
+        return [each.claim for each in self.rows if self._has_news(each)]
 
     def attempt(
         self,
@@ -179,19 +179,29 @@ class Refusals(Generic[C]):
     def _can_be_blamed(self, refused: Refused[C]) -> bool:
         return not refused.is_blamed and self.passes > refused.passes_before
 
+    def _has_news(self, refused: Refused[C]) -> bool:
+        return not refused.is_blamed and self.passes != refused.passes_before
+
     def _narrow(
         self, claims: Sequence[C], write: Callable[[list[C]], int], began: float
     ) -> list[Refused[C]]:
-        passes, refused = self.passes, []
+        passes, refused, has_given_way = self.passes, [], False
 
         def write_part(part: list[C]) -> None:
-            self.passes += _despite_conflicts(write, part)
+            nonlocal has_given_way
+            self.passes += (written := _despite_conflicts(write, part))
             for claim in part if self._rows else ():
-                self.forget(claim)
+                has_given_way |= bool(self._rows.pop(claim, None) and written)
 
-        for claim, error in narrow(claims, write_part, is_about_a_row):
+        failed = narrow(claims, write_part, is_about_a_row)
+        # A refused row has passed, so the rule may be gone. Should it come back, the rows that
+        # passed meanwhile are no evidence against those that have not been tried since.
+        for each in self._rows.values() if has_given_way else ():
+            each.passes_before = math.inf
+        for claim, error in failed:
             message = f"The database refused {self._stage}: {_first_line(error)}"
             each = self._rows.setdefault(claim, Refused(claim, error, message, passes, began))
+            each.passes_before = min(each.passes_before, passes)
             # The traceback would keep the whole batch alive, with its payloads.
             each.error, each.message = _without_tracebacks(error), message
             self.latest_error = error
@@ -219,12 +229,13 @@ class RefusedRows:
     def __init__(self, c: QueueColumns) -> None:
         self.claim = Refusals[Claim](c, "its claim")
         self.relabelling = Refusals[Claim](c, "its move to another lane", credit=_MOST_CREDIT)
+        self.routing = Refusals[Claim](c, "its move to its task's queue", credit=_MOST_CREDIT)
         self.key_freeing = Refusals[Claim](c, "the freeing of its unique key")
         self.outcome = Refusals[Any](c, "its outcome", credit=_MOST_CREDIT)
         self.progress = Refusals[Any](c, "its progress")
-        self.renewal = Refusals[Any](c, "its lease's renewal", credit=math.inf)
+        self.renewal = Refusals[Any](c, "its lease's renewal", credit=_MOST_CREDIT)
         self.release = Refusals[Claim](c, "a write that waiting jobs need")
-        self.reclaim = Refusals[Claim](c, "its return to the queue", credit=math.inf)
+        self.reclaim = Refusals[Claim](c, "its return to the queue", credit=_MOST_CREDIT)
 
     @property
     def rows(self) -> list[Refused[Claim]]:

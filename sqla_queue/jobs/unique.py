@@ -14,7 +14,6 @@ from sqlalchemy import (
     Connection,
     DateTime,
     Double,
-    FromClause,
     Integer,
     Text,
     Update,
@@ -34,7 +33,6 @@ from sqla_queue.db.keys import looks_up
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sqlstate import is_conflict
 from sqla_queue.jobs import expiry
-from sqla_queue.jobs.claim import is_picked, pick
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.insert import DELAY, JobValues, insert_jobs, insert_plain
 from sqla_queue.schema.columns import JobColumns, per_model
@@ -192,14 +190,3 @@ def _wanted_time() -> ColumnElement[Any]:
 
 def _wanted_priority() -> ColumnElement[Any]:
     return func.coalesce(_WANTED.c.priority, constant(0))
-
-
-def free_keys(c: JobColumns, lanes: FromClause) -> Update:
-    """Let the first jobs of the given lanes count as started, which frees their unique keys.
-
-    Each duplicate locks the job against claims until it commits. If such transactions keep
-    overlapping, the job would otherwise never run.
-    """
-    first = pick(c, lanes, [], constant(100), despite_duplicates=True)
-    holds_key = (c.unique_key.is_not(None), c.started_at.is_(None))
-    return update_queue(c, {c.started_at: NOW}).where(is_picked(c, first), *holds_key)

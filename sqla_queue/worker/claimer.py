@@ -14,7 +14,7 @@ from sqla_queue.handling.batches import by_tenant
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs.retry import UNRUN
 from sqla_queue.worker import health
-from sqla_queue.worker.completer import Background
+from sqla_queue.worker.background import Background
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor, load_ahead
@@ -139,7 +139,7 @@ class Claimer(Service):
         return self._hand_back_at < math.inf
 
     @property
-    def _free_slots(self) -> int:
+    def free_slots(self) -> int:
         is_full = self._is_winding_down or self._budget.is_spent
         return 0 if is_full else max(0, self._settings.concurrency - self.running)
 
@@ -155,14 +155,14 @@ class Claimer(Service):
             return _LONGEST_COMMIT
         self._turn_order.rotate()
         for consumer in self._turn_order:
-            if jobs := consumer.turn(self._free_slots):
+            if jobs := consumer.turn(self.free_slots):
                 self._dispatch(consumer, jobs)
         if self._isolation:
             self._ended += self._isolation.give_up(on_all=self._is_winding_down)
             self._ended += self._isolation.start_what_can(self._start)
         if self._ended:
             return 0.0
-        pause = min(consumer.pause(self._free_slots) for consumer in self.consumers)
+        pause = min(consumer.pause(self.free_slots) for consumer in self.consumers)
         if self._is_winding_down:
             return min(pause, 0.05) if any(consumer.held for consumer in self.consumers) else 0.0
         return self._end_burst_if_drained(pause) if self._settings.burst else pause
@@ -173,7 +173,7 @@ class Claimer(Service):
         That commit is about to free many slots. If the few that are free now were filled first,
         their jobs would stay out of step, and need their own claim, load and commit in every round.
         """
-        is_worth_it = not self._has_waited and 0 < 2 * self._free_slots < sum(
+        is_worth_it = not self._has_waited and 0 < 2 * self.free_slots < sum(
             map(_serving, self._committers)
         )
         self._has_waited = is_worth_it
@@ -251,7 +251,7 @@ class Claimer(Service):
         self._idle_since = self._idle_since or now
         if not any(consumer.expects_more(now - self._idle_since) for consumer in self.consumers):
             self.ask_to_stop()
-        return min(_BURST_POLL, *(consumer.pause(self._free_slots) for consumer in self.consumers))
+        return min(_BURST_POLL, *(consumer.pause(self.free_slots) for consumer in self.consumers))
 
 
 def _batches(jobs: list[ClaimedJob], size: int) -> list[list[ClaimedJob]]:

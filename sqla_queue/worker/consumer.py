@@ -1,6 +1,7 @@
 """One queue as a worker sees it: what to claim from it next, and the claim itself."""
 
 import time
+from collections import Counter
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -19,7 +20,8 @@ from sqla_queue.jobs.claim import new_token
 from sqla_queue.jobs.failure_log import log_failure
 from sqla_queue.jobs.refused_claims import passed_over
 from sqla_queue.jobs.retry import UNRUN
-from sqla_queue.worker.completer import Background
+from sqla_queue.worker.adopter import adopt_batch
+from sqla_queue.worker.background import Background
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane
 from sqla_queue.worker.held_jobs import RETRY_LOCKED_AFTER, HeldJobs
@@ -144,7 +146,7 @@ class Consumer:
                 self._statements.held_by_silent_worker,
                 {"silent_for": since} | passed_over(c, refused.reclaim, refused.outcome),
             )
-        has_changed = bool(reclaimed or expired)
+        has_changed = bool(reclaimed or expired or adopt_batch(self._database, c))
         # Another worker may have reclaimed the jobs just before this check. So the answer is no
         # only after two clear checks, with a survey between them.
         was_clear, self._is_clear = self._is_clear, not (has_changed or may_lapse)
@@ -185,9 +187,11 @@ class Consumer:
             with self._database.transaction() as connection:
                 self._limits.restrict(connection, lanes)
                 has_room = any(lane.take for lane in lanes)
-                jobs, taken = self._read(claim(connection, []) if has_room else [], lanes, token)
-                self._limits.record(connection, lanes, taken)
-            return jobs, taken
+                claimed = claim(connection, []) if has_room else []
+                taken = Counter(lanes[row[0] - 1] for row in claimed)
+                self._limits.record(connection, lanes, [taken[lane] for lane in lanes])
+            # The commit may be refused, so the lanes move on only after it.
+            return self._read(claimed, lanes, token)
         rows = self.held.write_done_with(claim)
         return None if rows is None else self._read(rows, lanes, token)
 

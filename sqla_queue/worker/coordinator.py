@@ -9,8 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from sqlalchemy import select
-
 from sqla_queue.connections.retrying import brief, is_transient, reconnecting
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.connections.stalls import StallWatch
@@ -18,8 +16,9 @@ from sqla_queue.connections.tracking import application_name
 from sqla_queue.db import backends
 from sqla_queue.db.schema_check import verify_schema
 from sqla_queue.handling.self_blocking import SelfBlockWatch
-from sqla_queue.jobs import adoption, presence, progress, rate_windows
+from sqla_queue.jobs import presence, progress, rate_windows
 from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.worker.adopter import adopt_batch
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.definition import PeriodicCall
@@ -139,13 +138,10 @@ class Coordinator(Service):
         return self.databases[consumer.definition.binds.engine]
 
     def _adopt(self, consumer: Consumer, database: ServiceConnection) -> float:
-        with database.statement() as connection:
-            if not connection.scalar(select(adoption.has_unadopted(consumer.columns))):
-                return _ADOPT_EVERY
-        with database.transaction() as connection:
-            adopted = adoption.adopt(connection, consumer.columns)
+        if not adopt_batch(database, consumer.columns):
+            return _ADOPT_EVERY
         self._claimer.hint(consumer)
-        return 0.0 if adopted else _ADOPT_EVERY
+        return 0.0
 
     def _report_presence(self, consumer: Consumer, database: ServiceConnection) -> float:
         settings, claimer, labelling = self._settings, self._claimer, consumer.definition.labelling

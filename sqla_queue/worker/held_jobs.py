@@ -33,7 +33,7 @@ from sqla_queue.jobs.failure_log import log_failure
 from sqla_queue.jobs.refusals import MOST_REFUSED, Refusals, Refused, RefusedRows, end
 from sqla_queue.jobs.retry import HANDED_BACK, Requeue
 from sqla_queue.schema.columns import QueueColumns
-from sqla_queue.worker.completer import Write
+from sqla_queue.worker.background import Work
 from sqla_queue.worker.service import logger
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class HeldJobs:
         self,
         c: QueueColumns,
         database: ServiceConnection,
-        offer_to_completer: Callable[[Write], bool],
+        offer_to_completer: Callable[[Work], bool],
     ) -> None:
         self._columns = c
         self._database = database

@@ -48,9 +48,10 @@ class PassingOver:
     @property
     def parameters(self) -> dict[str, Any]:
         """Add these to a statement's, and take the statement from `WorkStatements.suiting()`."""
-        if not self:
+        refused = self.refused
+        if not (self or refused.routing):
             return {}
-        return passed_over(self._columns, self.refused.claim, self.refused.relabelling)
+        return passed_over(self._columns, refused.claim, refused.relabelling, refused.routing)
 
     def claim_failed(self, error: DBAPIError, parameters: dict[str, Any]) -> None:
         """Pass over the rows that failed a claim with these parameters, or raise the error."""

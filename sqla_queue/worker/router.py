@@ -1,6 +1,5 @@
 """A worker's part in `jobs/routing.py`: moving the jobs that name no queue or no priority."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property, partial
 
@@ -9,10 +8,13 @@ from sqlalchemy import BigInteger, Connection, Double, case, func, select, true
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, one_of, update_queue
 from sqla_queue.db.keys import key_parameters, key_types, same_row
-from sqla_queue.jobs.fencing import HeldClaim
+from sqla_queue.db.savepoints import savepoint
+from sqla_queue.jobs.claim import pick_given
+from sqla_queue.jobs.fencing import Claim, claim_parameters
 from sqla_queue.jobs.lanes import in_lane
 from sqla_queue.jobs.notify import announce_on
-from sqla_queue.jobs.refusals import Refusals, bury, nested
+from sqla_queue.jobs.refusals import Refusals, bury
+from sqla_queue.jobs.refused_claims import as_claims, claims_of
 from sqla_queue.jobs.routing import Route, is_unrouted, routed
 from sqla_queue.options import NO_PRIORITY, NO_QUEUE
 from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns
@@ -35,18 +37,27 @@ class Router:
         self._definition = definition
         self._queues = queues
 
-    def route(self, connection: Connection, lanes: Sequence[Surveyed]) -> dict[int, float]:
-        """Move a batch from each lane. Returns the earliest due time in each new lane."""
+    def route(
+        self, connection: Connection, lanes: Sequence[Surveyed], refusals: Refusals[Claim]
+    ) -> dict[int, float]:
+        """Move a batch from each lane, and the refused jobs that are due another try.
+
+        Returns the earliest due time in each new lane.
+        """
         c, marks = self._columns, dict[int, float]()
         parameters = key_parameters("lanes", c, [lane.key for lane in lanes])
         parameters["lanes_lane_id"] = [lane.lane_id for lane in lanes]
         parameters["lanes_due"] = [lane.due for lane in lanes]
-        jobs = [
-            HeldClaim((key,), token) for key, token in connection.execute(self._lock, parameters)
-        ]
-        block = partial(nested, connection)
+        found = as_claims(connection.execute(self._lock, parameters))
+        jobs = [job for job in found if job not in refusals]
+        if due := refusals.due():
+            again = as_claims(connection.execute(self._lock_given, claim_parameters(c, due)))
+            for gone in set(due).difference(again):
+                refusals.forget(gone)
+            jobs += again
+        block = partial(savepoint, connection)
 
-        def move(some: list[HeldClaim]) -> int:
+        def move(some: list[Claim]) -> int:
             with block():
                 keys = key_parameters("rows", c, [job.key for job in some])
                 moved = connection.execute(self._move, keys).all()
@@ -55,8 +66,8 @@ class Router:
             return len(some)
 
         if jobs:
-            # A job that the database won't have in its queue can never run, so it is made dead.
-            refusals = Refusals[HeldClaim](c, "its move to its task's queue", credit=math.inf)
+            # A refusal that came only at the commit could not be narrowed down to its row.
+            connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
             refusals.attempt(jobs, move, lambda each: bury(block, c, Status.PENDING, each))
             announce_on(connection, c)
         return marks
@@ -92,6 +103,10 @@ class Router:
             .lateral("_locked")
         )
         return select(locked).select_from(lanes.join(locked, true()))
+
+    @cached_property
+    def _lock_given(self) -> AnySelect:
+        return claims_of(self._columns, pick_given(self._columns))
 
     @cached_property
     def _move(self) -> AnySelect:

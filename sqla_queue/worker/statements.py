@@ -1,9 +1,8 @@
 """The worker's own statements, put together from the shared claim and finish."""
 
 from collections.abc import Mapping, Sequence
-from copy import copy
-from functools import cached_property
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import Any
 
 from sqlalchemy import (
     CTE,
@@ -54,7 +53,10 @@ class WorkStatements:
         queues: Sequence[str],
         labelling: Labelling | None,
         expiries: expiry.ByTask,
+        *,
+        passes_over: bool = False,
     ) -> None:
+        self._another = partial(WorkStatements, c, max_attempts, queues, labelling, expiries)
         self._c = c
         self._max_attempts = max_attempts
         self.queues = queues
@@ -62,22 +64,17 @@ class WorkStatements:
         # Tasks that this worker doesn't know are left for one that does.
         self._ours = [one_of(c.as_jobs.task, max_attempts)] if c.as_jobs else []
         self._in_time = expiry.in_time(c, expiries)
-        self._not_passed_over: list[Condition] = []
+        self._not_passed_over = [is_not_among(c, "passed_over")] if passes_over else []
         # A queue of rows has one handler, whose name stands in for the task.
         self._task = c.task_or(constant(next(iter(max_attempts), "")))
 
-    def suiting(self, parameters: Mapping[str, Any]) -> Self:
+    def suiting(self, parameters: Mapping[str, Any]) -> "WorkStatements":
         """These statements, or those that pass over refused rows if the parameters name any."""
         return self._passing_over if "passed_over_key0" in parameters else self
 
     @cached_property
-    def _passing_over(self) -> Self:
-        twin = copy(self)
-        for name, member in vars(WorkStatements).items():
-            if isinstance(member, cached_property):
-                vars(twin).pop(name, None)
-        twin._not_passed_over = [is_not_among(self._c, "passed_over")]
-        return twin
+    def _passing_over(self) -> "WorkStatements":
+        return self._another(passes_over=True)
 
     @cached_property
     def survey(self) -> AnySelect:

@@ -89,7 +89,7 @@ class StuckJobWatch:
             self._loaded_at = now
         # A worker that knows of due jobs and yet gets none has room too.
         is_resting = self._consumer.is_idle or self._load == before
-        return before is not None and claimer._free_slots > 0 and is_resting
+        return before is not None and claimer.free_slots > 0 and is_resting
 
     def _look(
         self, connection: Connection, earlier: dict[object, tuple[float, int]], now: float

@@ -13,7 +13,7 @@ from sqla_queue.connections.retrying import brief
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.jobs.relabelling import RELABEL_BATCH
-from sqla_queue.worker.completer import Write
+from sqla_queue.worker.background import Work
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane, Lanes
 from sqla_queue.worker.late_commits import LateCommits
@@ -40,7 +40,7 @@ class Surveyor:
         statements: WorkStatements,
         limits: Limits,
         database: ServiceConnection,
-        offer_to_sweeper: Callable[[Write], bool],
+        offer_to_sweeper: Callable[[Work], bool],
         passing_over: PassingOver,
     ) -> None:
         self._definition = definition
@@ -199,10 +199,11 @@ class Surveyor:
 
     def _route(self, rows: list[Surveyed]) -> bool:
         lanes = [row for row in rows if row.due is not None and needs_routing(row)]
-        if not (lanes and self._router):
+        refusals = self._passing_over.refused.routing
+        if not (self._router and (lanes or refusals.due())):
             return False
         with self._database.transaction() as connection:
-            marks = self._router.route(connection, lanes)
+            marks = self._router.route(connection, lanes, refusals)
         self._marks.lower(marks)
         return True
 

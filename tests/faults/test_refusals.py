@@ -335,6 +335,64 @@ def test_rule_that_refuses_every_claim_kills_no_job(app, note):
         wait_until(lambda: app.counts() == {"done": 21})
 
 
+def test_rule_that_refuses_every_claim_and_comes_back_kills_no_job(app, note):
+    def claim():
+        with app.Session.begin() as session:
+            return session.claim(Job, limit=50)
+
+    app.enqueue_many(note, [{"number": n} for n in range(30)])
+    raise_when(app, "NEW.status = 'processing'")
+    assert claim() == []
+    lift(app)
+    wait_until(claim)
+    app.sql("DELETE FROM lifted")
+    assert claim() == []
+    assert app.counts() == {"processing": 20, "pending": 10}
+
+
+def test_rule_that_refuses_every_return_to_the_queue_kills_no_job(app, note):
+    with_one_bad(app, note)
+    app.sql(LAPSED)
+    raise_when(app, "NEW.status = 'pending'")
+    with app.Session.begin() as session:
+        assert session.claim(Job) == []
+    assert app.counts() == {"processing": 21}
+
+
+def test_claim_that_is_refused_at_its_commit_leaves_the_others_in_order(app, runs):
+    @app.jobs.task(limit=Limit(running=5))
+    def limited(number: int):
+        runs.append(number)
+
+    with_one_bad(app, limited)
+    REFUSED_CLAIMS["deferred"](app)
+    app.work(concurrency=5)
+    assert app.sql("SELECT id FROM jobs_history ORDER BY started_at, id") == [
+        *range(1, 4),
+        *range(5, 22),
+    ]
+
+
+def test_refused_adoption_holds_up_no_other_job(app, note):
+    app.sql(
+        "INSERT INTO jobs (task, payload, serial_key, tenant_id)"
+        """ SELECT 'note', '{"number": 0}', n, n FROM generate_series(13, 15) n"""
+    )
+    raise_when(app, IS_BAD, deferred=True)
+    app.work()
+    assert app.counts() == {"done": 2, "pending": 1}
+
+
+def test_rule_that_refuses_all_routing_kills_no_job(app):
+    app.jobs.task(name="quick")(lambda: None)
+    app.sql("INSERT INTO jobs (task) SELECT 'quick' FROM generate_series(1, 5)")
+    raise_when(app, "NEW.status = 'pending'", deferred=True)
+    with app.jobs.worker():
+        wait_until(lambda: [each.count for each in reported(app)] == [5])
+        lift(app)
+        wait_until(lambda: app.counts() == {"done": 5})
+
+
 def test_refused_relabelling_holds_up_no_other_job(app):
     app.jobs.task(name="quick", limit=Limit(running=5))(lambda: None)
     app.sql("INSERT INTO jobs (task, tenant_id) SELECT 'quick', generate_series(13, 20)")

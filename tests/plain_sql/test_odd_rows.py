@@ -145,6 +145,13 @@ def test_row_that_is_only_given_its_status_runs(app, ran):
         assert [email.id for email in session.claim(Email)] == [second]
 
 
+def test_burst_runs_a_row_that_plain_sql_inserts_meanwhile(app, ran):
+    app.jobs.task(name="add")(lambda: insert(app, "jobs", serial_key="a"))
+    first = app.enqueue(app.jobs.tasks["add"])
+    app.work()
+    assert ran["jobs"] == [first + 1]
+
+
 def test_job_with_a_serial_key_keeps_its_turn(app, ran):
     def claim():
         with app.Session.begin() as session:

@@ -8,7 +8,7 @@ from sqlalchemy import Engine
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.worker.service import Service, Siblings
 
-Write = Callable[[ServiceConnection], None]
+Work = Callable[[ServiceConnection], None]
 
 
 class Background(Service):
@@ -25,9 +25,9 @@ class Background(Service):
         self.name, self.connection_settings = name, connection_settings
         super().__init__(engines, siblings)
         self._on_done = on_done
-        self._work: deque[tuple[Engine, Write]] = deque()
+        self._work: deque[tuple[Engine, Work]] = deque()
 
-    def offer(self, engine: Engine, work: Write) -> bool:
+    def offer(self, engine: Engine, work: Work) -> bool:
         """Start `work`, which must not raise, or return false if busy."""
         if self._work:
             return False
