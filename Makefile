@@ -2,16 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := demo,prometheus,opentelemetry,rabbitmq,kafka,reload,uvloop
 SUITES := drain enqueue session transaction latency claim snapshot memory ladder workloads drivers startup
+FAULTS := tests/chaos tests/doctor tests/faults tests/maintenance tests/model
 RESULTS ?= perf/results
 
-.PHONY: demo test test-slow test-release matrix chaos lint bench bench-all $(SUITES:%=bench-%) bench-publish clean
+.PHONY: demo test test-faults test-slow test-release matrix chaos lint bench bench-all $(SUITES:%=bench-%) bench-publish clean
 .NOTPARALLEL:
 
 demo: .venv/demo
 	$(BIN)/sqla-queue demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal $(FAULTS:%=--ignore=%)
+
+test-faults: .venv/dev
+	$(BIN)/pytest -n 4 --dist worksteal $(FAULTS)
 
 test-slow: .venv/dev
 	$(BIN)/pytest -m slow
