@@ -30,7 +30,7 @@ from sqla_queue.internals.expressions import print_as_postgresql
 from sqla_queue.jobs import adoption, expiry, history_period, reclaiming
 from sqla_queue.jobs.claim import lease, lease_parameters, pick_given, pick_in_order, process_name
 from sqla_queue.jobs.leases import is_expired
-from sqla_queue.jobs.refusals import RefusedRows, nested
+from sqla_queue.jobs.refusals import RefusedRows
 from sqla_queue.jobs.refused_claims import RefusedClaims, claims_of, passed_over
 from sqla_queue.jobs.signals import has_signals, release_waiting
 from sqla_queue.schema import JobMixin, QueueColumns, QueueMixin, columns_of
@@ -327,7 +327,7 @@ def _catch_up(connection: Connection, c: QueueColumns, refused: RefusedRows) -> 
     if is_late:
         expiry.cancel_late(connection, c, {})
     if has_expired:
-        block = partial(nested, connection)
+        block = partial(savepoint, connection)
         reclaiming.take_back(
             block, c, refused.reclaim, reclaiming.expired(block, c, refused.reclaim)
         )

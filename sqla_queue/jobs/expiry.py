@@ -32,12 +32,13 @@ from sqla_queue.db.expressions import (
     update_queue,
 )
 from sqla_queue.db.keys import key_parameters, key_types, labelled_keys, same_row
+from sqla_queue.db.savepoints import savepoint
 from sqla_queue.durations import Duration
 from sqla_queue.jobs.failure_log import logger
 from sqla_queue.jobs.fencing import HeldClaim
 from sqla_queue.jobs.finish import finish_cancelled
 from sqla_queue.jobs.notify import announce_on
-from sqla_queue.jobs.refusals import Refusals, bury, nested
+from sqla_queue.jobs.refusals import Refusals, bury
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, per_model
 from sqla_queue.schema.indexes import expiry_time
 
@@ -199,7 +200,7 @@ def _update(
     if not (statuses := {HeldClaim(tuple(key), token): status for *key, token, status in rows}):
         return 0
     update = update_queue(c, values).where(same_row(c, unnest("rows", key_types(c))))
-    block = partial(nested, connection)
+    block = partial(savepoint, connection)
 
     def write(jobs: list[HeldClaim]) -> int:
         keys = [job.key for job in jobs]

@@ -11,8 +11,8 @@ blamed, and made dead, only once the same write has succeeded for other rows.
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -251,13 +251,6 @@ class RefusedRows:
             RefusalReport(message, len(claims), [str(job_id(c)) for c in claims[:_MOST_REPORTED]])
             for message, claims in commonest
         ]
-
-
-@contextmanager
-def nested(connection: Connection) -> Iterator[Connection]:
-    """The `Block` within a transaction that is open already."""
-    with connection.begin_nested():
-        yield connection
 
 
 def bury(block: Block, c: QueueColumns, status: str, refused: Refused[C]) -> bool | None:

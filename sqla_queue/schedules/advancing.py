@@ -32,6 +32,7 @@ from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure
 from sqla_queue.db.expressions import AnyRow, AnySelect, constant, epoch, json_text
 from sqla_queue.db.narrowing import narrow
+from sqla_queue.db.savepoints import savepoint
 from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs.multirow import MOST_BYTES, MOST_ROWS
 from sqla_queue.schedules.options import with_options
@@ -88,7 +89,7 @@ class Batch:
             self.has_more = True
             return
         try:
-            with self._connection.begin_nested():
+            with savepoint(self._connection):
                 self._tick(rows)
         except Exception:
             if len(rows) == 1:

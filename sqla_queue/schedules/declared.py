@@ -8,6 +8,7 @@ from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db import registry
 from sqla_queue.db.expressions import NOW
 from sqla_queue.db.locks import try_lock
+from sqla_queue.db.savepoints import savepoint
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.loggers import get_logger
 from sqla_queue.schedules.ticks import NO_TIME, Tick, enqueue_ticks, fail_early, is_own_fault
@@ -38,7 +39,7 @@ class Cron:
             fail_early(connection)
             now = connection.execute(select(NOW)).scalar_one()
             try:
-                with connection.begin_nested():
+                with savepoint(connection):
                     upcoming = self.advance_to(connection, now)
             except Exception as error:
                 if not is_own_fault(error):

@@ -27,6 +27,7 @@ from sqla_queue.db.expressions import (
 )
 from sqla_queue.db.keys import is_not_among, key_parameters, key_types, same_row
 from sqla_queue.db.narrowing import narrow
+from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sessions import SessionFunction, connection_for
 from sqla_queue.db.sqlstate import is_refusal
 from sqla_queue.durations import Duration
@@ -40,7 +41,7 @@ from sqla_queue.jobs import claim, dead_hooks, expiry, outcomes
 from sqla_queue.jobs.adoption import adopt
 from sqla_queue.jobs.claim import pick_in_order
 from sqla_queue.jobs.fencing import Claim
-from sqla_queue.jobs.refusals import Refusals, bury, nested
+from sqla_queue.jobs.refusals import Refusals, bury
 from sqla_queue.jobs.refused_claims import RefusedClaims, claims_of, passed_over
 from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.queries import records
@@ -209,7 +210,7 @@ class _Drain:
         narrow([tuple(key) for key in self.connection.execute(waiting)], move, is_refusal)
 
     def _block(self) -> AbstractContextManager[Connection]:
-        return nested(self.connection)
+        return savepoint(self.connection)
 
     def _record(self, jobs: list[ClaimedJob]) -> int:
         with self._block():

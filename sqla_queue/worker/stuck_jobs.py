@@ -14,6 +14,7 @@ from sqla_queue.connections.retrying import brief
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db import registry
 from sqla_queue.db.catalog import limit_waits
+from sqla_queue.db.savepoints import savepoint
 from sqla_queue.jobs import presence
 from sqla_queue.queries.startable import (
     SEE_ALL_ROWS,
@@ -71,7 +72,7 @@ class StuckJobWatch:
         self._room_since = min(now, self._room_since)
         with database.transaction() as connection:
             try:
-                with connection.begin_nested():
+                with savepoint(connection):
                     limit_waits(connection, _TIMEOUT)
                     self.problem = self._look(connection, earlier, now)
             except DBAPIError as error:
