@@ -254,6 +254,7 @@ def upgrade() -> None:
         sa.Column("next_tick", sa.DateTime(timezone=True), nullable=False),
         sa.Column("due_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("last_error", sa.Text(), nullable=True),
+        sa.Column("job_ids", postgresql.ARRAY(sa.BigInteger()), nullable=True),
         sa.PrimaryKeyConstraint("name", name=op.f("jobs_schedules_pkey")),
     )
     op.execute(

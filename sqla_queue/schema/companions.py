@@ -18,7 +18,7 @@ from sqlalchemy import (
     event,
     text,
 )
-from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.schema import SchemaItem, conv
 from sqlalchemy.types import NullType
 
@@ -131,6 +131,7 @@ def schedules_table(jobs: Table) -> Table:
         Column("next_tick", time, nullable=False),
         Column("due_at", time, nullable=False),  # the next tick, or when to try that again
         Column("last_error", Text),
+        Column("job_ids", ARRAY(BigInteger)),  # see `schedules/runs.py`
         Index(conv(suffixed(suffixed(jobs.name, "schedules"), "due")), "task", "due_at"),
         key=("name",),
     )
