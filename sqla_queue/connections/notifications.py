@@ -10,7 +10,10 @@ from typing import Any, NamedTuple, cast
 
 from sqlalchemy import Connection
 
+from sqla_queue.connections.hearing import can_hear
+from sqla_queue.connections.retrying import is_transient
 from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.db.sqlstate import sqlstate
 
 # The server keeps each notification until every listener has read it, so one stuck listener can
 # fill that queue. These settings make the server drop a listener whose pings stop.
@@ -34,24 +37,37 @@ class ListeningConnection:
         self._ping_every = ping_every
         self._ping_at = 0.0
         self._receiver: _Receiver | None = None
+        self.is_deaf = False
+        """Whether `open()` found that LISTEN hears nothing, as behind a transaction pooler."""
 
     @property
     def is_open(self) -> bool:
         return self._receiver is not None
 
-    @property
-    def is_pooled(self) -> bool:
-        """Whether `open()` found a connection pooler, through which LISTEN does not work."""
-        return self._database.is_pooled
-
     def open(self, channels: Iterable[str]) -> None:
-        """Connect and listen. If the engine leads to a pooler, stay closed."""
+        """Connect and listen. If notifications would not arrive, set `is_deaf` and stay closed."""
         with self._database.bare() as connection:
-            if not self.is_pooled:
-                self._receiver = _Receiver(connection, channels)
-        if self.is_pooled:
+            self._receiver = _Receiver(connection)
+        self.is_deaf = self._database.is_pooled and not self._hears_through_proxy(self._receiver)
+        if self.is_deaf:
+            self._receiver = None
             self._database.close()
+            return
+        for channel in channels:
+            self.listen(channel)
         self._ping_at = time.monotonic() + self._ping_every
+
+    def _hears_through_proxy(self, receiver: "_Receiver") -> bool:
+        try:
+            if not can_hear(self, lambda s: bool(receiver.wait(s)), self._database.another()):
+                return False
+        except Exception as error:
+            # Some proxies reject LISTEN outright.
+            if sqlstate(error) and not is_transient(error):
+                return False
+            raise
+        self._database.keep_backend()
+        return True
 
     @contextmanager
     def closing_on_error(self) -> Iterator[None]:
@@ -85,15 +101,13 @@ class ListeningConnection:
 class _Receiver:
     """Receives the notifications of an autocommit connection, in its driver's own way."""
 
-    def __init__(self, connection: Connection, channels: Iterable[str]) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._adapter = cast(Any, connection.connection.dbapi_connection)
         self._driver = cast(Any, connection.connection.driver_connection)
         self._dialect = connection.dialect
         self._arrived: list[Notification] = []
         self._has_arrived = asyncio.Event()
-        for channel in channels:
-            self.listen(channel)
 
     def listen(self, channel: str) -> None:
         if self._dialect.driver == "asyncpg":

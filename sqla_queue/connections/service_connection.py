@@ -65,6 +65,7 @@ class ServiceConnection:
         on_reconnect: Callable[[], None] | None = None,
     ) -> None:
         tracking.track(engine)
+        self._source = engine
         self._engine = with_own_pool(engine, keep_listeners=False)
         self._settings = {**SETTINGS, "application_name": f"sqla_queue {purpose}"}
         self._settings.update(settings or {})
@@ -117,6 +118,15 @@ class ServiceConnection:
         """Raise if the connection is half-open, which merely listening would never show."""
         with self.bare() as connection:
             connection.exec_driver_sql("SELECT 1")
+
+    def another(self) -> "ServiceConnection":
+        """A second connection to the same address, for the caller to close."""
+        return ServiceConnection(self._source, "probe")
+
+    def keep_backend(self) -> None:
+        """Apply the settings for the whole session, as the proxy has proved to keep its backend."""
+        with self.bare() as connection:
+            configure(connection, _SESSION_SETTINGS | self._timed_settings(), local=False)
 
     def interrupt(self) -> None:
         """Fail the current wait for the server, or else the next. Any thread may call this."""

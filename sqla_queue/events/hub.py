@@ -168,10 +168,11 @@ class Hub(Service):
 
     def _connect(self) -> None:
         self._connection.open(self._mailboxes)
-        if self._connection.is_pooled:
+        if self._connection.is_deaf:
             raise DefinitionError(
-                "This engine leads to a connection pooler, where LISTEN may hear nothing. "
-                "Give listen() an engine that connects to PostgreSQL itself"
+                "This engine leads to a connection pooler, through which LISTEN hears nothing. "
+                "Give listen() an engine that connects to PostgreSQL itself, "
+                "or to a pooler in session mode"
             )
         # A consumer reloads its state when it hears of a gap. Reporting the gap only after LISTEN
         # means that no event can fall between that reload and the next notification.

@@ -39,7 +39,7 @@ class Listener(Service):
         self._leases = leases
 
     def step(self) -> float:
-        if self._connection.is_pooled:
+        if self._connection.is_deaf:
             # Polling slows down while a queue is idle. With no notifications, it must not.
             self._hint_all()
             return _POLL_EVERY
@@ -52,10 +52,11 @@ class Listener(Service):
 
     def _connect(self) -> None:
         self._connection.open({channel(consumer.columns) for consumer in self._consumers})
-        if self._connection.is_pooled:
+        if self._connection.is_deaf:
             logger.info(
-                "LISTEN does not work through a connection pooler, so this worker polls. "
-                "For instant wake-ups, give it a listen URL that leads straight to PostgreSQL"
+                "LISTEN hears nothing through this connection pooler, so this worker polls. "
+                "For instant wake-ups, give it a listen URL that leads to PostgreSQL itself, "
+                "or to a pooler in session mode"
             )
         # Jobs may have been enqueued or cancelled while nobody was listening.
         self._hint_all()

@@ -1,6 +1,5 @@
 import asyncio
 import multiprocessing
-import shutil
 import threading
 from contextlib import ExitStack
 from datetime import date
@@ -11,10 +10,8 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
-from perf.proxies import pgbouncer
 from sqla_queue import (
     ArgumentError,
-    DefinitionError,
     Event,
     QueueError,
     QueueSession,
@@ -291,13 +288,3 @@ def test_a_forked_child_listens_on_a_connection_of_its_own(app):
         process.start()
         process.join()
         assert (process.exitcode, next(events)) == (0, Event("orders", "child"))
-
-
-@pytest.mark.skipif(not shutil.which("pgbouncer"), reason="No pgbouncer is installed on PATH")
-def test_a_pooler_is_refused_rather_than_silent(app):
-    with (
-        pgbouncer(app.url) as pooled,
-        pytest.raises(DefinitionError, match="pooler"),
-        listen(create_engine(pooled), "orders"),
-    ):
-        pass

@@ -1,4 +1,4 @@
-"""A server with the real PgBouncer in front of it, in transaction mode."""
+"""A server with the real PgBouncer in front of it."""
 
 import os
 import shutil
@@ -18,9 +18,9 @@ SETTINGS = """
 unix_socket_dir = {folder}
 listen_port = {port}
 auth_type = any
-pool_mode = transaction
+pool_mode = {mode}
 default_pool_size = {backends}
-server_round_robin = 1
+server_round_robin = {round_robin:d}
 """
 
 needs_pgbouncer = pytest.mark.skipif(not PGBOUNCER, reason="pgbouncer is not installed")
@@ -29,14 +29,20 @@ needs_pgbouncer = pytest.mark.skipif(not PGBOUNCER, reason="pgbouncer is not ins
 @contextmanager
 def pooled_server(backends):
     with PostgresServer(settings={"fsync": "off"}) as server:
-        folder = server.socket_directory
-        settings = SETTINGS.format(folder=folder, url=server.url, port=PORT, backends=backends)
-        (folder / "pgbouncer.ini").write_text(settings)
-        (folder / "pgbouncer.ini").chmod(0o644)
-        server.spawn(PGBOUNCER, "pgbouncer.ini")
-        wait_until((folder / f".s.PGSQL.{PORT}").exists)
+        start_pooler(server, server.url, PORT, backends)
         yield server
 
 
-def through_pooler(url):
-    return url.update_query_dict({"port": str(PORT)})
+def start_pooler(server, url, port, backends, mode="transaction", *, round_robin=True):
+    """It logs in as `url` does, and stops with the server."""
+    folder = server.socket_directory
+    file = folder / f"pgbouncer-{port}.ini"
+    options = {"port": port, "backends": backends, "mode": mode, "round_robin": round_robin}
+    file.write_text(SETTINGS.format(folder=folder, url=url, **options))
+    file.chmod(0o644)
+    server.spawn(PGBOUNCER, file.name)
+    wait_until((folder / f".s.PGSQL.{port}").exists)
+
+
+def through_pooler(url, port=PORT):
+    return url.update_query_dict({"port": str(port)})
