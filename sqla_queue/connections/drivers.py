@@ -4,15 +4,31 @@
 """
 
 import socket
+from importlib import import_module
 from typing import Any
 
 from sqlalchemy import Connection, Dialect
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.util import await_only
 
+from sqla_queue.errors import DefinitionError
 from sqla_queue.internals import asyncpg
 
 _COMMAND_IN_PROGRESS = 1  # libpq's PQTRANS_ACTIVE
+
+
+def require_supported(dialect: Dialect) -> None:
+    """Everything here is written for three drivers, and would break another's connections."""
+    if dialect.driver not in ("psycopg", "psycopg2", "asyncpg"):
+        raise DefinitionError(
+            f"sqla_queue works with psycopg, psycopg2 and asyncpg, but this engine uses "
+            f"{dialect.driver}. Give the queue an engine with a postgresql+psycopg:// URL"
+        )
+    # An application may have installed asyncpg without our extra, and so without its bound.
+    if dialect.driver == "asyncpg":
+        installed = import_module("asyncpg").__version__
+        if tuple(map(int, installed.split(".")[:2])) < (0, 29):
+            raise DefinitionError(f"sqla_queue needs asyncpg 0.29 or later, not {installed}")
 
 
 def connect_timeout_argument(dialect: Dialect) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Engine, NullPool, QueuePool, create_engine, event
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from sqla_queue.connections import tracking
+from sqla_queue.connections import drivers, tracking
 from sqla_queue.connections.libpq import arguments_like, needs_both_kinds
 from sqla_queue.internals import engines as internals
 from sqla_queue.schema.install import require_postgresql
@@ -18,6 +18,7 @@ _USUAL_MOST_CONNECTIONS = 15  # SQLAlchemy's default pool_size and max_overflow 
 def adopt(engine: Engine) -> None:
     """Check an engine that a queue is to use, and start following its connections."""
     require_postgresql(engine.dialect)
+    drivers.require_supported(engine.dialect)
     tracking.track(engine)
 
 
