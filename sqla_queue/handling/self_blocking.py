@@ -12,6 +12,7 @@ from sqlalchemy import Connection, Pool, event, text
 
 from sqla_queue.connections import drivers
 from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.db import backends, readings
 from sqla_queue.errors import TransactionError
 from sqla_queue.handling.environment import Activity, current_job
 from sqla_queue.handling.transaction import JobTransaction
@@ -48,8 +49,8 @@ class SelfBlockWatch:
         waits = [(job, pid) for job in list(self._activity.connected) for pid in _waiting(job)]
         self._looks = {wait: self._looks.get(wait, 0) + 1 for wait in waits}
         if suspects := {wait: looks for wait, looks in self._looks.items() if looks > 1}:
-            with database.statement() as connection:
-                blocked = connection.execute(_BLOCKED).all()
+            with database.statement() as connection, backends.as_login(connection):
+                blocked = readings.read(connection, _BLOCKED) or ()
                 for (job, pid), looks in suspects.items():
                     _examine(connection, job, pid, looks * _LOOK_EVERY, blocked)
         return _LOOK_EVERY

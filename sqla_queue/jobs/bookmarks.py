@@ -26,6 +26,7 @@ from sqlalchemy import (
     text,
 )
 
+from sqla_queue.db import readings
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, AnySelect, constant, from_now
 from sqla_queue.db.keys import looks_up
@@ -64,7 +65,7 @@ class Tally:
 
 def are_needed(connection: Connection) -> bool:
     """Without an old snapshot, a search from a bookmark costs more than it saves."""
-    return bool(connection.scalar(_HAS_OLD_SNAPSHOT, {"age": OLD_AFTER}))
+    return readings.scalar(connection, _HAS_OLD_SNAPSHOT, {"age": OLD_AFTER}) is not False
 
 
 def of_key(c: JobColumns, key: ColumnElement[str]) -> AnySelect:

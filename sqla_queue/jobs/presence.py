@@ -8,12 +8,14 @@ import os
 import socket
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
+from functools import lru_cache
 
 import msgspec
 from sqlalchemy import Connection, Double, exists, func, update
 
 from sqla_queue.db import backends, registry
 from sqla_queue.db.expressions import NOW, constant, from_now, has_status
+from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import QueueColumns
 
 REPORT_EVERY = 3.0
@@ -103,8 +105,21 @@ def end_abandoned_transactions(connection: Connection, c: QueueColumns) -> int:
         if name := each.data.get("application_name"):
             lease = each.data["lease"]
             begun_before = each.updated_at + timedelta(seconds=lease + REPORT_EVERY)
-            ended += backends.end_abandoned_transactions(connection, name, lease, begun_before)
+            ending = backends.end_abandoned_transactions(connection, name, lease, begun_before)
+            ended += ending.ended
+            for login in ending.out_of_reach:
+                _warn_once(each.name, login)
     return ended
+
+
+@lru_cache
+def _warn_once(worker: str, login: str) -> None:
+    get_logger("sqla_queue.worker").warning(
+        "Worker %s is silent, and its open transactions may hold up jobs. This login may not end "
+        "those of %s: GRANT pg_signal_backend to the workers' role",
+        worker,
+        login,
+    )
 
 
 def workers(connection: Connection, c: QueueColumns) -> list[WorkerRecord]:

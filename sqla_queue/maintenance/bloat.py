@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, text
 
+from sqla_queue.db import backends
 from sqla_queue.db.catalog import Relation, quoted
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.indexes import OURS
@@ -107,7 +108,8 @@ def rebuild_statement(table: Relation, index: IndexState) -> str:
 
 def cancel(connection: Connection, statement: str) -> None:
     """Cancel our own `statement`. It is found by its text, as a pooler hides the backend's id."""
-    connection.execute(_CANCEL, {"statement": statement})
+    with backends.as_login(connection):
+        connection.execute(_CANCEL, {"statement": statement})
 
 
 def _names(table: Relation) -> dict[str, int | str]:

@@ -6,7 +6,7 @@ from sqla_queue.db import catalog
 from sqla_queue.jobs import bookmarks, stored_results
 from sqla_queue.maintenance import bloat, samples
 from sqla_queue.maintenance.maintainer import Maintainer
-from sqla_queue.maintenance.old_snapshots import old_snapshots
+from sqla_queue.maintenance.old_snapshots import has_long_transaction
 
 _SHORT_TRANSACTION = 1.0
 
@@ -92,8 +92,8 @@ def _may_start(
 ) -> bool:
     if maintainer.is_stopping or not maintainer.may_change(table, what):
         return False
-    oldest = max((each.seconds or 0 for each in old_snapshots(connection)), default=0)
-    if oldest > _SHORT_TRANSACTION or bloat.is_being_mended(connection, table):
+    is_held_up = has_long_transaction(connection, table, _SHORT_TRANSACTION)
+    if is_held_up or bloat.is_being_mended(connection, table):
         reason = "it would have to wait for a vacuum or an old transaction"
         maintainer.report.put_off.append(f"Did not {what}: {reason}")
         return False

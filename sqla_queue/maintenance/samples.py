@@ -20,7 +20,7 @@ class Sample:
     at: float
     dead: int
     died: int
-    wal_position: int
+    wal_position: int | None
     next_transaction: int
 
 
@@ -30,7 +30,7 @@ def take(connection: Connection, c: QueueColumns) -> Sample:
         at=connection.execute(select(epoch(NOW))).scalar_one(),
         dead=tuples.dead,
         died=tuples.died,
-        wal_position=server_stats.wal(connection).position,
+        wal_position=server_stats.wal_position(connection),
         next_transaction=connection.execute(_NEXT_TRANSACTION).scalar_one(),
     )
 

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from sqlalchemy import Connection, func, select, text
 
+from sqla_queue.db import readings
 from sqla_queue.db.expressions import TableOid
 from sqla_queue.schema.columns import QueueColumns
 
@@ -17,11 +18,11 @@ FROM pg_stat_all_tables JOIN pg_class ON oid = relid
 WHERE relid = ANY(ARRAY(
     SELECT CAST(:table AS oid) UNION SELECT inhrelid FROM pg_inherits WHERE inhparent = :table
 ))""")
-_WAL = text("""
+_WAL_POSITION = text("""
 SELECT (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
-             ELSE pg_current_wal_insert_lsn() END - '0/0')::bigint,
-       pg_size_bytes(current_setting('max_wal_size')),
-       has_function_privilege('pg_ls_waldir()', 'EXECUTE')""")
+             ELSE pg_current_wal_insert_lsn() END - '0/0')::bigint""")
+_MAX_WAL_SIZE = text("SELECT pg_size_bytes(current_setting('max_wal_size'))")
+_MAY_LIST_WAL = text("SELECT has_function_privilege('pg_ls_waldir()', 'EXECUTE')")
 _WAL_SIZE = text("SELECT sum(size)::bigint FROM pg_ls_waldir()")
 # The server hides `backend_type` for other roles, but only clients have a database and a user.
 _CONNECTIONS = text("""
@@ -48,12 +49,14 @@ class Tuples:
 
 @dataclass(frozen=True)
 class Wal:
-    position: int
+    """A figure is `None` if the server refuses to tell it."""
+
+    position: int | None
     """Bytes that the whole server has ever written."""
-    max_size: int
+    max_size: int | None
     """The `max_wal_size` setting, in bytes."""
     size: int | None
-    """Bytes on disk. `None` for a role that is not a member of `pg_monitor`."""
+    """Bytes on disk. Only members of `pg_monitor` are told."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,19 @@ def tuples(connection: Connection, c: QueueColumns) -> Tuples:
     return Tuples(*connection.execute(_TUPLES, {"table": table}).one())
 
 
+def wal_position(connection: Connection) -> int | None:
+    position: int | None = readings.scalar(connection, _WAL_POSITION)
+    return position
+
+
 def wal(connection: Connection) -> Wal:
-    position, max_size, may_list = connection.execute(_WAL).one()
-    return Wal(position, max_size, connection.scalar(_WAL_SIZE) if may_list else None)
+    may_list = readings.scalar(connection, _MAY_LIST_WAL)
+    size = readings.scalar(connection, _WAL_SIZE) if may_list else None
+    return Wal(wal_position(connection), readings.scalar(connection, _MAX_WAL_SIZE), size)
 
 
-def connections(connection: Connection) -> Connections:
+def connections(connection: Connection) -> Connections | None:
     # Within a transaction, the server would repeat its first answer.
     connection.execute(select(func.pg_stat_clear_snapshot()))
-    return Connections(*connection.execute(_CONNECTIONS).one())
+    rows = readings.read(connection, _CONNECTIONS)
+    return Connections(*rows[0]) if rows else None

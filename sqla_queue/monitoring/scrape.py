@@ -102,8 +102,10 @@ def _server(connection: Connection, c: QueueColumns) -> Iterator[Measurement]:
     yield Measurement("live_tuples", tuples.live)
     yield Measurement("dead_tuples", tuples.dead)
     yield Measurement("table_bytes", tuples.table_bytes)
-    yield Measurement("wal_written_bytes_total", wal.position)
+    if wal.position is not None:
+        yield Measurement("wal_written_bytes_total", wal.position)
     if wal.size is not None:
         yield Measurement("wal_size_bytes", wal.size)
-    yield Measurement("connections", clients.used)
-    yield Measurement("connection_limit", clients.limit)
+    if clients:
+        yield Measurement("connections", clients.used)
+        yield Measurement("connection_limit", clients.limit)

@@ -70,7 +70,8 @@ class Examination:
         usable = [
             each
             for each in self.earlier
-            if each.at < now.at and each.died <= now.died and each.wal_position <= now.wal_position
+            if each.at < now.at and each.died <= now.died
+            if now.wal_position is None or (each.wal_position or 0) <= now.wal_position
         ]
         before = [each for each in usable if each.at <= now.at - TREND_WINDOW]
         return before[-1] if before else next(iter(usable), None)

@@ -1,11 +1,12 @@
 """The four signs of outgrowing PostgreSQL. One alone has a cure, but two together seldom do."""
 
+import math
 from collections import Counter
 from dataclasses import asdict
 
 from sqlalchemy import text
 
-from sqla_queue.db import registry
+from sqla_queue.db import readings, registry
 from sqla_queue.maintenance import server_stats
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import format_bytes, format_duration
@@ -46,9 +47,13 @@ def dead_tuples(exam: Examination) -> None:
 def wal(exam: Examination) -> None:
     now, then = server_stats.wal(exam.connection), exam.baseline
     window = exam.present.at - then.at if then else 0
-    rate = (now.position - then.wal_position) / window if then else None
+    rate = None
+    if now.position is None:
+        exam.cannot_see("This server does not tell how much WAL it writes")
+    elif then and then.wal_position is not None:
+        rate = (now.position - then.wal_position) / window
     is_fast = window >= _SHORTEST_RATE and (rate or 0) >= exam.thresholds.wal_rate
-    is_large = (now.size or 0) > exam.thresholds.wal_overflow * now.max_size
+    is_large = (now.size or 0) > exam.thresholds.wal_overflow * (now.max_size or math.inf)
     summary = "size unknown" if now.size is None else f"{format_bytes(now.size)} on disk"
     if rate is not None:
         summary += f", {format_bytes(rate)} a second over {format_duration(window)}"
@@ -56,14 +61,15 @@ def wal(exam: Examination) -> None:
         exam.cannot_see("The size of the WAL needs GRANT pg_monitor to this role")
     values = {"size": now.size, "rate": rate, "max_size": now.max_size}
     exam.add_reading("wal", "WAL", summary, values, is_fast or is_large)
-    if is_large:
-        slot = exam.connection.execute(_GREEDIEST_SLOT, {"position": now.position}).first()
+    if is_large and now.max_size:
+        slots = readings.read(exam.connection, _GREEDIEST_SLOT, {"position": now.position})
+        slot, kept = slots[0] if slots else (None, None)
         exam.add_finding(
             "wal_size",
             f"The WAL is far past max_wal_size, {format_bytes(now.max_size)}: {summary}",
-            f"Slot {slot[0]} keeps {format_bytes(slot[1])} of it. Revive its consumer or drop it, "
+            f"Slot {slot} keeps {format_bytes(kept)} of it. Revive its consumer or drop it, "
             "and set max_slot_wal_keep_size"
-            if slot and slot[1] > now.max_size
+            if kept and kept > now.max_size
             else "Check that archive_command succeeds, and look at wal_keep_size",
         )
     if is_fast:
@@ -76,7 +82,9 @@ def wal(exam: Examination) -> None:
 
 
 def connections(exam: Examination) -> None:
-    now = server_stats.connections(exam.connection)
+    if (now := server_stats.connections(exam.connection)) is None:
+        exam.cannot_see("The number of connections needs GRANT SELECT ON pg_stat_activity")
+        return
     holds = now.used >= exam.thresholds.connection_share * now.limit
     summary = f"{now.used} of {now.limit} in use"
     exam.add_reading("connections", "Connections", summary, asdict(now), holds)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from sqlalchemy import text
 
 from sqla_queue.maintenance import bloat
-from sqla_queue.maintenance.old_snapshots import OldSnapshot, old_snapshots
+from sqla_queue.maintenance.old_snapshots import OldSnapshot, old_snapshots, sees_all_sessions
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import format_bytes, format_duration
 
@@ -17,7 +17,6 @@ SELECT current_setting('autovacuum')::bool AND current_setting('track_counts')::
        coalesce((SELECT option_value::bool FROM pg_options_to_table(reloptions)
                  WHERE option_name = 'autovacuum_enabled'), true)
 FROM pg_class WHERE oid = :table""")
-_SEES_ALL_SESSIONS = text("SELECT pg_has_role('pg_read_all_stats', 'USAGE')")
 
 
 def horizon(exam: Examination) -> None:
@@ -26,7 +25,7 @@ def horizon(exam: Examination) -> None:
     exam.add_reading(
         "oldest_snapshot", "Oldest snapshot", summary, asdict(found[0]) if found else {}
     )
-    if not exam.connection.scalar(_SEES_ALL_SESSIONS):
+    if not sees_all_sessions(exam.connection):
         exam.cannot_see("The age of other roles' transactions needs GRANT pg_monitor to this role")
     if exam.tuples.dead < _HARMFUL_DEAD:
         return
