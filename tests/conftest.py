@@ -1,7 +1,7 @@
 import pytest
 
-from sqla_queue.testing.postgres import scratch_database, temporary_postgres
 from tests.support.app import App, AsyncApp, Base
+from tests.support.databases import scratch_database, temporary_postgres
 
 collect_ignore = ["release"]  # needs the git history; `make test-release` runs it
 

@@ -6,7 +6,18 @@ from functools import lru_cache, partial
 from typing import Any, TypedDict, TypeVar, Unpack
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Boolean, Connection, Integer, Pool, Update, bindparam, false, or_, select
+from sqlalchemy import (
+    Boolean,
+    Connection,
+    Integer,
+    Pool,
+    Update,
+    bindparam,
+    false,
+    null,
+    or_,
+    select,
+)
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Mapper, Session, aliased
 from sqlalchemy.orm.attributes import instance_state
@@ -16,6 +27,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt
 from sqla_queue import options as check
 from sqla_queue.claims import held
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus_commits import wait_for_nodes
 from sqla_queue.db.conditions import Filter, as_condition, split
 from sqla_queue.db.expressions import AnyRow, AnySelect, Condition, constant
 from sqla_queue.db.keys import is_not_among, key_parameters, key_types, same_row
@@ -112,6 +124,8 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
     loads = not (loaders or earlier) and _loads_from_returning(c)
     claimed = _Claim(session, c, connection, where, limit, parameters).rows(loads=loads)
 
+    if claimed:
+        wait_for_nodes(connection)
     claimed_in, seconds = held.transaction_end(session), _seconds(options)
     if loads or not claimed:
         rows = [row[-1] for row in claimed]
@@ -158,8 +172,9 @@ class _Claim:
 
     def _claim(self, loads: bool) -> Sequence[AnyRow]:
         passes_over = bool(self._refused.claim)
-        statement = _statement(self._columns, self._limit, self._where, loads, passes_over)
         with self._undoable() as steering:
+            shape = (self._limit, self._where, loads, passes_over, steering.may_restore)
+            statement = _statement(self._columns, *shape)
             claimed = self._execute(statement, passes_over, caught_up=False)
             # Either nothing is due or the statement found overdue work. Somebody else may have done
             # that work since, so the claim is repeated in any case.
@@ -278,7 +293,7 @@ def _lease_given(c: QueueColumns) -> Update:
 
 @lru_cache(maxsize=256)
 def _statement(
-    c: QueueColumns, limit: int, where: Filter, loads: bool, passes_over: bool
+    c: QueueColumns, limit: int, where: Filter, loads: bool, passes_over: bool, restores: bool
 ) -> AnySelect:
     """The claim. It selects `RESTORED`, the token, the attempt, and the instance or else its key.
 
@@ -296,7 +311,8 @@ def _statement(
         claimed.c[column.key] for column in (c.claim_token, c.attempts, *order)
     )
     return (
-        select(RESTORED, token, attempt, *([aliased(c.mapper, claimed)] if loads else keys))
+        select(RESTORED if restores else null(), token, attempt)
+        .add_columns(*([aliased(c.mapper, claimed)] if loads else keys))
         .order_by(priority.desc(), run_at, *keys)
         .execution_options(**_REFRESHING)
     )

@@ -43,7 +43,8 @@ def put(c: QueueColumns, kind: Kind) -> Insert:
     """Add or replace entries. Execute with `name` and `data`."""
     statement = insert(c.registry).values(kind=constant(kind), updated_at=NOW)
     return statement.on_conflict_do_update(
-        index_elements=["kind", "name"], set_={"data": statement.excluded.data, "updated_at": NOW}
+        index_elements=["kind", "name"],
+        set_={name: statement.excluded[name] for name in ("data", "updated_at")},
     )
 
 

@@ -3,6 +3,7 @@
 from sqlalchemy import Connection, Text, cast, column, func, select, table
 from sqlalchemy.dialects.postgresql import REGCLASS
 
+from sqla_queue.db.citus import refuse_layout
 from sqla_queue.db.expressions import AnySelect, TableOid, constant
 from sqla_queue.errors import SchemaError
 from sqla_queue.schema.checks import checks_for
@@ -42,6 +43,7 @@ def verify_schema(connection: Connection, c: QueueColumns) -> None:
     if problems:
         raise SchemaError(f"The database is behind the models: {'; '.join(problems)}. {_MIGRATE}")
     refuse_foreign_keys(connection, c)
+    refuse_layout(connection, c)
 
 
 def _missing_checks(connection: Connection, c: QueueColumns) -> list[str]:

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Engine, Table, Update, update
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 from sqlalchemy.orm import Mapper, Session, scoped_session
 
+from sqla_queue.db.citus_commits import commit_as_one
 from sqla_queue.internals import sessions as internals
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.install import require_postgresql
@@ -51,6 +52,7 @@ def connection_for(session: Session, c: QueueColumns) -> Connection:
 def connection_to_write(session: Session, mapper: Mapper[Any] | None) -> Connection:
     connection = session.connection(bind_arguments=as_write(mapper))
     require_postgresql(connection.dialect)
+    commit_as_one(connection)
     return connection
 
 

@@ -7,9 +7,13 @@ index, so the planner settings here rule out the other plans.
 A worker's own connections keep the settings, through `configure()`. In the application's
 transaction, `steered()` makes them for a statement or two. A statement is planned before it runs,
 so it can put them back itself by selecting `RESTORED`, which saves a round trip.
+
+On Citus, statements are planned on the nodes, which get only settings that were made with SET LOCAL
+in the same transaction. And a generic plan is never forced there, because that crashes the server
+whenever Citus needs a statement's parameters in order to plan it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -17,6 +21,7 @@ from functools import cache, cached_property
 from sqlalchemy import Connection, Text, bindparam, false, func, literal_column, select, true
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
+from sqla_queue.db.citus import is_citus
 from sqla_queue.db.expressions import AnySelect, constant
 from sqla_queue.db.transactions import in_transaction
 
@@ -33,10 +38,19 @@ class Plans:
 
         It selects no column, which spares the driver from building a result.
         """
-        present = ", ".join(f"current_setting('{name}')" for name in _NAMES)
         wanted = {name: f"'{value}'" for name, value in self.settings.items()}
-        changes = _setting({_SAVED: f"concat_ws(',', {present})"} | wanted)
-        return f"SELECT WHERE {changes} IS NULL"
+        return f"SELECT WHERE {_setting(_saving(_NAMES) | wanted)} IS NULL"
+
+    @cached_property
+    def on_citus(self) -> tuple[str, str]:
+        """The same for Citus, and the SQL that puts the saved settings back."""
+        names = [*(name for name in self.settings if name in _FOR_NODES), _PROPAGATES]
+        restoring = (
+            f"EXECUTE concat('SET LOCAL {name} = ', {_saved(n)});"
+            for n, name in enumerate(names, 1)
+        )
+        saving = f"PERFORM {_setting(_saving(names))};"
+        return _block(saving, *_sending_to_nodes(self.settings)), _block(*restoring)
 
 
 FRESH_PLANS = Plans({"enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"})
@@ -53,6 +67,9 @@ TABLE_SCANS = {"enable_seqscan": "on", "jit": "off"}
 _NAMES = tuple(CLAIM_PLANS.settings)
 _SAVED = "sqla_queue.planner"
 """A setting of our own, in which `steered()` saves the application's values."""
+_NOT_ON_CITUS = "plan_cache_mode"
+_PROPAGATES = "citus.propagate_set_commands"
+_FOR_NODES = {*_NAMES, *BLOCK_SCANS, "lock_timeout", "work_mem"} - {_NOT_ON_CITUS}
 
 
 def _setting(values: dict[str, str]) -> str:
@@ -60,14 +77,40 @@ def _setting(values: dict[str, str]) -> str:
     return f"concat({', '.join(changes)})"
 
 
-_RESTORE = "SELECT " + _setting(
-    {name: f"split_part(current_setting('{_SAVED}'), ',', {n})" for n, name in enumerate(_NAMES, 1)}
-)
+def _saving(names: Iterable[str]) -> dict[str, str]:
+    present = ", ".join(f"current_setting('{name}')" for name in names)
+    return {_SAVED: f"concat_ws(',', {present})"}
+
+
+def _saved(position: int) -> str:
+    return f"split_part(current_setting('{_SAVED}'), ',', {position})"
+
+
+def _sending_to_nodes(settings: Mapping[str, str]) -> list[str]:
+    sent = {name: value for name, value in settings.items() if name in _FOR_NODES}
+    return [f"SET LOCAL {k} = {constant(v)};" for k, v in ({_PROPAGATES: "local"} | sent).items()]
+
+
+def _block(*statements: str) -> str:
+    """Of a plain script, Citus would send the nodes the whole text again for each SET in it."""
+    return f"DO $settings$ BEGIN {' '.join(statements)} END $settings$"
+
+
+def setting_locally(connection: Connection, plans: Plans) -> str:
+    """SQL that makes planner settings for the rest of the transaction."""
+    if is_citus(connection):
+        return _block(*_sending_to_nodes(plans.settings))
+    return "; ".join(f"SET LOCAL {name} = {value}" for name, value in plans.settings.items())
+
+
+_RESTORE = "SELECT " + _setting({name: _saved(n) for n, name in enumerate(_NAMES, 1)})
 RESTORED = literal_column(f"({_RESTORE})", Text).label("restored")
 
 
 @dataclass(slots=True)
 class Steering:
+    may_restore: bool
+    """Whether a statement may select `RESTORED`. On Citus, that would run on a node."""
     is_restored: bool = False
     """Set this once a statement that selects `RESTORED` has returned a row."""
 
@@ -78,28 +121,34 @@ def steered(connection: Connection, plans: Plans = KEPT_PLANS) -> Iterator[Steer
 
     These blocks cannot be nested, because there is only one place to save the earlier values.
     """
+    is_plain = not is_citus(connection)
+    setting, restoring = (plans.statement, _RESTORE) if is_plain else plans.on_citus
     with in_transaction(connection):
         # A bare cursor takes half the time of SQLAlchemy's execute. Its errors can be ignored,
         # because the block's first statement then fails too, and raises properly.
         with suppress(connection.dialect.loaded_dbapi.Error):
-            connection.connection.cursor().execute(plans.statement)
+            connection.connection.cursor().execute(setting)
         try:
-            yield (steering := Steering())
+            yield (steering := Steering(is_plain))
         except Exception as error:
             # After an error in Python the transaction may go on, so it needs its settings.
             if not isinstance(error, DBAPIError):
                 with suppress(SQLAlchemyError):
-                    connection.exec_driver_sql(_RESTORE).close()
+                    connection.exec_driver_sql(restoring).close()
             raise
-        if not steering.is_restored:
-            connection.exec_driver_sql(_RESTORE).close()
+        if not (is_plain and steering.is_restored):
+            connection.exec_driver_sql(restoring).close()
 
 
 def configure(
     connection: Connection, settings: Mapping[str, str], *, local: bool
 ) -> dict[str, str]:
     """Change settings, for the transaction if `local`, and return what they were."""
+    if on_citus := is_citus(connection):
+        settings = {name: value for name, value in settings.items() if name != _NOT_ON_CITUS}
     row = connection.execute(_swap(tuple(settings), local), dict(settings)).one()
+    if on_citus and local and not _FOR_NODES.isdisjoint(settings):
+        connection.exec_driver_sql(_block(*_sending_to_nodes(settings)))
     return dict(zip(settings, row, strict=False))
 
 

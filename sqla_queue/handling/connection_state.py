@@ -16,7 +16,6 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from sqla_queue.connections import tracking
 from sqla_queue.db.expressions import constant
-from sqla_queue.db.settings import KEPT_PLANS
 
 _RESET = "sqla_queue.reset"
 
@@ -45,7 +44,6 @@ _OUTLASTS_A_RESET = re.compile(
     r"\bpg_(?:try_)?advisory_lock|^\s*(?:LISTEN|PREPARE|CREATE\s+TEMP(?!.*\bON\s+COMMIT\s+DROP))",
     re.IGNORECASE | re.DOTALL,
 )
-_PLANS = "; ".join(f"SET LOCAL {name} = {value}" for name, value in KEPT_PLANS.settings.items())
 
 
 def prepare(raw: PoolProxiedConnection, *, is_set_up_by_application: bool) -> None:
@@ -110,8 +108,8 @@ class ConnectionState:
             both = f"concat_ws(', ', nullif(current_setting('search_path'), ''), {constant(path)})"
             _query(self._raw, f"SELECT set_config('search_path', {both}, true)")
 
-    def undoing(self) -> list[str]:
-        """The statements that restore the connection, and set the planner up for the completion."""
+    def undoing(self, plans: str) -> list[str]:
+        """The statements that restore the connection, and make the `plans` of the completion."""
         # The original user comes first, since it may be the only one allowed to set the others.
         order = sorted(
             self._before, key=lambda name: (name != "session_authorization", name != "role")
@@ -121,7 +119,7 @@ class ConnectionState:
             return undo
         undo += [self._reset] if self._reset else []
         # Deferred triggers fire first, while they still see the handler's settings.
-        return ["SET CONSTRAINTS ALL IMMEDIATE", *undo, _PLANS] if undo else [_PLANS]
+        return ["SET CONSTRAINTS ALL IMMEDIATE", *undo, plans] if undo else [plans]
 
 
 def _names_in(parameters: Any) -> list[str]:

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, Engine, event
 from sqlalchemy.pool import PoolProxiedConnection
 
 from sqla_queue.connections import drivers, tracking
+from sqla_queue.db.settings import KEPT_PLANS, setting_locally
 from sqla_queue.db.transactions import has_snapshot, is_autocommit
 from sqla_queue.handling.connection_state import ConnectionState
 
@@ -104,7 +105,8 @@ class Guard:
     def make_ready_to_commit(self) -> None:
         """Lift the guard, and undo the handler's settings."""
         self.is_lifted = True
-        if self.is_postgresql and (script := [*self._ending, *self.state.undoing()]):
+        plans = setting_locally(self.connection, KEPT_PLANS)
+        if self.is_postgresql and (script := [*self._ending, *self.state.undoing(plans)]):
             drivers.run_script(self.connection, self.raw.dbapi_connection, "; ".join(script))
 
     def remove(self) -> None:

@@ -12,6 +12,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
+from operator import eq
 from typing import Any
 from uuid import UUID
 
@@ -20,6 +21,7 @@ from sqlalchemy.orm import NO_VALUE, InstanceState
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.types import TypeEngine
 
+from sqla_queue.db.citus import hold_in_place, is_citus
 from sqla_queue.handling.models import Model, model_of
 from sqla_queue.schema.columns import Key
 
@@ -134,9 +136,22 @@ def lock(
     names, width = tuple(sorted(columns)), len(model.key)
     return {
         row[:width]: dict(zip(names, row[width:], strict=True))
-        for parameters in model.key_lists(keys)
+        for parameters in _in_parts(connection, model, keys)
         for row in connection.execute(_lock(model, names), parameters)
     }
+
+
+def _in_parts(
+    connection: Connection, model: Model, keys: Sequence[Key]
+) -> Iterator[dict[str, Any]]:
+    """Citus locks rows of only one shard in a statement, so there each key goes by itself."""
+    if not is_citus(connection):
+        yield from model.key_lists(keys)
+        return
+    parts = model.mapper.primary_key
+    for key in sorted(keys, key=repr):
+        hold_in_place(connection, parts[0].table, *map(eq, parts, key))
+        yield from model.key_lists([key])
 
 
 @lru_cache(maxsize=1024)

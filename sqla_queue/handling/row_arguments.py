@@ -10,13 +10,18 @@ from sqlalchemy.orm import NO_VALUE, InstanceState, Session, SessionTransaction
 from sqlalchemy.orm.attributes import instance_state
 
 from sqla_queue.codec.references import Reference, load_one
+from sqla_queue.db.citus import is_citus
+from sqla_queue.db.citus_commits import has_unfinished_commits
 from sqla_queue.db.sessions import as_write
+from sqla_queue.errors import Abort, Snooze
 from sqla_queue.handling import lost_updates
 from sqla_queue.handling.hot_rows import RowName
 from sqla_queue.handling.listeners import has_listeners
 from sqla_queue.handling.lost_updates import Reads, changed_columns, differs
 from sqla_queue.handling.models import Model, model_of
 from sqla_queue.schema.columns import Key
+
+_PAUSE_FOR_RECOVERY = 1.0
 
 
 class RowArgument:
@@ -78,9 +83,7 @@ class RowArguments:
             found = self._load_together(model, rows) if len(rows) > 1 else {}
             for row in rows:
                 instance = found.get(repr(row.key))
-                row.watch(
-                    load_one(self._session, model.mapper, row.key) if instance is None else instance
-                )
+                row.watch(self._load_one(model, row.key) if instance is None else instance)
                 row.is_locked &= row.model.mapper.tables == model.mapper.tables
                 if row.model.runs_code_on_load:  # which has read who knows what
                     row.reads.read_all()
@@ -188,6 +191,17 @@ class RowArguments:
                 keys = [row.state.identity or row.key for row in alike]
                 found = lost_updates.lock(self._connection(model), model, keys, columns)
                 into.update(zip(alike, map(found.get, keys), strict=True))
+
+    def _load_one(self, model: Model, key: Key) -> object:
+        """After a crash, a node of Citus may hide a committed row until it has been recovered."""
+        try:
+            return load_one(self._session, model.mapper, key)
+        except Abort:
+            if not (self._is_in_postgresql(model) and is_citus(self._connection(model))):
+                raise
+        if has_unfinished_commits(self._connection(model)):
+            raise Snooze(_PAUSE_FOR_RECOVERY)
+        return load_one(self._session, model.mapper, key)
 
     def _load_together(self, model: Model, rows: list[RowArgument]) -> dict[str, object]:
         query = (

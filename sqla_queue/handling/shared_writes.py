@@ -26,6 +26,8 @@ from sqlalchemy.types import (
     Uuid,
 )
 
+from sqla_queue.db.citus import hold_in_place
+from sqla_queue.db.citus_commits import use_two_phases
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.handling import lost_updates
 from sqla_queue.handling.changes import Changes, Kind, Write
@@ -61,6 +63,8 @@ def check(connection: Connection, all_changes: Sequence[Changes]) -> set[Changes
             writes_of[write.model].append((changes, write))
     failed = set()
     for model, writes in writes_of.items():
+        assert model.table is not None
+        hold_in_place(connection, model.table)
         keys = [write.key for _, write in writes]
         names = tuple(sorted({key for _, write in writes for key in write.seen}))
         rows = fetch(connection, _lock_unless_locked(model, names), key_arrays(keys))
@@ -92,6 +96,7 @@ def write(
     for (kind, model, _), writes in reversed(in_order):
         if kind == "delete":
             _execute(connection, _delete(model), writes)
+    use_two_phases(connection)
 
 
 def _statements(all_changes: Sequence[Changes]) -> list[tuple[Shape, list[Write]]]:

@@ -11,6 +11,7 @@ from functools import partial
 from sqlalchemy import Connection, Executable, func, insert, null, select, text, true
 
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, update_queue
 from sqla_queue.db.keys import key_parameters, key_types, same_row
 from sqla_queue.db.narrowing import narrow
@@ -59,7 +60,7 @@ def _adopt_all(connection: Connection, c: QueueColumns, keys: list[Key]) -> None
 def _adopt(c: QueueColumns) -> Executable:
     chosen = same_row(c, unnest("rows", key_types(c)))
     if not (jobs := c.as_jobs):
-        times = {c.run_at: NOW, c.enqueued_at: func.coalesce(c.enqueued_at, NOW)}
+        times = {c.run_at: NOW, c.enqueued_at: func.coalesce(c.enqueued_at, as_subquery(NOW))}
         return update_queue(c, {**times, c.finished_at: null()}).where(chosen)
     waits = {c.status: constant("waiting"), jobs.watched: true(), c.finished_at: null()}
     adopted = update_queue(c, waits).where(chosen).returning(jobs.serial_key).cte("_adopted")

@@ -34,6 +34,7 @@ from sqlalchemy import (
 from sqla_queue.codec.failures import Failure
 from sqla_queue.codec.notes import fields
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus import hold_in_place
 from sqla_queue.db.expressions import (
     NOW,
     AnySelect,
@@ -144,6 +145,7 @@ def _enqueue(
         return _once_each([hook for hook in known if hook.hears_of(task)], task)
 
     for start in range(0, len(ids), _AT_A_TIME):
+        hold_in_place(connection, c.table)
         rows = connection.execute(_read(c), {"deaths_id": ids[start : start + _AT_A_TIME]})
         owed = [
             (dead[c.id], jobs)

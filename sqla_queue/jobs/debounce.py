@@ -7,6 +7,7 @@ arguments that stay are those of the last to commit.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from sqlalchemy import (
@@ -30,8 +31,9 @@ from sqlalchemy.dialects.postgresql import insert
 from sqla_queue import options as check
 from sqla_queue.db import registry
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus import is_citus
 from sqla_queue.db.expressions import (
-    NOW,
+    Condition,
     constant,
     epoch,
     from_now,
@@ -107,30 +109,37 @@ def _latest(requests: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def _write(connection: Connection, c: JobColumns, requests: Requests) -> Found:
     values = list(requests.values())
-    rows = connection.execute(_insert_or_update(c, tuple(values[0])), values).all()
-    if overdue := [row.id for row in rows if row.is_overdue]:
+    statement = _insert_or_update(c, tuple(values[0]), knows_time=not is_citus(connection))
+    rows = connection.execute(statement, values).all()
+    if overdue := [row.id for row in rows if row.may_be_overdue]:
         connection.execute(_free_keys(c), {"overdue_id": overdue})
     return {(task, key): (job_id, is_new) for task, key, job_id, is_new, _ in rows}
 
 
 @per_model
-def _insert_or_update(c: JobColumns, names: tuple[str, ...]) -> Insert:
-    """Execute with values of these `names`. A job that cannot take its request returns no row."""
+def _insert_or_update(c: JobColumns, names: tuple[str, ...], *, knows_time: bool) -> Insert:
+    """Execute with values of these `names`. A job that cannot take its request returns no row.
+
+    On Citus, RETURNING never `knows_time`, so any job that was there already may be overdue.
+    """
+    is_new = system_column(c.table, "xmax") == constant(0)
     statement = insert(c.table).values({c.payload: json_text(PAYLOAD)})
     if DELAY in names:
         statement = statement.values({c.run_at: DUE})
     new = statement.excluded
     # SQLAlchemy inserts rows one by one if a parameter outside VALUES has no default.
     longest = bindparam(DEBOUNCE_MAX, LONGEST, Double)
-    deadline = c.enqueued_at + _SECOND.op("*", 8)(longest)
+    # Citus allows only immutable functions here, so sums are in UTC and the time is the new row's.
+    utc, now = partial(func.timezone, constant("UTC")), new.enqueued_at
+    deadline = utc(utc(c.enqueued_at) + _SECOND.op("*", 8)(longest))
     # A job that is due and past its deadline keeps its place in line.
-    due = func.least(new.run_at, func.greatest(deadline, func.least(c.run_at, NOW)))
+    due = func.least(new.run_at, func.greatest(deadline, func.least(c.run_at, now)))
     own = [name for name in names if name in c.table.c and name not in vars(JobMixin)]
     values: dict[str, Any] = {name: new[name] for name in (*_OPTIONS, *own)} | {
         "run_at": due,
         "priority": func.greatest(c.priority, new.priority),
         # The latest request gets its whole time. In seconds, as a day may have 23 or 25 hours.
-        "expires_after": new.expires_after + _SECOND.op("*", 8)(epoch(NOW) - epoch(c.enqueued_at)),
+        "expires_after": new.expires_after + _SECOND.op("*", 8)(epoch(now - c.enqueued_at)),
         "lane_label": case((c.run_at == due, c.lane_label), else_=new.lane_label),
     }
     return statement.on_conflict_do_update(
@@ -141,9 +150,13 @@ def _insert_or_update(c: JobColumns, names: tuple[str, ...]) -> Insert:
         where=and_(c.started_at.is_(None), c.serial_key.is_not_distinct_from(new.serial_key)),
     ).returning(
         *(c.task, c.unique_key, c.id.label("id")),
-        system_column(c.table, "xmax") == constant(0),
-        (c.run_at < from_now(constant(-_OVERDUE_AFTER))).label("is_overdue"),
+        is_new,
+        (_is_overdue(c) if knows_time else ~is_new).label("may_be_overdue"),
     )
+
+
+def _is_overdue(c: JobColumns) -> Condition:
+    return c.run_at < from_now(constant(-_OVERDUE_AFTER))
 
 
 @per_model
@@ -163,6 +176,7 @@ def _free_keys(c: JobColumns) -> Update:
     expires_after = func.coalesce(c.expires_after, interval(LONGEST))
     return update_queue(c, {c.unique_key: null(), c.expires_after: expires_after}).where(
         looks_up(c.id, heads.c.id),
+        _is_overdue(c),
         heads.c.id.in_(select(overdue.c.id).correlate(None)),
         registry.entries(c, registry.Kind.WORKER).exists(),
     )

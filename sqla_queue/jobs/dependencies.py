@@ -29,6 +29,7 @@ from sqlalchemy import (
 from sqlalchemy.sql.selectable import CTE, TableValuedAlias
 
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, update_queue
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.precompiled import fetch
@@ -227,8 +228,8 @@ def _children(c: JobColumns, outcomes: CTE) -> CTE:
     values = failure_values(c, case((dies, tally.c.reason)), null()) | {
         c.parents_left: left,
         c.status: case((dies, constant("dead")), (is_free, constant("pending")), else_=c.status),
-        c.run_at: case((is_free, func.greatest(c.run_at, NOW)), else_=c.run_at),
-        c.finished_at: case((dies, NOW), else_=c.finished_at),
+        c.run_at: case((is_free, func.greatest(c.run_at, as_subquery(NOW))), else_=c.run_at),
+        c.finished_at: case((dies, as_subquery(NOW)), else_=c.finished_at),
         c.unique_key: case((dies, null()), else_=c.unique_key),
     }
     return (

@@ -19,6 +19,7 @@ from sqlalchemy import ColumnElement, Connection, and_, case, func, select, true
 
 from sqla_queue import options as check
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus import as_subquery, hold_in_place
 from sqla_queue.db.expressions import (
     NOW,
     AnySelect,
@@ -196,9 +197,11 @@ def _update(
     locked = chosen.add_columns(c.claim_token, c.status).with_for_update(
         of=c.table, skip_locked=True
     )
+    hold_in_place(connection, c.table)
     rows = connection.execute(locked)
     if not (statuses := {HeldClaim(tuple(key), token): status for *key, token, status in rows}):
         return 0
+    values = {column: as_subquery(value) for column, value in values.items()}
     update = update_queue(c, values).where(same_row(c, unnest("rows", key_types(c))))
     block = partial(savepoint, connection)
 

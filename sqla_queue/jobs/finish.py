@@ -31,7 +31,15 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSONB
 
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.expressions import NOW, AnySelect, Condition, Values, constant, update_queue
+from sqla_queue.db.citus import as_subquery
+from sqla_queue.db.expressions import (
+    NOW,
+    AnySelect,
+    Condition,
+    Values,
+    constant,
+    update_queue,
+)
 from sqla_queue.db.keys import key_parameters, key_types, keys_in, labelled_keys, looks_up, same_row
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.db.schema_check import referencing_tables, refuse_foreign_keys
@@ -65,7 +73,8 @@ def complete(
         rows = connection.execute(_complete_returning_keys(c, restores=False), parameters).all()
     else:
         with steered(connection) as steering:
-            rows = connection.execute(_complete_returning_keys(c, restores=True), parameters).all()
+            statement = _complete_returning_keys(c, restores=steering.may_restore)
+            rows = connection.execute(statement, parameters).all()
             steering.is_restored = bool(rows)
     count_lost(connection, c, claims, len(rows))
     return {tuple(key): Completion(status, at) for _, status, at, *key in rows}
@@ -153,7 +162,7 @@ class Finish:
         status: ColumnElement[str],
         result: ColumnElement[Any],
     ) -> CTE:
-        replaced = {"status": status, "result": result, "finished_at": NOW}
+        replaced = {"status": status, "result": result, "finished_at": as_subquery(NOW)}
         mirrored = [replaced.get(kept.key, c.table.c[kept.key]) for kept in c.history.columns]
         labelled = [value.label(f"kept{index}") for index, value in enumerate(mirrored)]
         rows = (
@@ -177,7 +186,11 @@ class Finish:
         status: ColumnElement[str],
         result: ColumnElement[Any],
     ) -> CTE:
-        values = unclaimed(c) | {c.status: status, c.result: result, c.finished_at: NOW}
+        values = unclaimed(c) | {
+            c.status: status,
+            c.result: result,
+            c.finished_at: as_subquery(NOW),
+        }
         values |= {c.cancel_requested: false()}
         marked = update_queue(c, starting_over_if_asked(c, values)).where(*where)
         return marked.returning(*labelled_keys(c), c.status.label("outcome")).cte("_finished")

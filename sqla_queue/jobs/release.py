@@ -14,6 +14,7 @@ from functools import partial
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
+from sqla_queue.db.citus import hold_in_place
 from sqla_queue.db.precompiled import command
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sqlstate import is_about_a_row
@@ -77,13 +78,15 @@ class Batch:
 
     def run(self, again: list[int] | None) -> None:
         connection, c, memory = self._connection, self._columns, self._memory
+        hold_in_place(connection, c.signals)
         taken = signal_reader.take(connection, c, again or self.position, as_worker=bool(memory))
         if taken is None:
             return
         self.had_turn, (snapshot, batch) = True, taken
         if not again:
             self.is_full = len(batch) == signal_reader.BATCH
-            self.position = self.position.after(snapshot, max(batch)[:2] if self.is_full else None)
+            stopped_at = max(batch)[:2] if self.is_full else None
+            self.position = self.position.after(snapshot, stopped_at)
         ours = [each for each in batch if each.is_ours]
         if memory:
             memory.unheard.update(s.serial_key for s in batch if s.serial_key and not s.is_ours)
@@ -92,6 +95,8 @@ class Batch:
         if keyed := [each for each in ours if each.serial_key is not None]:
             self._move_lines(keyed)
         self._delete_or_leave(batch)
+        if snapshot is None:
+            self.position = self.position.passing(self.left, instead_of=again or ())
 
     def _delete_or_leave(self, batch: list[Signal]) -> None:
         """Delete the signals that were acted on, but keep one for each unfinished key or parent."""

@@ -31,6 +31,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.sql.selectable import FromClause
 
 from sqla_queue.codec.failures import Failure
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import (
     NOW,
     AnyRow,
@@ -129,12 +130,13 @@ def requeueing(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:
     `held` has a key and a token, and the columns `delay`, `free`, `fatal`, `error` and `traceback`.
     """
     dies = or_(held.c.fatal, and_(~held.c.free, is_last_attempt(c)))
+    due = as_subquery(from_now(held.c.delay))
     values = unclaimed(c) | failure_values(c, held.c.error, held.c.traceback) | more
     values |= {
         c.status: case((dies, constant("dead")), else_=constant("pending")),
         c.attempts: case((held.c.free, c.attempts - constant(1)), else_=c.attempts),
-        c.run_at: case((dies, c.run_at), else_=func.coalesce(from_now(held.c.delay), c.run_at)),
-        c.finished_at: case((dies, NOW)),
+        c.run_at: case((dies, c.run_at), else_=func.coalesce(due, c.run_at)),
+        c.finished_at: case((dies, as_subquery(NOW))),
     }
     values, jobs = starting_over_if_asked(c, values), c.as_jobs
     if jobs:
@@ -185,7 +187,7 @@ def failure_values(c: QueueColumns, error: ColumnElement[str], traceback: Any) -
     )
     return {
         c.last_error: func.coalesce(error, c.last_error),
-        c.errors: case((error.is_(None), c.errors), else_=earlier.op("||")(entry)),
+        c.errors: case((error.is_(None), c.errors), else_=earlier.op("||")(as_subquery(entry))),
     }
 
 

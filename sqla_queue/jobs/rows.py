@@ -16,6 +16,7 @@ from sqlalchemy.orm.attributes import instance_state, set_committed_value
 
 from sqla_queue import options as check
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import NOW, Values, constant, update_queue
 from sqla_queue.db.keys import key_parameters, key_types, same_row
 from sqla_queue.durations import Duration
@@ -86,7 +87,7 @@ def _enqueue_rows(c: QueueColumns) -> Update:
         c.priority: bindparam("new_priority", type_=c.priority.type),
         c.max_attempts: bindparam("new_max_attempts", type_=c.max_attempts.type),
         c.headers: bindparam("new_headers", type_=c.headers.type),
-        c.run_at: func.coalesce(bindparam("new_run_at", type_=c.run_at.type), DUE),
+        c.run_at: func.coalesce(bindparam("new_run_at", type_=c.run_at.type), as_subquery(DUE)),
         c.enqueued_at: NOW,
         c.again: func.coalesce(is_running, false()),
     }

@@ -4,10 +4,13 @@ Behind an old snapshot the index keeps an entry for every signal that was ever d
 from its start would get slower with each job. Signals commit in no particular order, so their ids
 cannot mark a place. Each records its transaction instead, and what is unread are the signals of
 the transactions that had not ended at the last read.
+
+On Citus, a signal's transaction and the reader's snapshot may be those of different servers. So
+there each round of reads begins at the start, and passes over the signals that were left.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from sqlalchemy import (
@@ -15,12 +18,14 @@ from sqlalchemy import (
     Connection,
     Executable,
     Text,
+    all_,
     and_,
     any_,
     case,
     cast,
     false,
     func,
+    null,
     or_,
     select,
     true,
@@ -29,6 +34,7 @@ from sqlalchemy import (
 
 from sqla_queue.db import locks
 from sqla_queue.db.arrays import array, unnest
+from sqla_queue.db.citus import is_citus
 from sqla_queue.db.expressions import AnySelect, Condition, constant
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.schema.columns import JobColumns, per_model
@@ -60,6 +66,8 @@ class Position:
 
     Those are the reader's own, and another server's in a database that was restored from a dump.
     """
+    left: frozenset[int] = frozenset()
+    """On Citus, the signals that have been read and are still in the table."""
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -69,13 +77,20 @@ class Position:
             "unread_first": [*earlier, self.horizon],
             "unread_after": [self.unfinished[each] for each in earlier],
             "unread_last": earlier if self.has_caught_up else [*earlier, _NO_END],
+            "unread_except": self.left,
         }
 
-    def after(self, snapshot: str, stopped_at: tuple[int, int] | None = None) -> Self:
+    def passing(self, left: Iterable[int], *, instead_of: Iterable[int]) -> Self:
+        return replace(self, left=self.left.difference(instead_of).union(left))
+
+    def after(self, snapshot: str | None, stopped_at: tuple[int, int] | None = None) -> Self:
         """The position after a read under `snapshot`.
 
         If the read reached its limit, `stopped_at` is its last signal's transaction and id.
         """
+        if snapshot is None:
+            transaction, last = stopped_at or (-1, 0)
+            return type(self)(transaction + 1, {transaction: last} if last else {}, left=self.left)
         _, end, listed = snapshot.split(":")
         running = {int(each) for each in listed.split(",") if each}
         if not stopped_at and int(end) < self.horizon:  # as after a failover
@@ -103,6 +118,7 @@ def unread(c: JobColumns, limit: int) -> AnySelect:
         select(*order, signal.job_id, signal.serial_key)
         .where(tuple_(*order) > tuple_(spans.c.first, func.coalesce(spans.c.after, constant(0))))
         .where(signal.transaction_id <= func.coalesce(spans.c.last, end - constant(1)))
+        .where(signal.id != all_(array("unread_except", BigInteger(), Position().parameters)))
         .order_by(*order)
         .limit(constant(limit))
         .correlate(spans)
@@ -113,24 +129,25 @@ def unread(c: JobColumns, limit: int) -> AnySelect:
 
 def take(
     connection: Connection, c: JobColumns, which: Position | list[int], *, as_worker: bool
-) -> tuple[str, list[Signal]] | None:
+) -> tuple[str | None, list[Signal]] | None:
     """Read a batch of unread signals, or those with the given ids, and try to lock what they name.
 
-    The signals come with the snapshot that they were read under. Workers take turns, so that they
-    don't repeat each other's work, and the answer is `None` during another's turn.
+    The signals come with the snapshot that they were read under, except on Citus. Workers take
+    turns, so that they don't repeat each other's work, and the answer is `None` during another's.
     """
     parameters = which.parameters if isinstance(which, Position) else {"chosen_id": which}
-    rows = fetch(connection, _take(c, isinstance(which, Position), as_worker), parameters)
+    statement = _take(c, isinstance(which, Position), as_worker, is_citus(connection))
+    rows = fetch(connection, statement, parameters)
     snapshot, has_turn, *_ = rows[0]
     return (snapshot, [Signal._make(row[2:]) for row in rows if row[2]]) if has_turn else None
 
 
 @per_model
-def _take(c: JobColumns, is_unread: bool, as_worker: bool) -> AnySelect:
+def _take(c: JobColumns, is_unread: bool, as_worker: bool, on_citus: bool) -> AnySelect:
     has_turn = locks.trying(c, _LOCK, shared=True)
     if as_worker:
         has_turn = and_(has_turn, locks.trying(c, "releasing"))
-    snapshot = cast(func.pg_current_snapshot(), Text)
+    snapshot = cast(null() if on_citus else func.pg_current_snapshot(), Text)
     state = select(snapshot.label("snapshot"), has_turn.label("has_turn")).cte("_state")
     row = c.signals.c
     chosen = select(row.transaction_id, row.id, row.job_id, row.serial_key).where(_is_chosen(c))
@@ -138,7 +155,8 @@ def _take(c: JobColumns, is_unread: bool, as_worker: bool) -> AnySelect:
     child = select(true()).where(c.dependencies.c.parent_id == batch.c.job_id).limit(constant(1))
     # Others cannot see yet that this transaction ended a job, and may still give that job children.
     own = cast(cast(func.pg_current_xact_id_if_assigned(), Text), BigInteger)
-    is_own = and_(batch.c.transaction_id == own, batch.c.job_id.is_not(None))
+    may_be_own = (false() if as_worker else true()) if on_citus else batch.c.transaction_id == own
+    is_own = and_(may_be_own, batch.c.job_id.is_not(None))
     is_parent = or_(is_own, child.scalar_subquery()).is_(true()).label("is_parent")
     signals = select(batch, is_parent).where(state.c.has_turn).offset(constant(0))
     read = signals.correlate(state).lateral("_read")

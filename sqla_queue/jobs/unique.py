@@ -28,7 +28,15 @@ from sqlalchemy import (
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, from_now, update_queue
+from sqla_queue.db.citus import as_subquery
+from sqla_queue.db.expressions import (
+    NOW,
+    AnySelect,
+    Condition,
+    constant,
+    from_now,
+    update_queue,
+)
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sqlstate import is_conflict
@@ -185,7 +193,7 @@ def _is_outdone(c: JobColumns) -> Condition:
 
 
 def _wanted_time() -> ColumnElement[Any]:
-    return func.greatest(_WANTED.c.run_at, from_now(_WANTED.c[DELAY]), NOW)
+    return func.greatest(_WANTED.c.run_at, as_subquery(from_now(_WANTED.c[DELAY])), NOW)
 
 
 def _wanted_priority() -> ColumnElement[Any]:

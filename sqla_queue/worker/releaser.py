@@ -94,6 +94,7 @@ class Releaser:
         ids = [each for _, each in due[:BATCH]]
         batch = self._run(c, ids)
         if batch.had_turn:
+            self._position = batch.position
             for each in set(ids) - batch.left.keys():
                 del self._left[each]
             self._remember(batch)

@@ -11,8 +11,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import await_only
 
 from sqla_queue import AsyncContext, JobQueue
-from sqla_queue.testing.postgres import scratch_database
 from tests.support.app import ASYNC_DRIVER, SYNC_DRIVER, App, Base, Job, Order
+from tests.support.databases import scratch_database
 from tests.support.pgbouncer import needs_pgbouncer, pooled_server, through_pooler
 from tests.support.waiting import PATIENCE
 

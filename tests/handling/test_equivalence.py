@@ -7,7 +7,6 @@ import pytest
 from sqlalchemy import create_engine, event, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from sqla_queue.testing.postgres import scratch_database
 from tests.handling.random_handlers import (
     CONTESTED,
     JOBS,
@@ -21,6 +20,7 @@ from tests.handling.random_handlers import (
     starting_rows,
 )
 from tests.support.app import ASYNC_DRIVER, SYNC_DRIVER
+from tests.support.databases import scratch_database
 
 # SQLAlchemy rightly warns of some things that random handlers do.
 pytestmark = pytest.mark.filterwarnings("ignore::sqlalchemy.exc.SAWarning")

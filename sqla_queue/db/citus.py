@@ -1,0 +1,118 @@
+"""Telling Citus from plain PostgreSQL, and which of its layouts a queue can work in.
+
+What counts is whether the server has loaded Citus, and not where the queue's tables are. They can
+be distributed at any moment, under running workers, whereas loading Citus takes a restart.
+"""
+
+from contextlib import suppress
+from functools import lru_cache
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Dialect,
+    Table,
+    Update,
+    column,
+    func,
+    select,
+    table,
+    text,
+    update,
+)
+
+from sqla_queue.db.expressions import Condition, TableOid, constant
+from sqla_queue.errors import SchemaError
+from sqla_queue.schema.columns import QueueColumns
+
+T = TypeVar("T")
+
+_DISTRIBUTED = table(
+    "pg_dist_partition",
+    *map(column, ["logicalrelid", "partmethod", "repmodel"]),
+    schema="pg_catalog",
+).c
+_WITHOUT_COLUMN, _COPIED = "n", "t"
+
+_answers: WeakKeyDictionary[Dialect, bool] = WeakKeyDictionary()  # each engine has its own dialect
+
+
+def is_citus(connection: Connection) -> bool:
+    """This asks the server once for each engine."""
+    answer = _answers.get(connection.dialect)
+    return look_for_citus(connection) if answer is None else answer
+
+
+def is_behind(dialect: Dialect) -> bool:
+    """Whether an engine has been found to lead to Citus. No I/O."""
+    return _answers.get(dialect, False)
+
+
+def look_for_citus(connection: Connection) -> bool:
+    if connection.dialect.name != "postgresql":
+        return False
+    # If the question fails, so does the caller's next statement, which raises properly.
+    with suppress(connection.dialect.loaded_dbapi.Error):
+        cursor = connection.connection.cursor()
+        cursor.execute("SELECT current_setting('citus.version', true) IS NOT NULL")
+        _answers[connection.dialect] = bool(cursor.fetchall()[0][0])
+        cursor.close()
+    return _answers.get(connection.dialect, False)
+
+
+def has_extension(connection: Connection) -> bool:
+    """Whether this database has Citus's catalogue."""
+    found = func.to_regclass(constant("pg_catalog.pg_dist_partition")).is_not(None)
+    return is_citus(connection) and bool(connection.scalar(select(found)))
+
+
+def refuse_layout(connection: Connection, c: QueueColumns) -> None:
+    """A claim locks the first rows of a whole table, which Citus cannot do across servers."""
+    for each in c.tables if has_extension(connection) else ():
+        layout = select(_DISTRIBUTED.partmethod, _DISTRIBUTED.repmodel)
+        found = connection.execute(
+            layout.where(_DISTRIBUTED.logicalrelid == TableOid(each))
+        ).first()
+        method, model = map(_as_text, found or (_WITHOUT_COLUMN, ""))
+        if method != _WITHOUT_COLUMN or model == _COPIED:
+            how = "a reference table" if method == _WITHOUT_COLUMN else "distributed by a column"
+            raise SchemaError(
+                f"Table {each.fullname} is {how}, and Citus cannot claim jobs from such a table. "
+                "Two layouts work: keep the queue's tables on the coordinator, beside your "
+                f"distributed tables (SELECT undistribute_table('{each.fullname}')), or give each "
+                "tenant a distributed schema with its own (citus_schema_distribute() and schemas=)"
+            )
+
+
+def _as_text(letter: str | bytes) -> str:
+    """asyncpg gives the type "char" as bytes."""
+    return letter.decode() if isinstance(letter, bytes) else letter
+
+
+def as_subquery(value: ColumnElement[T]) -> ColumnElement[T]:
+    """The same value, in the form that an UPDATE or a DELETE needs if it isn't immutable.
+
+    Otherwise Citus refuses the time, or a function such as `concat()`, within CASE, COALESCE and
+    RETURNING, or together with a column.
+    """
+    return select(value).correlate_except(None).scalar_subquery()
+
+
+def hold_in_place(connection: Connection, table: Table, *row: Condition) -> None:
+    """Keep a table, or the shard of one `row`, on its node until the transaction ends.
+
+    Call this before taking row locks that later writes rely on. A move waits only for transactions
+    that have written, and leaves the locks of all others behind on the old node. An UPDATE of no
+    rows counts as writing. The tables of a distributed schema move together, so one holds all.
+    """
+    if is_citus(connection):
+        connection.execute(_update_nothing(table).where(*row))
+
+
+@lru_cache(maxsize=1024)
+def _update_nothing(table: Table) -> Update:
+    writable = [each for each in table.columns if not (each.computed or each.identity)]
+    kept = [*writable[:1], *(each for each in writable if each.onupdate is not None)]
+    return update(table).values({each: each for each in kept}).where(text("ctid = '(0,0)'"))
