@@ -3,16 +3,20 @@ BIN := .venv/bin
 EXTRAS := demo,prometheus,opentelemetry,rabbitmq,kafka,reload,uvloop
 SUITES := drain enqueue session transaction latency claim snapshot memory ladder workloads drivers startup
 FAULTS := tests/chaos tests/doctor tests/faults tests/maintenance tests/model
+BROWSER_TESTS := tests/dashboard/browser
 RESULTS ?= perf/results
 
-.PHONY: demo test test-faults test-slow test-release matrix chaos lint bench bench-all $(SUITES:%=bench-%) bench-publish clean
+.PHONY: demo test test-browser test-faults test-slow test-release matrix chaos lint bench bench-all $(SUITES:%=bench-%) bench-publish clean
 .NOTPARALLEL:
 
 demo: .venv/demo
 	$(BIN)/sqla-queue demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 4 --dist worksteal $(FAULTS:%=--ignore=%)
+	$(BIN)/pytest -n 4 --dist worksteal $(FAULTS:%=--ignore=%) --ignore=$(BROWSER_TESTS)
+
+test-browser: .venv/dev .venv/geckodriver
+	PATH="$$PATH:$(CURDIR)/.venv/geckodriver/bin" $(BIN)/pytest -n 3 --dist worksteal $(BROWSER_TESTS)
 
 test-faults: .venv/dev
 	$(BIN)/pytest -n 4 --dist worksteal $(FAULTS)
@@ -64,3 +68,9 @@ $(BIN)/uv:
 .venv/dev .venv/perf: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[$(EXTRAS)]' --group $(@F)
 	touch $@
+
+# Debian has no geckodriver, so it comes from conda-forge.
+.venv/geckodriver: | .venv/dev
+	$(BIN)/python -P sqla_queue/testing/postgres/_download.py geckodriver $@.new $@.downloads
+	rm -r $@.downloads
+	mv $@.new $@

@@ -34,7 +34,10 @@ RUNS = {
     "newest": Run("3.14", "2.1", "psycopg", "psycopg", "18"),
 }
 # What --core leaves out, to save time. A new folder is in until it is named here.
-NOT_CORE = ["chaos", "demo", "doctor", "faults", "maintenance", "model", "testing"]
+NOT_CORE = [
+    *("chaos", "dashboard/browser", "demo", "doctor"),
+    *("faults", "maintenance", "model", "testing"),
+]
 
 
 def uv(*arguments):

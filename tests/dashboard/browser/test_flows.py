@@ -1,50 +1,14 @@
 """The dashboard's flows in headless Chromium."""
 
-import shutil
 import threading
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from starlette.responses import HTMLResponse
 
 from sqla_queue import Context
+from tests.dashboard.browser.support import press, refresh_now
 from tests.dashboard.support import HOSTILE, PAGES, dead_jobs, served
 from tests.support.waiting import PATIENCE
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="No chromium is installed on PATH")
-expect.set_options(timeout=PATIENCE * 1000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser, client):
-    """Fails the test on a script error, a breach of the policy, an alert or a foreign request."""
-    problems = []
-    with browser.new_context(base_url=str(client.base_url)) as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        page = context.new_page()
-        page.on("pageerror", problems.append)
-        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
-        page.on("request", lambda sent: "//127.0.0.1:" in sent.url or problems.append(sent.url))
-        yield page
-    assert problems == []
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
-def refresh_now(page):
-    page.evaluate("refresh()")
 
 
 def test_a_group_of_dead_letters_is_retried(app, page):
@@ -71,7 +35,8 @@ def test_jobs_are_searched_selected_and_discarded(app, page):
     press(page, "Search")
     expect(page.locator("tbody tr")).to_have_count(2)
     expect(page.get_by_role("button", name="Discard", exact=True)).to_be_disabled()
-    page.get_by_label("Select all").check()
+    for box in page.get_by_label("Select job").all():
+        box.check()
     expect(page.get_by_text("2 selected")).to_be_visible()
     press(page, "Discard")
     press(page, "Yes, discard")
@@ -111,7 +76,7 @@ def test_a_running_job_shows_its_progress_and_is_cancelled(app, page):
             over.set()
 
 
-def test_a_queue_is_paused_and_resumed(app, page):
+def test_a_queue_is_paused_and_resumed(app, page, traffic):
     dead_jobs(app, "no", queue="mail & more")
     page.goto("")
     row = page.get_by_role("row").filter(has_text="mail & more")
