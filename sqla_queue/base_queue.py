@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session
 from sqla_queue import options as check
 from sqla_queue.binds import Application, Bind, Binds
 from sqla_queue.db.expressions import Condition
-from sqla_queue.db.sessions import SessionMethod, connection_for, engine_for
+from sqla_queue.db.sessions import SessionMethod, connection_for, engine_for, translation_of
+from sqla_queue.db.tenancy import Schemas, Tenancy
 from sqla_queue.durations import Duration
 from sqla_queue.errors import DefinitionError
 from sqla_queue.handling.around import AroundHook
@@ -64,7 +65,10 @@ class BaseQueue:
         aging: Duration | None,
         commits: bool,
         scoped: bool,
+        schemas: Schemas | None,
     ) -> None:
+        if schemas is not None:
+            definition.tenancy = Tenancy(definition.columns, schemas)
         definition.commits = check.flag(commits, "commits")
         definition.scoped = check.flag(scoped, "scoped")
         if aging is not None:
@@ -76,6 +80,11 @@ class BaseQueue:
         self._enqueue_hooks = enqueue_hooks
         if definition.binds:
             self._use(definition.binds)
+
+    @property
+    def schema(self) -> str | None:
+        """`None`, except in the copies through which tools look at one tenant."""
+        return self._definition.schema
 
     def bind(self, bind: Bind, *other_binds: Bind, context: Application | None = None) -> None:
         """Give the queue its engine or sessionmaker, or another. Running workers keep theirs.
@@ -124,6 +133,12 @@ class BaseQueue:
         return hook
 
     @SessionMethod
+    def schemas(self, session: Session) -> list[str]:
+        """What `schemas=` gives now, in order of name. Empty for a queue without it."""
+        tenancy = self._definition.tenancy
+        return tenancy.names(lambda: session) if tenancy else []
+
+    @SessionMethod
     def get(self, session: Session, job: Any) -> JobRecord | None:
         """The job, live or in history."""
         key = key_of(session, self._columns, job)
@@ -138,7 +153,10 @@ class BaseQueue:
         Raises `JobFailed` if it ends dead or cancelled, and `TimeoutError` if time runs out.
         """
         c, seconds = self._columns, check.seconds(timeout, "timeout")
-        return wait_for_result(engine_for(session, c), c, key_of(session, c, job), seconds)
+        engine = engine_for(session, c)
+        if self._definition.tenancy:
+            engine = engine.execution_options(schema_translate_map=translation_of(session, c))
+        return wait_for_result(engine, c, key_of(session, c, job), seconds)
 
     @SessionMethod
     def cancel(self, session: Session, jobs: Any = None, *, where: Condition | None = None) -> int:

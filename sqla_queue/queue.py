@@ -13,6 +13,7 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.binds import Bind, Binds
 from sqla_queue.codec import jsonb
 from sqla_queue.db.sessions import SessionMethod, connection_for
+from sqla_queue.db.tenancy import Schemas
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.events.broker import Broker
@@ -37,7 +38,8 @@ from sqla_queue.schedules.timing import Crontab
 from sqla_queue.schema import JobColumns, JobMixin, columns_of
 from sqla_queue.task import Enqueueable, Task
 from sqla_queue.worker.dead_hooks import OnDead, on_dead
-from sqla_queue.worker.definition import QueueDefinition
+from sqla_queue.worker.definition import Paced, QueueDefinition
+from sqla_queue.worker.tenants.signs import has_due_schedules
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -82,6 +84,9 @@ class JobQueue(BaseQueue):
     With `fair_by`, a column's values take turns. With `aging`, a job gains one priority level for
     each such stretch that it waits. `commits` is the default for its tasks. With `scoped`, the
     scoped session given as `bind` is `ctx.session` inside a handler.
+
+    With `schemas`, which are names or a function that gives them, the tables stand in each of
+    those schemas, and a job goes to the one that its session translates to.
     """
 
     model: type[JobMixin]
@@ -97,6 +102,7 @@ class JobQueue(BaseQueue):
         max_payload_size: int = jsonb.DEFAULT_MAX_SIZE,
         commits: bool = False,
         scoped: bool = False,
+        schemas: Schemas | None = None,
     ) -> None:
         c = columns_of(model)
         if not isinstance(c, JobColumns):
@@ -105,10 +111,11 @@ class JobQueue(BaseQueue):
         self._labelling = Labelling(c, _column(c, fair_by, "fair_by"))
         binds = Binds(c.mapper, other_binds if bind is None else [bind, *other_binds])
         definition = QueueDefinition(c, binds, self._labelling)
-        super().__init__(definition, [], aging, commits, scoped)
+        super().__init__(definition, [], aging, commits, scoped, schemas)
         self.tasks = definition.tasks
         """The tasks, by name."""
-        definition.periodic.append(tick_stored(c, self.tasks))
+        ticking = Paced(tick_stored(c, self.tasks), has_due_schedules, rest=10, is_first=False)
+        definition.periodic.append(ticking)
         definition.dead_hooks = self._dead_hooks = DeclaredHooks(c)
         self.on_dead: OnDead[[JobRecord]] = on_dead(definition, None)
         """Have a function run, as a job, for each job that dies. It takes that job's record."""

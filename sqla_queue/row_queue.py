@@ -6,6 +6,7 @@ from typing import Any, Generic, NoReturn, TypeVar, Unpack, overload
 from sqla_queue import options as check
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.binds import Bind, Binds
+from sqla_queue.db.tenancy import Schemas
 from sqla_queue.durations import Duration
 from sqla_queue.errors import DefinitionError
 from sqla_queue.handling.handler import HandlerOptions, RowHandler
@@ -30,12 +31,15 @@ class RowQueue(BaseQueue, Generic[M]):
         aging: Duration | None = None,
         commits: bool = False,
         scoped: bool = False,
+        schemas: Schemas | None = None,
     ) -> None:
         c = columns_of(model)
         if not isinstance(c, RowColumns):
             raise DefinitionError(f"{model.__name__} uses JobMixin, so it needs a JobQueue")
         binds = Binds(c.mapper, other_binds if bind is None else [bind, *other_binds])
-        super().__init__(QueueDefinition(c, binds), row_enqueue_hooks(c), aging, commits, scoped)
+        super().__init__(
+            QueueDefinition(c, binds), row_enqueue_hooks(c), aging, commits, scoped, schemas
+        )
 
     @overload
     def handler(self, function: F, /) -> F: ...

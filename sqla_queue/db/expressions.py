@@ -31,6 +31,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 
 from sqla_queue.internals.expressions import TableExpression
 from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.schema.companions import MAX_IDENTIFIER_BYTES
 
 if TYPE_CHECKING:
     AnySelect = Select[*tuple[Any, ...]]
@@ -117,4 +118,15 @@ class TableOid(TableExpression):
 
 @compiles(TableOid)
 def _table_oid(element: TableOid, compiler: SQLCompiler, **_: Any) -> str:
-    return f"CAST(to_regclass($name${compiler.preparer.format_table(element.table)}$name$) AS oid)"
+    name = name_as_text(compiler, compiler.preparer.format_table(element.table))
+    return f"CAST(to_regclass({name}) AS oid)"
+
+
+def name_as_text(compiler: SQLCompiler, name: str) -> str:
+    """Quote SQL that names a table or a schema, which may be translated after it is compiled.
+
+    A tenant's schema may be called anything, so its quotes are longer than any name can be.
+    """
+    is_translated = compiler.schema_translate_map
+    quote = f"${'_' * MAX_IDENTIFIER_BYTES}$" if is_translated else "$name$"
+    return f"{quote}{name}{quote}"

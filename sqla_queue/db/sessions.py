@@ -65,6 +65,16 @@ def engine_for(session: Session, c: QueueColumns) -> Engine:
     return session.get_bind(**as_write(c.mapper)).engine
 
 
+def translation_of(session: Session, c: QueueColumns) -> Any:
+    """The session's `schema_translate_map` for the queue. This begins no transaction."""
+    if session.in_transaction():
+        options = {**connection_for(session, c).get_execution_options()}
+    else:  # from SQLAlchemy 2.1 on, a session has options of its own
+        own = getattr(session, "execution_options", {})
+        options = {**engine_for(session, c).get_execution_options(), **own}
+    return options.get("schema_translate_map")
+
+
 @contextmanager
 def routed_as_write(session: Session, c: QueueColumns) -> Iterator[None]:
     """Keep ORM queries on the primary for a block.

@@ -69,11 +69,13 @@ class Relay:
         self._outage: Failure | None = None
 
     def message(
-        self, job_id: object, name: str, key: str | None, body: bytes, headers: dict[str, str]
+        self, job: ClaimedJob, name: str, key: str | None, body: bytes, headers: dict[str, str]
     ) -> Message:
         # PostgreSQL writes JSONB with spaces, which make a list up to half as large again.
         compact = msgspec.json.format(body, indent=-1)
-        return Message(f"{self._id_prefix}{job_id}", name, key, compact, headers)
+        # Tenants' jobs have the same ids, and a consumer drops a message whose id it has seen.
+        prefix = f"{job.schema}.{self.columns.table.name}:" if job.schema else self._id_prefix
+        return Message(f"{prefix}{job.id}", name, key, compact, headers)
 
     def check(
         self, name: str, key: str | None, body: bytes, headers: Mapping[str, object] | None
@@ -158,7 +160,7 @@ class TopicRelay(_Relaying):
         for job in jobs:
             headers = _headers(job.headers or "{}")
             key, body = headers.pop(KEY_HEADER, None), bytes(_fields(job.payload)[ITEM])
-            message = self._relay.message(job.key[0], self._topic, key, body, headers)
+            message = self._relay.message(job, self._topic, key, body, headers)
             parcels.append((job, message))
         return {"parcels": parcels}
 
@@ -190,7 +192,7 @@ class TaskRelay(_Relaying):
         for job_id, job in zip(ids, jobs, strict=True):
             headers = _headers(job.headers or "{}")
             key, body = keys.get(job_id), without_notes(job.payload.encode())
-            parcels.append((job, self._relay.message(job_id, self.name, key, body, headers)))
+            parcels.append((job, self._relay.message(job, self.name, key, body, headers)))
         return {"parcels": parcels}
 
 

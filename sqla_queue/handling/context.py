@@ -72,6 +72,11 @@ class JobContext(Generic[S]):
         return self._jobs[0].queue
 
     @property
+    def schema(self) -> str | None:
+        """For a queue with `schemas=`, the job's schema, to which `session` is translated."""
+        return self._jobs[0].schema
+
+    @property
     def attempt(self) -> int:
         """Counts from 1."""
         return self._jobs[0].attempt

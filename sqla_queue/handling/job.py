@@ -33,6 +33,8 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     has_lapsed: bool
     """Its last attempt ended by losing its lease, so it may have killed a worker."""
 
+    schema: str | None = None
+    """Its tenant's, if the queue has `schemas=`."""
     lane: object = None
     """The job's lane, if its handler takes batches. Lanes tell tenants and limit keys apart."""
     loaded: dict[Any, Any] | None = None

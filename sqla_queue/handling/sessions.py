@@ -1,6 +1,6 @@
 """Opening `ctx.session` like the application's sessions, with their class and their events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -19,6 +19,8 @@ from sqla_queue.handling.pool import handler_engine
 from sqla_queue.session import AsyncQueueSession, QueueSessionMixin
 
 GetBind = Callable[..., Engine | Connection]
+Translate = Callable[[Mapping[str, Any]], dict[str, Any]]
+"""Gives the execution options to add to the present ones, to reach one tenant's tables."""
 
 
 def session_factory(
@@ -47,10 +49,12 @@ class HandlerSessions:
         self._binds = binds
         # Each engine has a dialect of its own, which its `execution_options()` copies share.
         self._pooled: dict[tuple[Dialect, bool], Engine] = {}
+        self._factories: dict[bool, Callable[[], Any]] = {}
 
-    def factory(self, *, is_async: bool) -> Callable[[], Any]:
+    def factory(self, *, is_async: bool, translate: Translate | None = None) -> Callable[[], Any]:
+        """With `translate`, the sessions are one tenant's. They share the pools of all others."""
         maker = self._binds.maker(is_async=is_async)
-        stand_in, sync_class = self._stand_ins(is_async), _sync_class(maker)
+        stand_in, sync_class = self._stand_ins(is_async, translate), _sync_class(maker)
 
         def rebind(bind: Any) -> Any:
             engine = stand_in(getattr(bind, "sync_engine", bind))
@@ -61,9 +65,15 @@ class HandlerSessions:
             overrides["bind"] = rebind(bind)
         if binds := maker.kw.get("binds"):
             overrides["binds"] = {key: rebind(bind) for key, bind in binds.items()}
+        # A session's own options, which SQLAlchemy 2.1 allows, would override its engine's.
+        if translate and "schema_translate_map" in (own := maker.kw.get("execution_options") or {}):
+            overrides["execution_options"] = {**own, **translate(own)}
         if sync_class.get_bind is not Session.get_bind:
-            overrides["get_bind"] = _redirected(sync_class, stand_in, self._binds.context)
-        return session_factory(maker, is_async=is_async, **overrides)
+            get_bind = _redirected(sync_class, stand_in, self._binds.context)
+            return session_factory(maker, is_async=is_async, get_bind=get_bind, **overrides)
+        if is_async not in self._factories:  # all tenants share its session class
+            self._factories[is_async] = session_factory(maker, is_async=is_async)
+        return partial(self._factories[is_async], **overrides)
 
     def dispose(self) -> None:
         for (_, is_async), engine in self._pooled.items():
@@ -75,7 +85,7 @@ class HandlerSessions:
             if is_async:
                 await AsyncEngine(engine).dispose()
 
-    def _stand_ins(self, is_async: bool) -> Callable[[object], Engine]:
+    def _stand_ins(self, is_async: bool, translate: Translate | None) -> Callable[[object], Engine]:
         """Gives the worker's engine for each of the application's."""
         made: WeakKeyDictionary[Engine, Engine] = WeakKeyDictionary()
 
@@ -95,7 +105,10 @@ class HandlerSessions:
                 key = (engine.dialect, is_async)
                 if key not in self._pooled:
                     self._pooled.setdefault(key, engines.for_handlers(engine, is_async=is_async))
-                made.setdefault(engine, handler_engine(engine, self._pooled[key]))
+                like = engine
+                if translate:
+                    like = engine.execution_options(**translate(engine.get_execution_options()))
+                made.setdefault(engine, handler_engine(like, self._pooled[key]))
             return made[engine]
 
         return stand_in

@@ -2,10 +2,11 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import AsyncAdaptedQueuePool, Engine, Pool, QueuePool
+from sqlalchemy import AsyncAdaptedQueuePool, Connection, Engine, Pool, QueuePool
 from sqlalchemy.pool import ConnectionPoolEntry
 
 # The modules of listeners that every engine of ours gets for itself.
@@ -89,6 +90,16 @@ def pool_of(entry: ConnectionPoolEntry) -> Pool:
 def expire(pool: Pool) -> None:
     """Unlike `dispose()`, this also reaches the connections that are checked out."""
     pool._invalidate_time = time.time()
+
+
+@contextmanager
+def restoring_options(connection: Connection) -> Iterator[None]:
+    """A connection's execution options can be added to, but never taken away."""
+    before = connection._execution_options
+    try:
+        yield
+    finally:
+        connection._execution_options = before
 
 
 def _missing(listeners: Iterable[Any], present: Iterable[Any]) -> list[Any]:

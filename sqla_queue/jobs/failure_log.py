@@ -9,6 +9,7 @@ from sqlalchemy import Connection, select
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect
 from sqla_queue.db.keys import key_parameters, key_types, same_row
+from sqla_queue.db.tenancy import schema_of
 from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import Key, QueueColumns, per_model
 from sqla_queue.status import Status
@@ -21,6 +22,7 @@ class Attempt(Protocol):
     queue: str
     attempt: int
     max_attempts: int
+    schema: str | None
 
     @property
     def id(self) -> object: ...
@@ -28,13 +30,29 @@ class Attempt(Protocol):
 
 def log_failure(job: Attempt, error: BaseException, *, is_fatal: bool = False) -> None:
     is_last = is_fatal or job.attempt >= job.max_attempts
+    fields = {"job_id": job.id, "task": job.task, "queue": job.queue, "attempt": job.attempt}
     logger.log(
         logging.ERROR if is_last else logging.WARNING,
         "Job %s (%s) failed on attempt %d of %d%s",
-        *(job.id, job.task, job.attempt, job.max_attempts, " and is dead" if is_last else ""),
+        *(
+            in_schema(job.id, job.schema),
+            job.task,
+            job.attempt,
+            job.max_attempts,
+            " and is dead" if is_last else "",
+        ),
         exc_info=(type(error), error, error.__traceback__),
-        extra={"job_id": job.id, "task": job.task, "queue": job.queue, "attempt": job.attempt},
+        extra=fields | _schema_field(job.schema),
     )
+
+
+def in_schema(what: object, schema: str | None) -> object:
+    """Ids and table names repeat from tenant to tenant, so a message has to say whose it means."""
+    return what if schema is None else f"{what} in {schema}"
+
+
+def _schema_field(schema: str | None) -> dict[str, object]:
+    return {} if schema is None else {"schema": schema}
 
 
 def log_deaths(connection: Connection, c: QueueColumns, statuses: Mapping[Key, Status]) -> None:
@@ -42,10 +60,17 @@ def log_deaths(connection: Connection, c: QueueColumns, statuses: Mapping[Key, S
     if not (dead := [key for key, status in statuses.items() if status == Status.DEAD]):
         return
     rows = connection.execute(_described(c), key_parameters("dead", c, dead))
+    schema = schema_of(connection)
     for *key, task, queue, attempt, error in rows:
         job_id = key[0] if len(key) == 1 else tuple(key)
         fields = {"job_id": job_id, "task": task, "queue": queue, "attempt": attempt}
-        logger.error("Job %s (%s) is dead: %s", job_id, task, error, extra=fields)
+        logger.error(
+            "Job %s (%s) is dead: %s",
+            in_schema(job_id, schema),
+            task,
+            error,
+            extra=fields | _schema_field(schema),
+        )
 
 
 @per_model

@@ -2,18 +2,23 @@
 
 A commit that notifies takes a server-wide lock, so a busy producer notifies only so often. A
 worker that has just been woken polls quickly, and so finds the jobs that came in between.
+
+If the table's schema is translated, the payload names it: `in acme`, or `cancel in acme`.
 """
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import ColumnElement, Connection, Dialect, TwoPhaseTransaction, func, select
+from sqlalchemy import ColumnElement, Connection, Dialect, Text, TwoPhaseTransaction, func, select
+from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import Mapper, Session, SessionTransaction
+from sqlalchemy.sql.compiler import SQLCompiler
 
-from sqla_queue.db.expressions import AnySelect, constant
+from sqla_queue.db.expressions import AnySelect, constant, name_as_text
 from sqla_queue.db.sessions import connection_for
+from sqla_queue.internals.expressions import TableExpression
 from sqla_queue.schema import columns_of
 from sqla_queue.schema.columns import QueueColumns, per_model
 from sqla_queue.schema.companions import suffixed
@@ -26,8 +31,20 @@ _PER_SECOND = 100
 _BURST = 5
 _ANNOUNCEMENTS = "sqla_queue.announcements"
 
-# The rate is limited for each engine and table. A dialect stands for its engine here.
-_allowances: WeakKeyDictionary[Dialect, dict[str, "_Allowance"]] = WeakKeyDictionary()
+# The rate is limited for each engine, schema and table. A dialect stands for its engine here.
+_allowances: WeakKeyDictionary[Dialect, dict[object, "_Allowance"]] = WeakKeyDictionary()
+
+
+class WakeUp(NamedTuple):
+    hint: str
+    schema: str | None
+
+    @classmethod
+    def of(cls, payload: str) -> Self:
+        hint, _, schema = f" {payload}".partition(" in ")
+        if schema.startswith('"'):
+            schema = schema[1:-1].replace('""', '"')
+        return cls(hint.strip(), schema or None)
 
 
 def announce(session: Session, c: QueueColumns) -> None:
@@ -51,9 +68,10 @@ class Announcement:
         self.connection, self.columns = connection, c
         self.is_sent = False
         allowances = _allowances.setdefault(connection.dialect, {})
-        if c.table.key not in allowances:
-            allowances[c.table.key] = _Allowance()
-        self._allowance = allowances[c.table.key]
+        key = (connection.schema_for_object(c.table), c.table.name)
+        if key not in allowances:
+            allowances[key] = _Allowance()
+        self._allowance = allowances[key]
 
     def take(self) -> bool:
         """Whether to notify now. If so, the caller must add `sending()` to its next statement."""
@@ -69,10 +87,11 @@ class Announcement:
 
 def announcement_of(session: Session, connection: Connection, c: QueueColumns) -> Announcement:
     """The announcement of the session's transaction. If unsent, it is tried again at commit."""
-    announcements: dict[QueueColumns, Announcement] = session.info.setdefault(_ANNOUNCEMENTS, {})
-    if c not in announcements:
-        announcements[c] = Announcement(connection, c)
-    return announcements[c]
+    announcements: dict[object, Announcement] = session.info.setdefault(_ANNOUNCEMENTS, {})
+    key = (c, connection.schema_for_object(c.table))
+    if key not in announcements:
+        announcements[key] = Announcement(connection, c)
+    return announcements[key]
 
 
 def has_announced(session: Session) -> bool:
@@ -101,7 +120,32 @@ def channel(c: QueueColumns) -> str:
 
 def sending(c: QueueColumns, hint: str) -> ColumnElement[Any]:
     """The NOTIFY as a column, so that another statement can carry it and save a round trip."""
-    return func.pg_notify(constant(channel(c)), constant(hint))
+    return func.pg_notify(constant(channel(c)), _PAYLOADS[hint](c.table))
+
+
+class _NewWork(TableExpression):
+    """The payload, which follows `schema_translate_map` as the table's name does."""
+
+    inherit_cache = True
+    type = Text()  # type: ignore[assignment]
+    hint = NEW_WORK
+
+
+class _Cancelled(_NewWork):
+    inherit_cache = True
+    hint = CANCELLED
+
+
+_PAYLOADS = {each.hint: each for each in (_NewWork, _Cancelled)}
+
+
+@compiles(_NewWork)
+def _payload(element: _NewWork, compiler: SQLCompiler, **_: Any) -> str:
+    schema = compiler.preparer.schema_for_object(element.table)
+    if not (schema and compiler.schema_translate_map):
+        return f"'{element.hint}'"
+    named = f"{element.hint} in {compiler.preparer.quote_schema(schema)}"
+    return name_as_text(compiler, named.lstrip())
 
 
 @per_model

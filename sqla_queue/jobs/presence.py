@@ -11,10 +11,10 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 
 import msgspec
-from sqlalchemy import Connection, Double, exists, func, update
+from sqlalchemy import ColumnElement, Connection, Double, exists, func, update
 
 from sqla_queue.db import backends, registry
-from sqla_queue.db.expressions import NOW, constant, from_now, has_status
+from sqla_queue.db.expressions import NOW, Condition, constant, from_now, has_status
 from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import QueueColumns
 
@@ -54,6 +54,8 @@ class Report:
     """What `pg_stat_activity` shows for its handlers' connections."""
     has_had_room_for: float = 0.0
     """The seconds for which it has had a free slot, and found nothing to claim for it."""
+    rest: float = 0.0
+    """The seconds by which its next report may be late, as it is to one of many idle tenants."""
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
 
@@ -81,6 +83,16 @@ def leave(connection: Connection, c: QueueColumns, name: str) -> None:
     connection.execute(registry.remove(c, registry.Kind.WORKER, c.registry.c.name == name))
 
 
+def is_alive(c: QueueColumns) -> Condition:
+    """For a worker's entry in the registry."""
+    return c.registry.c.updated_at > from_now(-(_rest(c) + constant(round(SILENT_AFTER))))
+
+
+def _rest(c: QueueColumns) -> ColumnElement[float]:
+    rest = c.registry.c.data.op("->>")(constant("rest")).cast(Double)
+    return func.coalesce(rest, constant(0), type_=Double)
+
+
 def forget_dead(connection: Connection, c: QueueColumns) -> None:
     is_old = c.registry.c.updated_at < from_now(-FORGOTTEN_AFTER)
     connection.execute(registry.remove(c, registry.Kind.WORKER, is_old))
@@ -98,13 +110,13 @@ def end_abandoned_transactions(connection: Connection, c: QueueColumns) -> int:
         has_status(c, "processing"), c.claimed_by == entry.name, c.lease_expires_at > NOW
     )
     silent = registry.entries(c, registry.Kind.WORKER).where(
-        entry.updated_at < from_now(-silence), ~holds_a_lease
+        entry.updated_at < from_now(-(silence + _rest(c))), ~holds_a_lease
     )
     ended = 0
     for each in connection.execute(silent).all():
         if name := each.data.get("application_name"):
-            lease = each.data["lease"]
-            begun_before = each.updated_at + timedelta(seconds=lease + REPORT_EVERY)
+            lease, rest = each.data["lease"], each.data.get("rest", 0)
+            begun_before = each.updated_at + timedelta(seconds=lease + REPORT_EVERY + rest)
             ending = backends.end_abandoned_transactions(connection, name, lease, begun_before)
             ended += ending.ended
             for login in ending.out_of_reach:
@@ -124,14 +136,14 @@ def _warn_once(worker: str, login: str) -> None:
 
 def workers(connection: Connection, c: QueueColumns) -> list[WorkerRecord]:
     """The workers that are alive, and those that went silent within the last hour."""
-    entries = registry.entries(c, registry.Kind.WORKER).add_columns(NOW.label("now"))
+    entries = registry.entries(c, registry.Kind.WORKER).add_columns(is_alive(c).label("is_alive"))
     return [
         msgspec.convert(
             {
                 **entry.data,
                 "name": entry.name,
                 "seen_at": entry.updated_at,
-                "is_alive": (entry.now - entry.updated_at).total_seconds() < SILENT_AFTER,
+                "is_alive": entry.is_alive,
             },
             WorkerRecord,
         )

@@ -18,13 +18,12 @@ from sqla_queue.db.expressions import (
     Condition,
     constant,
     epoch,
-    from_now,
     one_of,
     update_queue,
 )
 from sqla_queue.jobs.claim import is_picked, pick
 from sqla_queue.jobs.labels import Labelling, holds_one_task
-from sqla_queue.jobs.presence import SILENT_AFTER
+from sqla_queue.jobs.presence import is_alive
 
 RELABEL_BATCH = 5_000
 
@@ -50,7 +49,7 @@ def _is_disputed(labelling: Labelling) -> Condition:
         exists()
         .where(
             entry.kind == constant(registry.Kind.WORKER),
-            entry.updated_at > from_now(-constant(round(SILENT_AFTER))),
+            is_alive(c),
             func.jsonb_exists(entry.data.op("->")(constant("tasks")), c.task),
             rule_in(theirs).is_distinct_from(rule_in(ours)),
         )

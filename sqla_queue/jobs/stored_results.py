@@ -24,7 +24,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from sqla_queue.db import locks, registry
 from sqla_queue.db.arrays import array, unnest
-from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, from_now
+from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant
 from sqla_queue.db.keys import looks_up
 from sqla_queue.jobs import presence
 from sqla_queue.schema.columns import JobColumns, per_model
@@ -66,7 +66,7 @@ def _has_older_worker(c: JobColumns) -> Condition:
     It is known by its report, which lacks a field that came with stored results.
     """
     entry = c.registry.c
-    is_alive = entry.updated_at > from_now(-presence.SILENT_AFTER)
+    is_alive = presence.is_alive(c)
     is_older = ~entry.data.has_key(constant("refusals"))
     return exists().where(entry.kind == constant(registry.Kind.WORKER), is_alive, is_older)
 

@@ -2,11 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 from sqlalchemy import Connection, select
+from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.codec.failures import Failure
 from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT, ServiceConnection
@@ -26,6 +28,7 @@ from sqla_queue.processes.watched_worker import pulse_interval
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.service import Service
+from sqla_queue.worker.tenants.tenant import is_outage
 
 _CLOSE_AFTER = 30.0
 
@@ -36,6 +39,8 @@ class _DeadWorker:
     timed_out: list[messages.Began]
     crash: str | None
     lapses_at: float
+    left: list[QueueDefinition]
+    """The queues and tenants in which it may still hold jobs."""
 
 
 class LeaseKeeper(Service):
@@ -73,7 +78,8 @@ class LeaseKeeper(Service):
         """
         if process.hello:
             lapses_at = time.monotonic() + self._lease
-            self._dead_workers.append(_DeadWorker(process.hello.name, timed_out, crash, lapses_at))
+            name, left = process.hello.name, self._served_by(process)
+            self._dead_workers.append(_DeadWorker(name, timed_out, crash, lapses_at, left))
             self.wake()
 
     def step(self) -> float:
@@ -98,17 +104,36 @@ class LeaseKeeper(Service):
     def _renew(self, process: WatchedProcess) -> None:
         assert process.hello
         name = process.hello.name
-        for definition in self._definitions:
-            c, database = definition.columns, self.databases[definition.binds.engine]
+        for definition in self._served_by(process):
+            c = definition.columns
             # `tokens` lacks the claims that were under way at the last pulse or came after it, so
             # recent claims are renewed too.
             within = time.monotonic() - process.heard_at + STATEMENT_TIMEOUT
-            with database.statement() as connection:
-                claims = _live_claims(connection, c, name, process.tokens, within)
-            # The worker reports a renewal that is refused, once it is back.
-            narrow(claims, partial(self._renew_claims, database, c), is_about_a_row)
-            with database.statement() as connection:
-                presence.vouch_for(connection, c, name)
+            with self._reaching(definition) as database:
+                with database.statement() as connection:
+                    claims = _live_claims(connection, c, name, process.tokens, within)
+                # The worker reports a renewal that is refused, once it is back.
+                narrow(claims, partial(self._renew_claims, database, c), is_about_a_row)
+                with database.statement() as connection:
+                    presence.vouch_for(connection, c, name)
+
+    def _served_by(self, process: WatchedProcess) -> list[QueueDefinition]:
+        plain = [each for each in self._definitions if not each.tenancy]
+        return plain + [
+            each.in_schema(schema)
+            for each in self._definitions
+            if each.tenancy
+            for schema in process.schemas(each.columns.table.key)
+        ]
+
+    @contextmanager
+    def _reaching(self, definition: QueueDefinition) -> Iterator[ServiceConnection]:
+        """A tenant that is in trouble is passed over. Workers report it."""
+        try:
+            yield definition.reach(self.databases[definition.binds.engine])
+        except DBAPIError as error:
+            if definition.schema is None or is_outage(error):
+                raise
 
     def _renew_claims(
         self, database: ServiceConnection, c: QueueColumns, claims: list[HeldClaim]
@@ -117,10 +142,13 @@ class LeaseKeeper(Service):
             leases.renew(connection, c, claims, self._lease, spares_snapshots=True)
 
     def _settle(self, dead: _DeadWorker) -> bool:
-        is_settled = True
-        for definition in self._definitions:
-            is_settled &= _settle_in(self.databases[definition.binds.engine], definition, dead)
-        return is_settled
+        for definition in list(dead.left):
+            is_settled = True
+            with self._reaching(definition) as database:
+                is_settled = _settle_in(database, definition, dead)
+            if is_settled:
+                dead.left.remove(definition)
+        return not dead.left
 
 
 def _settle_in(database: ServiceConnection, definition: QueueDefinition, dead: _DeadWorker) -> bool:

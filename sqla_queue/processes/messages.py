@@ -19,6 +19,20 @@ class Pulse:
 
     tokens: set[int]
     """The tokens of all the claims that the worker holds."""
+    schemas: set[str | None]
+    """The schemas that it holds them in."""
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The schemas in which the worker may hold jobs of one queue.
+
+    The watcher cannot ask the application itself: a fork must not use its parent's connections.
+    """
+
+    queue: int
+    table: str
+    schemas: list[str]
 
 
 @dataclass(frozen=True)
@@ -71,4 +85,4 @@ class Stop:
     now: bool
 
 
-Report = Hello | Pulse | Began | Returned | Retiring | LifespanFailed | Goodbye
+Report = Hello | Pulse | Serving | Began | Returned | Retiring | LifespanFailed | Goodbye

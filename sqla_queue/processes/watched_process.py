@@ -18,6 +18,8 @@ class WatchedProcess:
         self.retiring: messages.Retiring | None = None
         self.lifespan_error: str | None = None
         self.tokens: set[int] = set()
+        self._busy_schemas: set[str | None] = set()
+        self._serving: dict[int, messages.Serving] = {}
         self.heard_at = time.monotonic()
         self.has_hung_up = self.has_said_goodbye = False
         self._process = psutil.Process(pid)
@@ -48,6 +50,11 @@ class WatchedProcess:
         except psutil.NoSuchProcess:
             return False
 
+    def schemas(self, table: str) -> list[str]:
+        """The schemas in which it may hold this table's jobs, those where it last did first."""
+        served = {name for s in self._serving.values() if s.table == table for name in s.schemas}
+        return sorted(served, key=lambda name: name not in self._busy_schemas)
+
     def overdue(self) -> list[messages.Began]:
         """Return the handlers that are past their timeout and an allowance for cleaning up."""
         now = time.monotonic()
@@ -57,8 +64,10 @@ class WatchedProcess:
         match message:
             case messages.Hello():
                 self.hello, self.heard_at = message, time.monotonic()
-            case messages.Pulse(tokens):
-                self.tokens, self.heard_at = tokens, time.monotonic()
+            case messages.Pulse(tokens, schemas):
+                self.tokens, self._busy_schemas, self.heard_at = tokens, schemas, time.monotonic()
+            case messages.Serving(queue):
+                self._serving = self._serving | {queue: message}
             case messages.Began(run, timeout=timeout, left=left):
                 allowance = min(max(_LEAST_ALLOWANCE, timeout / 10), _MOST_ALLOWANCE)
                 self._kill_at[run] = (time.monotonic() + left + allowance, message)

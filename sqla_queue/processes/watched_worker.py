@@ -55,14 +55,19 @@ class WatchedWorker(Worker):
         pulses = partial(self._send_pulses, services)
         threading.Thread(target=pulses, name="sqla_queue pulse", daemon=True).start()
 
+    def _on_schemas(self, definition: QueueDefinition, schemas: list[str]) -> None:
+        self._send(messages.Serving(id(definition), definition.columns.table.key, schemas))
+
     def _send_pulses(self, services: Services) -> None:
         last_step = None
         while not self._ended.done():
             if (step := services.leases.stepped_at) != last_step:
                 last_step = step
-                consumers = services.claimer.consumers
+                consumers = services.claimer.holders
                 held = [job for consumer in consumers for job in consumer.held.snapshot()]
-                self._send(messages.Pulse({job.token for job in held}))
+                self._send(
+                    messages.Pulse({job.token for job in held}, {job.schema for job in held})
+                )
             self._between_pulses(services)
             time.sleep(pulse_interval(self._settings.lease))
 

@@ -3,8 +3,8 @@
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
+from itertools import chain, groupby
 from operator import attrgetter
 from types import MappingProxyType
 
@@ -15,7 +15,7 @@ from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs.retry import UNRUN
 from sqla_queue.worker import health
 from sqla_queue.worker.background import Background
-from sqla_queue.worker.consumer import Consumer
+from sqla_queue.worker.consumer import Consumer, statements_for
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.executors import LoopExecutor, Run, ThreadExecutor, load_ahead
 from sqla_queue.worker.handlers import Handlers
@@ -23,12 +23,15 @@ from sqla_queue.worker.isolation import Isolation, must_run_alone
 from sqla_queue.worker.payload_budget import PayloadBudget
 from sqla_queue.worker.service import Service, Siblings, logger
 from sqla_queue.worker.settings import WorkerSettings
+from sqla_queue.worker.tenants.rota import Rota
+from sqla_queue.worker.tenants.tenant import Tenant
 
 _LAST_WRITES = 3.0
 """Seconds past the grace period in which outcomes may still be written."""
 _BURST_POLL = 0.1
 _has_lapsed = attrgetter("has_lapsed")
 _task = attrgetter("task")
+_consumer = attrgetter("consumer")
 _since = attrgetter("since")
 _serving = attrgetter("serving")
 _LONGEST_COMMIT = 0.002
@@ -60,32 +63,44 @@ class Claimer(Service):
         self.sweeper = Background("sweeper", engines, siblings, self.wake, self.connection_settings)
         """It makes the surveys that look far back."""
         self._budget = PayloadBudget(settings.payload_budget)
-        self.consumers = [
-            Consumer(
-                each,
-                settings,
-                self.databases[each.binds.engine],
-                self.completer,
-                self.sweeper,
-                self._budget,
-            )
-            for each in definitions
-        ]
-        self._runners = {
-            consumer: handlers.runners(consumer.definition, on_enqueue=consumer.hint)
-            for consumer in self.consumers
-        }
+        self.consumers: list[Consumer] = []
+        """One for each queue without `schemas=`."""
+        self.rotas: list[Rota] = []
+        """One for each queue with them."""
+        for each in definitions:
+            self._add(each)
+        self._handlers = handlers
         self._committers = handlers.committers
         self.threads = ThreadExecutor(settings.concurrency, handlers.variables, self._run_ended)
         self.tasks = LoopExecutor(handlers.loop, self._run_ended) if handlers.loop else None
         self.jobs_ended = 0
-        self._turn_order = deque(self.consumers)
+        self._turn_order = deque[Consumer | Rota]([*self.consumers, *self.rotas])
         self._running: set[Run] = set()
         self._ended: deque[Run] = deque()
         self._isolation = Isolation()
         self._idle_since: float | None = None
         self._hand_back_at = math.inf
         self._has_just_dispatched = self._has_waited = False
+
+    def _add(self, definition: QueueDefinition) -> None:
+        database = self.databases[definition.binds.engine]
+        shared = (self._settings, database, self.completer, self.sweeper, self._budget)
+        if not definition.tenancy:
+            self.consumers.append(Consumer(definition, *shared))
+            return
+        statements = statements_for(definition, self._settings)
+
+        def make(its: QueueDefinition, on_hint: Callable[[Tenant], None]) -> Tenant:
+            return Tenant(its, *shared, statements=statements, on_hint=on_hint)
+
+        self.rotas.append(Rota(definition, make))
+
+    @property
+    def holders(self) -> list[Consumer]:
+        """The consumers that may hold jobs, which few of the tenants do. Any thread may ask."""
+        if not self.rotas:
+            return self.consumers
+        return [*self.consumers, *chain(*(list(rota.attended) for rota in self.rotas))]
 
     @property
     def running(self) -> int:
@@ -99,7 +114,7 @@ class Claimer(Service):
 
     def problems(self) -> list[str]:
         """Refusals are the worker's problem for as long as nothing shows that other rows pass."""
-        stages = [s for c in self.consumers for s in (c.held.refused.claim, c.held.refused.outcome)]
+        stages = [s for c in self.holders for s in (c.held.refused.claim, c.held.refused.outcome)]
         first = min((each for stage in stages for each in stage.unproven), key=_since, default=None)
         if first is None or (stalled := time.monotonic() - first.since) <= health.STALLED_AFTER:
             return []
@@ -107,8 +122,9 @@ class Claimer(Service):
 
     def finish(self) -> None:
         try:
-            for consumer in self.consumers:
-                consumer.held.let_go()
+            for consumer in self.holders:
+                with consumer.containing_errors():
+                    consumer.held.let_go()
         except Exception as error:
             logger.warning("Could not give back jobs whose outcome was refused: %s", brief(error))
         self.completer.stop()
@@ -154,17 +170,17 @@ class Claimer(Service):
         if self._awaits_commit():
             return _LONGEST_COMMIT
         self._turn_order.rotate()
-        for consumer in self._turn_order:
-            if jobs := consumer.turn(self.free_slots):
-                self._dispatch(consumer, jobs)
+        for source in self._turn_order:
+            if jobs := source.turn(self.free_slots):
+                self._dispatch(source.claimant, jobs)
         if self._isolation:
             self._ended += self._isolation.give_up(on_all=self._is_winding_down)
             self._ended += self._isolation.start_what_can(self._start)
         if self._ended:
             return 0.0
-        pause = min(consumer.pause(self.free_slots) for consumer in self.consumers)
+        pause = min(source.pause(self.free_slots) for source in self._turn_order)
         if self._is_winding_down:
-            return min(pause, 0.05) if any(consumer.held for consumer in self.consumers) else 0.0
+            return min(pause, 0.05) if self._holds_jobs else 0.0
         return self._end_burst_if_drained(pause) if self._settings.burst else pause
 
     def _awaits_commit(self) -> bool:
@@ -180,7 +196,7 @@ class Claimer(Service):
         return is_worth_it
 
     def _batch_written(self) -> None:
-        for consumer in self.consumers:
+        for consumer in self.holders:
             if consumer.is_idle:
                 self.hint(consumer)
 
@@ -192,14 +208,15 @@ class Claimer(Service):
             return
         self._running.difference_update(ended)
         self._isolation.ended(ended)
-        for consumer in self.consumers:
-            if jobs := [job for run in ended if run.consumer is consumer for job in run.jobs]:
-                self.jobs_ended += len(jobs)
-                consumer.ended(jobs)
+        for consumer, runs in groupby(ended, _consumer):
+            jobs = [job for run in runs for job in run.jobs]
+            self.jobs_ended += len(jobs)
+            consumer.ended(jobs)
 
     def _dispatch(self, consumer: Consumer, jobs: list[ClaimedJob]) -> None:
         self._idle_since, self._has_just_dispatched = None, True
-        runners = self._runners[consumer]
+        if (runners := consumer.runners) is None:
+            runners = consumer.runners = self._handlers.runners(consumer.definition, consumer.hint)
         size = runners[jobs[0].task].handler.batch_size
         if size:
             runner = runners[jobs[0].task]
@@ -242,16 +259,20 @@ class Claimer(Service):
                 self.cancel(run.jobs)
                 run.consumer.held.hand_back_running(run.jobs)
             self._running.clear()
-        return overdue > _LAST_WRITES or not any(consumer.held for consumer in self.consumers)
+        return overdue > _LAST_WRITES or not self._holds_jobs
+
+    @property
+    def _holds_jobs(self) -> bool:
+        return bool(self._running) or any(consumer.held for consumer in self.holders)
 
     def _end_burst_if_drained(self, pause: float) -> float:
-        if not all(consumer.is_drained for consumer in self.consumers):
+        if not all(source.is_drained for source in self._turn_order):
             return pause
         now = time.monotonic()
         self._idle_since = self._idle_since or now
-        if not any(consumer.expects_more(now - self._idle_since) for consumer in self.consumers):
+        if not any(source.expects_more(now - self._idle_since) for source in self._turn_order):
             self.ask_to_stop()
-        return min(_BURST_POLL, *(consumer.pause(self.free_slots) for consumer in self.consumers))
+        return min(_BURST_POLL, *(source.pause(self.free_slots) for source in self._turn_order))
 
 
 def _batches(jobs: list[ClaimedJob], size: int) -> list[list[ClaimedJob]]:

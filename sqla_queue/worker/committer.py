@@ -4,16 +4,19 @@ It never waits for more jobs: those that come while it is busy make up its next 
 """
 
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import MappingProxyType
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.retrying import is_transient
+from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.narrowing import narrow
 from sqla_queue.db.settings import FRESH_PLANS, configure
 from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, is_refusal, sqlstate
@@ -35,18 +38,51 @@ class Committer(Service):
     def __init__(self, c: QueueColumns, engine: Engine) -> None:
         super().__init__([engine])
         self._columns = c
-        self._database = self.databases[engine]
+        self._shared_database = self._database = self.databases[engine]
         self._look_at = 0.0
         self._slow_in_a_row = 0
         self.serving = 0
         """The number of jobs in its present step."""
-        self.sharing = Sharing(c, engine, self.wake)
+        self.sharing = self._served = Sharing(c, engine, self.wake)
+        self._tenants: WeakKeyDictionary[Sharing, ServiceConnection] = WeakKeyDictionary()
+        self._asking: deque[Sharing] = deque()
+
+    def sharing_for(
+        self, engine: Engine, reach: Callable[[ServiceConnection], ServiceConnection]
+    ) -> Sharing:
+        """Where one tenant's jobs leave their requests. A transaction serves only one tenant."""
+
+        def on_request() -> None:
+            self._asking.append(sharing)
+            self.wake()
+
+        sharing = Sharing(self._columns, engine, on_request)
+        self._tenants[sharing] = reach(self._shared_database)
+        return sharing
 
     def prepare(self) -> None:
-        self.ended.add_done_callback(lambda _: answer(self.sharing.take(is_last=True)))
+        self.ended.add_done_callback(lambda _: self._decline_all())
+
+    def _decline_all(self) -> None:
+        for sharing in (self.sharing, *self._tenants):
+            answer(sharing.take(is_last=True))
 
     def step(self) -> float:
-        requests = self.sharing.take()
+        self._serve_jobs_of(self.sharing, self._shared_database)
+        if self._asking:
+            for sharing in dict.fromkeys(self._asking.popleft() for _ in range(len(self._asking))):
+                self._serve_jobs_of(sharing, self._tenants[sharing])
+        if time.monotonic() > self._look_at:
+            self._look_at = time.monotonic() + 1.0
+            for each in self._tenants.keyrefs():
+                if tenant := each():
+                    tenant.look_at_engine()
+            self.sharing.look_at_engine()
+        return 1.0
+
+    def _serve_jobs_of(self, sharing: Sharing, database: ServiceConnection) -> None:
+        self._served, self._database = sharing, database
+        requests = sharing.take()
         self.serving = sum(len(r.wanted) if isinstance(r, Load) else 1 for r in requests)
         if loads := [each for each in requests if isinstance(each, Load)]:
             self._serve_all(self._load, loads)
@@ -57,10 +93,6 @@ class Committer(Service):
             together, commits = _one_for_each_row(commits)
             self._serve_all(self._commit, together)
         self.serving = 0
-        if time.monotonic() > self._look_at:
-            self._look_at = time.monotonic() + 1.0
-            self.sharing.look_at_engine()
-        return 1.0
 
     def _serve_all(self, serve: Callable[[list[R]], None], requests: list[R]) -> None:
         """The requests that cause an error are declined, and in an outage all that are left."""
@@ -77,7 +109,7 @@ class Committer(Service):
             # Too slow, or a statement that these tables or this role will never take.
             is_unfit = code.startswith("42") and len(requests) == 1 and not is_refusal(error)
             if code == QUERY_CANCELED or is_unfit:
-                self.sharing.avoid(requests)
+                self._served.avoid(requests)
             raise
         answer(requests)
 
@@ -129,7 +161,7 @@ class Committer(Service):
         is_slow = seconds > _SLOW_COMMIT + writes * _SLOW_WRITE
         self._slow_in_a_row = self._slow_in_a_row + 1 if is_slow else 0
         if self._slow_in_a_row >= _SLOW_TIMES:
-            self.sharing.avoid(commits)
+            self._served.avoid(commits)
 
 
 def _is_no_outage(error: Exception) -> bool:

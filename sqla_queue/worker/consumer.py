@@ -2,6 +2,8 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -15,22 +17,30 @@ from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.precompiled import Rows, fetch
 from sqla_queue.db.sqlstate import QUERY_CANCELED, is_refusal, sqlstate
 from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.runner import Runner
 from sqla_queue.jobs import expiry, fencing, finish, leases, reclaiming
 from sqla_queue.jobs.claim import new_token
 from sqla_queue.jobs.failure_log import log_failure
 from sqla_queue.jobs.refused_claims import passed_over
 from sqla_queue.jobs.retry import UNRUN
 from sqla_queue.worker.adopter import adopt_batch
-from sqla_queue.worker.background import Background
+from sqla_queue.worker.background import Background, Work
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.fairness import Lane
 from sqla_queue.worker.held_jobs import RETRY_LOCKED_AFTER, HeldJobs
 from sqla_queue.worker.limits import Limits
+from sqla_queue.worker.pacing import Pacing
 from sqla_queue.worker.passing_over import PassingOver
 from sqla_queue.worker.payload_budget import PayloadBudget
 from sqla_queue.worker.settings import WorkerSettings
 from sqla_queue.worker.statements import WorkStatements, claim_parameters
 from sqla_queue.worker.surveyor import Surveyor
+
+
+def statements_for(definition: QueueDefinition, settings: WorkerSettings) -> WorkStatements:
+    caps = {name: handler.max_attempts for name, handler in definition.handlers.items()}
+    labelling, expiries = definition.labelling, definition.expiries
+    return WorkStatements(definition.columns, caps, settings.queues, labelling, expiries)
 
 
 class Consumer:
@@ -44,17 +54,17 @@ class Consumer:
         completer: Background,
         sweeper: Background,
         budget: PayloadBudget,
+        *,
+        statements: WorkStatements | None = None,
+        pacing: Pacing | None = None,
     ) -> None:
         self.definition = definition
         self.columns = c = definition.columns
-        engine = definition.binds.engine
-        self.held = HeldJobs(c, database, partial(completer.offer, engine))
-        self._database = database
+        self._engine = definition.binds.engine
+        self._database = database = definition.reach(database)
+        self.held = HeldJobs(c, database, partial(self._offer, completer))
         self._settings = settings
-        caps = {name: handler.max_attempts for name, handler in definition.handlers.items()}
-        self._statements = WorkStatements(
-            c, caps, settings.queues, definition.labelling, definition.expiries
-        )
+        self._statements = statements or statements_for(definition, settings)
         self._limits = Limits(c, self._statements)
         self._budget = budget
         self._passing_over = PassingOver(c, self._statements, database, self.held.refused, settings)
@@ -63,13 +73,16 @@ class Consumer:
             self._statements,
             self._limits,
             database,
-            partial(sweeper.offer, engine),
+            partial(self._offer, sweeper),
             self._passing_over,
+            pacing or Pacing(),
         )
         self._token_in_doubt: int | None = None
         """The token of a claim that was sent, until its answer has come."""
         self._is_clear = False
         """Whether `expects_more()` last found no job that a dead worker might still hold."""
+        self.runners: Mapping[str, Runner] | None = None
+        """By task. The claimer makes them when it first has a job to run."""
         self.hint = self._surveyor.pacing.hint
 
     @property
@@ -83,6 +96,15 @@ class Consumer:
         A job that ends then calls for a survey, as it may have released jobs that waited for it.
         """
         return not self._surveyor.lanes
+
+    @property
+    def claimant(self) -> "Consumer":
+        """Whose jobs `turn()` has returned. For a `Rota`, that is one of its tenants."""
+        return self
+
+    def containing_errors(self) -> AbstractContextManager[None]:
+        """A block for work on this consumer's behalf. A tenant keeps its errors to itself."""
+        return nullcontext()
 
     def ended(self, jobs: list[ClaimedJob]) -> None:
         self._is_clear = False
@@ -153,6 +175,9 @@ class Consumer:
         if has_changed or (self._is_clear and not was_clear):
             self._surveyor.start_over()
         return not (was_clear and self._is_clear)
+
+    def _offer(self, service: Background, work: Work) -> bool:
+        return service.offer(self._engine, lambda database: work(self.definition.reach(database)))
 
     def _claim(self, lanes: list[Lane], limit: int) -> list[ClaimedJob]:
         budget, task, began = self._budget, lanes[0].handler.name, time.monotonic()

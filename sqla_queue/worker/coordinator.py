@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakValueDictionary
 
 from sqla_queue.connections.retrying import brief, is_transient, reconnecting
 from sqla_queue.connections.service_connection import ServiceConnection
@@ -21,18 +22,25 @@ from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.adopter import adopt_batch
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
-from sqla_queue.worker.definition import PeriodicCall
+from sqla_queue.worker.definition import Paced, PeriodicCall
 from sqla_queue.worker.expirer import Expirer
 from sqla_queue.worker.handlers import Handlers
 from sqla_queue.worker.reclaimer import Reclaimer
 from sqla_queue.worker.service import Service, Siblings, logger
 from sqla_queue.worker.settings import WorkerSettings
 from sqla_queue.worker.stuck_jobs import StuckJobWatch
+from sqla_queue.worker.tenants import signs
+from sqla_queue.worker.tenants.roster import OnSchemas, Roster
+from sqla_queue.worker.tenants.rota import Rota
 
 _LISTENERS = ("sqla_queue listener", "sqla_queue events")
 _DEAF_AFTER = 60.0
 _WARN_EVERY = 60.0
 _ADOPT_EVERY = 2.0
+_REPORT_REST = 0.2
+"""Seconds, for each tenant, between a worker's reports to a tenant whose jobs it isn't running."""
+_WORTH_A_REPORT = 1.0
+_MOST_PROBLEMS = 10
 _BURST_CONNECT_TIMEOUT = 10.0
 
 
@@ -54,6 +62,7 @@ class Coordinator(Service):
         siblings: Siblings,
         problems: Callable[[], list[str]],
         on_unreachable: Callable[[], None],
+        on_schemas: OnSchemas,
     ) -> None:
         super().__init__(claimer.databases, siblings)
         self._problems = problems
@@ -61,7 +70,19 @@ class Coordinator(Service):
         self._on_unreachable = on_unreachable
         self._claimer = claimer
         self._settings = settings
-        self._watches = {each: StuckJobWatch(claimer, each, settings) for each in claimer.consumers}
+        self._watches: WeakValueDictionary[Consumer, StuckJobWatch] = WeakValueDictionary()
+        self.rosters = [
+            Roster(
+                rota,
+                settings,
+                self.databases[rota.definition.binds.engine],
+                partial(self._periodic_calls_of, rota=rota),
+                claimer.wake,
+                self.wake,
+                on_schemas,
+            )
+            for rota in claimer.rotas
+        ]
         self._periodic = [
             _Scheduled(call, self._database(consumer))
             for consumer in claimer.consumers
@@ -94,6 +115,8 @@ class Coordinator(Service):
         for consumer in self._claimer.consumers:
             with self._database(consumer).statement() as connection:
                 verify_schema(connection, consumer.columns)
+        for roster in self.rosters:
+            roster.begin()
         self.step()
 
     def step(self) -> float:
@@ -103,35 +126,55 @@ class Coordinator(Service):
             if each.due_at <= (now := time.monotonic()):
                 each.due_at = now
                 each.due_at = each.call(each.database) + time.monotonic()
-        return min(each.due_at for each in self._periodic) - time.monotonic()
+        pauses = [roster.step() for roster in self.rosters]
+        return min([min(each.due_at for each in self._periodic) - time.monotonic(), *pauses])
 
     def problems(self) -> list[str]:
-        return list(filter(None, (watch.problem for watch in self._watches.values())))
+        watches = filter(None, (each() for each in self._watches.valuerefs()))
+        found = [watch.problem for watch in watches] + [each.problem for each in self.rosters]
+        return list(filter(None, found))[:_MOST_PROBLEMS]
 
     def finish(self) -> None:
         try:
             for consumer in self._claimer.consumers:
                 with self._database(consumer).statement() as connection:
                     presence.leave(connection, consumer.columns, self._settings.name)
+            for roster in self.rosters:
+                roster.finish()
         except Exception as error:
             logger.warning("Could not sign off from the registry: %s", brief(error))
 
-    def _periodic_calls_of(self, consumer: Consumer) -> list[PeriodicCall]:
+    def _periodic_calls_of(
+        self, consumer: Consumer, rota: Rota | None = None
+    ) -> list[PeriodicCall]:
+        c, definition, lease = consumer.columns, consumer.definition, self._settings.lease
+        hint = partial(self._claimer.hint, consumer)
+        self._watches[consumer] = watch = StuckJobWatch(self._claimer, consumer, self._settings)
+        on_sign = partial(Paced, rest=10.0, is_first=False)
+
+        rest = 0.0
+
+        def holds_jobs() -> bool:
+            return rota is None or rota.has_attended_for(consumer) > _WORTH_A_REPORT
+
+        def report(database: ServiceConnection) -> float:
+            nonlocal rest
+            tenants = 0 if rota is None or holds_jobs() else len(rota.tenants)
+            rest = max(0.0, _REPORT_REST * tenants - presence.REPORT_EVERY)
+            return self._report_presence(consumer, database, rest)
+
         return [
-            partial(self._report_presence, consumer),
-            Reclaimer(
-                consumer.columns,
-                self._settings.lease,
-                consumer.held.refused.reclaim,
-                partial(self._claimer.hint, consumer),
+            Paced(report, rest=_REPORT_REST, is_needed=lambda: not rest or holds_jobs()),
+            on_sign(Reclaimer(c, lease, consumer.held.refused.reclaim, hint), signs.has_lapsed),
+            on_sign(partial(self._adopt, consumer), signs.has_unadopted),
+            on_sign(watch, signs.has_due_jobs, is_needed=lambda: watch.problem is not None),
+            on_sign(
+                Expirer(definition, hint), signs.has_overdue, rest=1 if definition.expiries else 10
             ),
-            partial(self._adopt, consumer),
-            self._watches[consumer],
-            Expirer(consumer.definition, partial(self._claimer.hint, consumer)),
-            partial(_end_silent_workers_transactions, consumer.columns),
-            partial(_delete_leftovers, consumer.columns),
-            *consumer.definition.periodic,
-            *consumer.definition.crons.values(),
+            on_sign(partial(_end_silent_workers_transactions, c), signs.has_lapsed, lingers=lease),
+            on_sign(partial(_delete_leftovers, c)),
+            *definition.periodic,
+            *(Paced(cron, rest=0) for cron in definition.crons.values()),
         ]
 
     def _database(self, consumer: Consumer) -> ServiceConnection:
@@ -143,7 +186,9 @@ class Coordinator(Service):
         self._claimer.hint(consumer)
         return 0.0
 
-    def _report_presence(self, consumer: Consumer, database: ServiceConnection) -> float:
+    def _report_presence(
+        self, consumer: Consumer, database: ServiceConnection, rest: float
+    ) -> float:
         settings, claimer, labelling = self._settings, self._claimer, consumer.definition.labelling
         report = presence.Report(
             queues=list(settings.queues),
@@ -156,6 +201,7 @@ class Coordinator(Service):
             refusals=consumer.held.refused.report(),
             label_rules={} if labelling is None else labelling.rules,
             application_name=application_name(),
+            rest=rest,
             has_had_room_for=self._watches[consumer].has_had_room_for,
         )
         if report.problems and time.monotonic() > self._warn_at:

@@ -4,11 +4,17 @@ A queue keeps this in `_definition`, which is hidden from users but read across 
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from sqlalchemy.orm import Session
+
 from sqla_queue.binds import Binds
 from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.connections.translated import TranslatedConnection
+from sqla_queue.db.expressions import Condition
+from sqla_queue.db.tenancy import Tenancy
 from sqla_queue.handling.around import AroundHook
 from sqla_queue.handling.environment import Environment, Host
 from sqla_queue.handling.handler import Handler
@@ -19,6 +25,7 @@ from sqla_queue.jobs.labels import Labelling
 from sqla_queue.schedules.declared import Cron
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.task import Task
+from sqla_queue.worker.settings import WorkerSettings
 
 Lifespan = Callable[[], Manager]
 PeriodicCall = Callable[[ServiceConnection], float]
@@ -26,6 +33,30 @@ PeriodicCall = Callable[[ServiceConnection], float]
 
 It returns the seconds until it is due again.
 """
+Sign = Callable[["QueueDefinition", WorkerSettings], Condition]
+"""Gives a cheap condition without parameters, which holds when a periodic call has work."""
+
+
+@dataclass(frozen=True)
+class Paced:
+    """A periodic call, with how a queue that has `schemas=` may spare its idle tenants the call.
+
+    A call that is not wrapped in this gets the defaults. See `worker/tenants/chores.py`.
+    """
+
+    call: PeriodicCall
+    sign: Sign | None = None
+    rest: float = 2.0
+    """Without its sign, the call rests for this many seconds for each tenant that there is."""
+    is_first: bool = True
+    """Whether it has to be made before a tenant's first claim, even without its sign."""
+    lingers: float = 0.0
+    """Seconds for which it keeps its pace after its sign has gone."""
+    is_needed: Callable[[], bool] = lambda: False
+    """Whether it keeps its pace for a reason that takes no query."""
+
+    def __call__(self, database: ServiceConnection) -> float:
+        return self.call(database)
 
 
 @dataclass(eq=False)
@@ -46,6 +77,24 @@ class QueueDefinition:
     trace_headers: set[str] = field(default_factory=lambda: set(TRACE_HEADERS))
     """Headers that differ for every job, and so are ignored when jobs are grouped in batches."""
     host: Host = field(default_factory=Host)
+    tenancy: Tenancy | None = None
+    schema: str | None = None
+    """Set in the copy that stands for one tenant."""
+
+    def in_schema(self, schema: str) -> Self:
+        return replace(self, schema=schema)
+
+    def reach(self, database: ServiceConnection) -> ServiceConnection:
+        """A service's connection, as it leads to this queue's tables or this tenant's."""
+        if self.tenancy is None or self.schema is None:
+            return database
+        return TranslatedConnection(database, self.tenancy, self.schema)
+
+    def list_schemas(self, database: ServiceConnection) -> list[str]:
+        assert self.tenancy
+        with (self.binds.application or nullcontext)(), ExitStack() as stack:
+            # A function that takes no session costs no statement.
+            return self.tenancy.names(lambda: Session(stack.enter_context(database.transaction())))
 
     def hosted_by(self, host: Host) -> Self:
         """A copy for one worker or one `drain()`, which a later `bind()` leaves as it is."""

@@ -5,14 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from dataclasses import replace
+from functools import partial
+from weakref import WeakValueDictionary
 
 from sqlalchemy import Dialect, Engine
 
 from sqla_queue.connections import tracking
 from sqla_queue.db.sessions import engine_for, sync_session
 from sqla_queue.handling.around import AroundHook
-from sqla_queue.handling.environment import Activity, Environment
+from sqla_queue.handling.environment import Activity, Environment, Host
 from sqla_queue.handling.handler import Handler
+from sqla_queue.handling.hot_rows import Turns
 from sqla_queue.handling.runner import Runner
 from sqla_queue.handling.sessions import HandlerSessions
 from sqla_queue.worker.committer import Committer
@@ -41,8 +44,10 @@ class Handlers:
         self.loop = loop
         self.committers: list[Committer] = []
         self._hooks_for = hooks_for
-        self._sessions: list[HandlerSessions] = []
-        self._environments: dict[tuple[QueueDefinition, bool], Environment] = {}
+        # A queue and its tenants' copies of it have the same host.
+        self._sessions: dict[Host, HandlerSessions] = {}
+        self._shared: dict[tuple[Host, bool], tuple[Environment, Committer]] = {}
+        self._turns: WeakValueDictionary[str | None, Turns] = WeakValueDictionary()
         self._copies: dict[Engine, set[Engine]] = defaultdict(set)
         """For each of the application's engines, the copies that handlers connect through."""
         for definition in definitions:
@@ -53,9 +58,8 @@ class Handlers:
     ) -> dict[str, Runner]:
         """A runner for each of a queue's tasks, by name."""
         environments = {
-            is_async: replace(environment, on_enqueue=on_enqueue)
-            for (owner, is_async), environment in self._environments.items()
-            if owner is definition
+            is_async: replace(self._environment(definition, is_async), on_enqueue=on_enqueue)
+            for is_async in _kinds(definition)
         }
         return {
             name: Runner(
@@ -76,23 +80,48 @@ class Handlers:
             tracking.expire_pool(each)
 
     def dispose(self) -> None:
-        for each in self._sessions:
+        for each in self._sessions.values():
             each.dispose()
 
     async def dispose_async(self) -> None:
-        for each in self._sessions:
+        for each in self._sessions.values():
             await each.dispose_async()
 
     def _add(self, definition: QueueDefinition) -> None:
-        self._sessions.append(sessions := HandlerSessions(definition.binds))
-        for is_async in {handler.is_async for handler in definition.handlers.values()}:
+        self._sessions[definition.host] = sessions = HandlerSessions(definition.binds)
+        for is_async in _kinds(definition):
             open_session = sessions.factory(is_async=is_async)
             engine = engine_for(sync_session(open_session()), definition.columns)
             tracking.track(engine)
             self._copies[definition.binds.engine].add(engine)
             self.committers.append(committer := Committer(definition.columns, engine))
-            self._environments[definition, is_async] = replace(
+            environment = replace(
                 definition.environment(open_session, is_async=is_async),
                 activity=self.activity,
                 sharing=committer.sharing,
             )
+            self._shared[definition.host, is_async] = environment, committer
+
+    def _environment(self, definition: QueueDefinition, is_async: bool) -> Environment:
+        environment, committer = self._shared[definition.host, is_async]
+        if definition.tenancy is None or definition.schema is None:
+            return environment
+        translate = partial(definition.tenancy.options, schema=definition.schema)
+        sessions = self._sessions[definition.host]
+        open_session = sessions.factory(is_async=is_async, translate=translate)
+        engine = engine_for(sync_session(open_session()), definition.columns)
+        return replace(
+            environment,
+            open_session=open_session,
+            # Tenants' rows have the same keys, and yet their jobs need not take turns on them.
+            activity=replace(self.activity, turns=self._turns_of(definition)),
+            sharing=committer.sharing_for(engine, definition.reach),
+        )
+
+    def _turns_of(self, definition: QueueDefinition) -> Turns:
+        """The queues and both kinds of handler of one tenant share these."""
+        return self._turns.setdefault(definition.schema, Turns())
+
+
+def _kinds(definition: QueueDefinition) -> set[bool]:
+    return {handler.is_async for handler in definition.handlers.values()}

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sqla_queue.handling.context import JobContext
@@ -21,6 +21,8 @@ class Health:
     """True if there are no problems."""
 
     problems: list[str]
+    skipped: dict[str, str] = field(default_factory=dict)
+    """For `schemas=`: the schemas that the worker cannot serve at present, each with the reason."""
 
     def __bool__(self) -> bool:
         return not self.problems

@@ -14,6 +14,7 @@ from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.service import Service, Siblings
 
 _PROGRESS_EVERY = 0.25
+_RETRY_AFTER = 1.0
 LOCKED_ROWS_EVERY = 0.1
 """Seconds between tries to renew a locked row, whose lease may run out under the lock."""
 
@@ -27,6 +28,8 @@ class Leases(Service):
         self._lease = lease
         self._renew_at = 0.0
         self._locked: dict[Consumer, set[ClaimedJob]] = {}
+        self._retry_at: dict[Consumer, float] = {}
+        """The tenants whose last renewal failed."""
 
     def renew_now(self) -> None:
         """Renew every lease at once, which is also how the worker learns of cancelled jobs."""
@@ -38,13 +41,27 @@ class Leases(Service):
         if is_due := now >= self._renew_at:
             self._renew_at = now + self._lease / 3
         try:
-            for consumer in self._claimer.consumers:
-                self._renew(consumer, everything=is_due)
+            holders = self._claimer.holders
+            for consumer in holders:
+                self._renew_or_put_off(consumer, everything=is_due)
+            for gone in (self._locked.keys() | self._retry_at.keys()).difference(holders):
+                self._locked.pop(gone, None)
+                self._retry_at.pop(gone, None)
         except BaseException:
             self._renew_at = 0.0
             raise
         longest = LOCKED_ROWS_EVERY if self._locked else _PROGRESS_EVERY
         return min(longest, self._lease / 12, self._renew_at - time.monotonic())
+
+    def _renew_or_put_off(self, consumer: Consumer, *, everything: bool) -> None:
+        """A tenant whose table is locked must not keep the others' leases from being renewed."""
+        if (retry_at := self._retry_at.get(consumer)) and time.monotonic() < retry_at:
+            return
+        self._retry_at.pop(consumer, None)
+        with consumer.containing_errors():
+            self._renew(consumer, everything=everything or retry_at is not None)
+            return
+        self._retry_at[consumer] = time.monotonic() + min(_RETRY_AFTER, self._lease / 6)
 
     def _renew(self, consumer: Consumer, *, everything: bool) -> None:
         locked = self._locked.pop(consumer, ())
@@ -70,7 +87,7 @@ class Leases(Service):
         self, consumer: Consumer, jobs: list[ClaimedJob], has_snapshot: bool, *, everything: bool
     ) -> None:
         c, refused = consumer.columns, consumer.held.refused
-        database = self.databases[consumer.definition.binds.engine]
+        database = consumer.definition.reach(self.databases[consumer.definition.binds.engine])
         reported = {job: job.progress for job in jobs if job.progress}
         answers: dict[ClaimedJob, leases.Renewal | None] = {}
 

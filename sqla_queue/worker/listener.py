@@ -9,11 +9,12 @@ from sqla_queue.connections.notifications import (
     ListeningConnection,
     Notification,
 )
-from sqla_queue.jobs.notify import CANCELLED, channel
+from sqla_queue.jobs.notify import CANCELLED, WakeUp, channel
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.leases import Leases
 from sqla_queue.worker.service import Service, Siblings, logger
+from sqla_queue.worker.tenants.roster import Roster
 
 _STOP_CHECK = 0.1
 _PING_EVERY = 1.0
@@ -27,7 +28,7 @@ class Listener(Service):
     def __init__(
         self,
         engine: Engine,
-        consumers: Sequence[Consumer],
+        consumers: Sequence[Consumer | Roster],
         claimer: Claimer,
         leases: Leases,
         siblings: Siblings,
@@ -51,7 +52,7 @@ class Listener(Service):
         return 0.0
 
     def _connect(self) -> None:
-        self._connection.open({channel(consumer.columns) for consumer in self._consumers})
+        self._connection.open({channel(each.definition.columns) for each in self._consumers})
         if self._connection.is_deaf:
             logger.info(
                 "LISTEN hears nothing through this connection pooler, so this worker polls. "
@@ -63,14 +64,21 @@ class Listener(Service):
         self._leases.renew_now()
 
     def _pass_on(self, arrived: list[Notification]) -> None:
-        channels = {notification.channel for notification in arrived}
+        wake_ups = {(each.channel, WakeUp.of(each.payload)) for each in set(arrived)}
         for consumer in self._consumers:
-            if channel(consumer.columns) in channels:
-                self._claimer.hint(consumer)
+            its_channel = channel(consumer.definition.columns)
+            for schema in {each.schema for name, each in wake_ups if name == its_channel}:
+                self._hint(consumer, schema)
         # Renewing the leases is how the worker learns which of its jobs were cancelled.
-        if any(notification.payload == CANCELLED for notification in arrived):
+        if any(each.hint == CANCELLED for _, each in wake_ups):
             self._leases.renew_now()
 
     def _hint_all(self) -> None:
         for consumer in self._consumers:
+            self._hint(consumer, None)
+
+    def _hint(self, consumer: Consumer | Roster, schema: str | None) -> None:
+        if isinstance(consumer, Roster):
+            consumer.hint(schema)
+        else:
             self._claimer.hint(consumer)

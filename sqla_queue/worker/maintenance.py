@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import wait
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 from sqlalchemy.exc import DBAPIError
 
@@ -12,6 +13,8 @@ from sqla_queue.maintenance import history, live_table
 from sqla_queue.maintenance.maintainer import PURPOSE, Maintainer, Report
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.service import Service, logger
+from sqla_queue.worker.tenants.rota import Rota
+from sqla_queue.worker.tenants.rounds import Rounds
 
 _ANALYZE_EVERY = 5.0
 _ROUND_EVERY = 60.0
@@ -40,14 +43,13 @@ def maintain(maintainer: Maintainer) -> Report:
 class Maintenance(Service):
     name = PURPOSE
 
-    def __init__(self, definitions: Sequence[QueueDefinition]) -> None:
+    def __init__(self, definitions: Sequence[QueueDefinition], rotas: Sequence[Rota]) -> None:
         super().__init__([each.binds.engine for each in definitions])
-        self._maintainers = [
-            Maintainer(each.binds.engine, self.databases[each.binds.engine], each.columns)
-            for each in definitions
-        ]
-        self._due_at = dict.fromkeys(self._maintainers, 0.0)
-        self._sweep_at = dict.fromkeys(self._maintainers, 0.0)
+        self._maintainers = [self._maintainer(each) for each in definitions if not each.tenancy]
+        self._rounds = [Rounds(rota, self._maintainer) for rota in rotas]
+        self._due_at: WeakKeyDictionary[Maintainer, float] = WeakKeyDictionary()
+        self._sweep_at: WeakKeyDictionary[Maintainer, float] = WeakKeyDictionary()
+        self._step_at = 0.0
         self._deleting: set[Maintainer] = set()
         self._refusals: set[str] = set()
 
@@ -58,10 +60,12 @@ class Maintenance(Service):
                 history.cover_now(maintainer)
 
     def step(self) -> float:
-        for maintainer in self._maintainers:
-            self._maintain(maintainer)
-            self._log(maintainer)
-        return _BETWEEN_BATCHES if self._deleting else _ANALYZE_EVERY * random.uniform(0.8, 1)
+        if time.monotonic() >= self._step_at:
+            has_more = sum(map(self._visit, self._maintainers))
+            pause = _BETWEEN_BATCHES if has_more else _ANALYZE_EVERY * random.uniform(0.8, 1)
+            self._step_at = time.monotonic() + pause
+        pauses = [rounds.step(self._visit) for rounds in self._rounds]
+        return min([self._step_at - time.monotonic(), *pauses])
 
     def stop(self) -> None:
         """Stop, even in the middle of a long statement such as an index rebuild.
@@ -70,7 +74,8 @@ class Maintenance(Service):
         Its connections are cut only if it still does not stop.
         """
         self.ask_to_stop()
-        for maintainer in self._maintainers:
+        maintainers = self._maintainers + [m for each in self._rounds for m in each.maintainers]
+        for maintainer in maintainers:
             maintainer.is_stopping = True
         for hurry in (
             Maintainer.cancel,
@@ -79,12 +84,22 @@ class Maintenance(Service):
             Maintainer.interrupt,
         ):
             if not wait([self.ended], _STOP_TIMEOUT).done:
-                for maintainer in self._maintainers:
+                for maintainer in maintainers:
                     hurry(maintainer)
         super().stop()
 
+    def _maintainer(self, definition: QueueDefinition) -> Maintainer:
+        engine = definition.binds.engine
+        return Maintainer(engine, definition.reach(self.databases[engine]), definition.columns)
+
+    def _visit(self, maintainer: Maintainer, schema: str | None = None) -> bool:
+        """Return whether there are more expired rows to delete."""
+        self._maintain(maintainer)
+        self._log(maintainer, "" if schema is None else f"In {schema}: ")
+        return maintainer in self._deleting
+
     def _maintain(self, maintainer: Maintainer) -> None:
-        is_due = self._due_at[maintainer] <= time.monotonic()
+        is_due = self._due_at.get(maintainer, 0) <= time.monotonic()
         if is_due:
             history.keep_partitions(maintainer)
             live_table.sample(maintainer)
@@ -103,17 +118,19 @@ class Maintenance(Service):
             self._due_at[maintainer] = time.monotonic() + pause - _ANALYZE_EVERY
 
     def _sweep(self, maintainer: Maintainer) -> None:
-        if (began := time.monotonic()) >= self._sweep_at[maintainer]:
+        if (began := time.monotonic()) >= self._sweep_at.get(maintainer, 0):
             live_table.send_missed_signals(maintainer)
             self._sweep_at[maintainer] = began + _SWEEP_SPACING * (time.monotonic() - began)
 
-    def _log(self, maintainer: Maintainer) -> None:
+    def _log(self, maintainer: Maintainer, where: str) -> None:
         report, maintainer.report = maintainer.report, Report()
         for line in report.done:
-            logger.info("%s", line)
+            logger.info("%s%s", where, line)
         for line in report.put_off:
-            logger.debug("%s", line)
+            logger.debug("%s%s", where, line)
         for line in dict.fromkeys(report.refused):
             if line not in self._refusals:
                 self._refusals.add(line)
-                logger.warning("%s. Jobs still run; see `sqla-queue maintain --help`", line)
+                logger.warning(
+                    "%s%s. Jobs still run; see `sqla-queue maintain --help`", where, line
+                )

@@ -23,6 +23,7 @@ from sqla_queue.worker.listener import Listener
 from sqla_queue.worker.maintenance import Maintenance
 from sqla_queue.worker.service import Service, Siblings, logger
 from sqla_queue.worker.settings import WorkerSettings
+from sqla_queue.worker.tenants.roster import OnSchemas, Roster
 
 NOT_STARTED = "it has not started"
 
@@ -41,6 +42,7 @@ class Services:
         variables: Context,
         loop: asyncio.AbstractEventLoop | None,
         on_unreachable: Callable[[], None],
+        on_schemas: OnSchemas,
     ) -> None:
         self._settings = settings
         self._other_hooks_for = hooks_for
@@ -51,10 +53,16 @@ class Services:
         self.claimer = Claimer(definitions, settings, self._handlers, siblings)
         self.leases = Leases(self.claimer, settings.lease, siblings)
         self._coordinator = Coordinator(
-            self.claimer, settings, self._handlers, siblings, self._vital_problems, on_unreachable
+            self.claimer,
+            settings,
+            self._handlers,
+            siblings,
+            self._vital_problems,
+            on_unreachable,
+            on_schemas,
         )
         self._listeners = self._make_listeners(siblings)
-        self._maintenance = Maintenance(definitions)
+        self._maintenance = Maintenance(definitions, self.claimer.rotas)
 
     def run(
         self,
@@ -119,6 +127,11 @@ class Services:
         trouble = self._coordinator.trouble
         return [f"it cannot connect: {trouble}" if trouble else NOT_STARTED]
 
+    def skipped(self) -> dict[str, str]:
+        return {
+            name: why for each in self._coordinator.rosters for name, why in each.skipped.items()
+        }
+
     def _vital_problems(self) -> list[str]:
         # A service that has yet to start has taken no step, which must not count as being stuck.
         started = [self.claimer, self.leases, self._coordinator] if self._is_claiming else []
@@ -130,9 +143,10 @@ class Services:
         return timing + self._other_hooks_for(definition, handler)
 
     def _make_listeners(self, siblings: Siblings) -> list[Listener]:
-        consumers_of: dict[Engine, list[Consumer]] = {}
+        consumers_of: dict[Engine, list[Consumer | Roster]] = {}
         direct = create_engine(url) if (url := self._settings.listen_url) else None
-        for consumer in self.claimer.consumers:
+        served: list[Consumer | Roster] = [*self.claimer.consumers, *self._coordinator.rosters]
+        for consumer in served:
             consumers_of.setdefault(direct or consumer.definition.binds.engine, []).append(consumer)
         return [
             Listener(engine, consumers, self.claimer, self.leases, siblings)

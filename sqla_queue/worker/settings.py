@@ -8,6 +8,7 @@ from typing import Self, TypedDict
 from sqlalchemy import URL, exc, make_url
 
 from sqla_queue import options as check
+from sqla_queue.db import tenancy
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
 from sqla_queue.jobs.claim import process_name
@@ -22,6 +23,8 @@ SHORTEST_LEASE = 0.1
 class WorkerOptions(TypedDict, total=False):
     queues: str | Iterable[str]
     """The named queues to work. All by default."""
+    schemas: str | Iterable[str]
+    """For a queue with `schemas=`, the only ones to serve. All by default."""
     concurrency: int
     """The most jobs in flight. A batch counts as one."""
     lease: Duration
@@ -48,6 +51,7 @@ class WorkerSettings:
     name: str
     listen_url: URL | None = None
     payload_budget: int = DEFAULT_PAYLOAD_BUDGET
+    schemas: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, options: WorkerOptions) -> Self:
@@ -67,6 +71,7 @@ class WorkerSettings:
             name=check.name(name, "name"),
             listen_url=_listen_url(options.get("listen_url")),
             payload_budget=_payload_budget(options.get("payload_budget", DEFAULT_PAYLOAD_BUDGET)),
+            schemas=frozenset(tenancy.checked(options.get("schemas", ()), "schemas")),
         )
 
 

@@ -42,6 +42,7 @@ class Surveyor:
         database: ServiceConnection,
         offer_to_sweeper: Callable[[Work], bool],
         passing_over: PassingOver,
+        pacing: Pacing,
     ) -> None:
         self._definition = definition
         self._statements = statements
@@ -50,7 +51,7 @@ class Surveyor:
         self._database = database
         self._offer_to_sweeper = offer_to_sweeper
         self.lanes = Lanes(definition.aging)
-        self.pacing = Pacing()
+        self.pacing = pacing
         self.has_waiting_lanes = False
         """Whether due jobs are held back by a limit, or have yet to be relabelled or released."""
         self._is_fruitless = self._is_from_start = False

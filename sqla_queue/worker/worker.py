@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from sqla_queue.connections import tracking
 from sqla_queue.connections.retrying import brief
-from sqla_queue.errors import DefinitionError
+from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.handling.around import AroundHook
 from sqla_queue.handling.environment import Host
 from sqla_queue.handling.handler import Handler
@@ -60,6 +60,8 @@ class Worker:
         self._hand_back_at = math.inf
         self._services: Services | None = None
         self._attach_to_process()
+        if self._settings.schemas and not any(each.tenancy for each in self._definitions):
+            raise ArgumentError("Schemas can be chosen only for a queue that has schemas=")
         for definition in self._definitions:
             # An engine may be reachable only in the caller's context, such as Flask's application
             # context. Looking it up now remembers it for the worker's threads, or raises.
@@ -105,7 +107,10 @@ class Worker:
         if self._ended.done():
             error = self._ended.exception()
             return Health([f"it has failed: {brief(error)}" if error else "it has stopped"])
-        return Health(self._services.problems() if self._services else [NOT_STARTED])
+        services = self._services
+        return (
+            Health(services.problems(), services.skipped()) if services else Health([NOT_STARTED])
+        )
 
     def __enter__(self) -> Self:
         self._launch(None)
@@ -188,6 +193,7 @@ class Worker:
                 variables=self._variables,
                 loop=loop if any(each.has_async_handlers for each in definitions) else None,
                 on_unreachable=self._let_caller_continue,
+                on_schemas=self._on_schemas,
             )
             if self._is_asked_to_stop:  # `stop()` came before there were services to tell
                 services.wind_down(self._hand_back_at)
@@ -206,6 +212,9 @@ class Worker:
 
     def _on_ready(self, services: Services) -> None:
         """Subclasses act here when the worker is about to make its first claim."""
+
+    def _on_schemas(self, definition: QueueDefinition, schemas: list[str]) -> None:
+        """Subclasses act here before the worker claims in a schema that is new to it."""
 
     def _on_signal(self, is_repeated: bool) -> None:
         self.stop(now=is_repeated)

@@ -68,3 +68,13 @@ def test_an_expired_pool_replaces_its_connections(url):
     engines.expire(engine.pool)
     assert pid_of(engine.pool) != first
     engine.dispose()
+
+
+def test_a_connections_options_are_restored(url):
+    engine = create_engine(url, execution_options={"kept": 1})
+    with engine.connect() as connection:
+        with engines.restoring_options(connection):
+            connection.execution_options(kept=2, added=3)
+            assert connection.get_execution_options() == {"kept": 2, "added": 3}
+        assert connection.get_execution_options() == {"kept": 1}
+    engine.dispose()
