@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Double, Insert, bindparam, text
+from sqlalchemy import ColumnElement, Connection, Double, Insert, bindparam, select, text
 from sqlalchemy.dialects.postgresql import insert
 
+from sqla_queue.db.citus import is_citus
 from sqla_queue.db.expressions import from_now, json_text
 from sqla_queue.jobs import notify
 from sqla_queue.jobs.handles import JobHandle
@@ -25,6 +26,9 @@ def insert_plain(
 ) -> None:
     handles, values = zip(*rows, strict=True)
     is_delayed = DELAY in values[0]
+    if notifies and is_citus(connection):  # the INSERT may run on a node, where nobody listens
+        notifies = False
+        connection.execute(select(*notifying(c, True)))
     statement = insert_jobs(c, delayed=is_delayed, unique=False, notifies=notifies)
     for handle, inserted in zip(handles, connection.execute(statement, values).all(), strict=True):
         handle.id = inserted[0]

@@ -124,10 +124,11 @@ def _reclaim(c: QueueColumns, *, is_given: bool) -> AnySelect:
         .where(*chosen)
         .limit(constant(RECLAIM_BATCH))
         .with_for_update(of=c.table, skip_locked=True)
-        .cte("_expired")
-        .prefix_with("MATERIALIZED")
+        .subquery("_locked")
     )
-    return requeueing(c, expired, {c.lease_lapsed: true()})
+    # Citus cannot read back a CTE that itself locks the rows of a join with a function.
+    locked = select(expired).cte("_expired").prefix_with("MATERIALIZED")
+    return requeueing(c, locked, {c.lease_lapsed: true()})
 
 
 def is_expired(c: QueueColumns) -> Condition:
