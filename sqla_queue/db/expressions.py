@@ -56,6 +56,9 @@ def from_now(seconds: Any) -> ColumnElement[Any]:
 
 
 def epoch(time: ColumnElement[Any]) -> ColumnElement[float]:
+    """The seconds of a time or a length of time, in an immutable form, as Citus often needs."""
+    if isinstance(time.type, DateTime) and time.type.timezone:
+        time = func.timezone(literal_column("interval '0'"), time)
     return func.date_part(constant("epoch"), time, type_=Double)
 
 

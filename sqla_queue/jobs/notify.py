@@ -16,6 +16,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import Mapper, Session, SessionTransaction
 from sqlalchemy.sql.compiler import SQLCompiler
 
+from sqla_queue.db.citus_commits import commit_as_one
 from sqla_queue.db.expressions import AnySelect, constant, name_as_text
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.internals.expressions import TableExpression
@@ -160,6 +161,7 @@ def _can_notify(connection: Connection) -> bool:
 
 def announce_added_job(mapper: Mapper[Any], connection: Connection, _: object) -> None:
     """Wake workers for a job that the application inserted with `session.add()`."""
+    commit_as_one(connection)
     announce_on(connection, columns_of(mapper.class_))
 
 

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -14,6 +14,8 @@ from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.codec.failures import Failure
 from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.db import citus
+from sqla_queue.db.citus_commits import wait_for_nodes
 from sqla_queue.db.precompiled import Rows, fetch
 from sqla_queue.db.sqlstate import QUERY_CANCELED, is_refusal, sqlstate
 from sqla_queue.handling.job import ClaimedJob
@@ -195,6 +197,10 @@ class Consumer:
             return []
         jobs, taken = claimed
         self.held.claimed(jobs)
+        if jobs and citus.is_behind(self._engine.dialect):
+            # The jobs are ours and have to start, even if the connection is lost now.
+            with suppress(DBAPIError, OSError), self._database.bare() as connection:
+                wait_for_nodes(connection)
         self.held.refused.claim.passes += len(jobs)
         # A lane has not run dry if it was the size of its jobs that ended the claim.
         is_full = budget.claimed(task, jobs, time.monotonic() - began)
@@ -217,6 +223,9 @@ class Consumer:
                 self._limits.record(connection, lanes, [taken[lane] for lane in lanes])
             # The commit may be refused, so the lanes move on only after it.
             return self._read(claimed, lanes, token)
+        if citus.is_behind(self._engine.dialect):
+            # Citus would split the joint statement up, and then refuse the claim's join by address.
+            self.held.write_done()
         rows = self.held.write_done_with(claim)
         return None if rows is None else self._read(rows, lanes, token)
 

@@ -15,7 +15,7 @@ After any other error the batch is kept and written again, which is harmless as 
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -25,8 +25,6 @@ from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.codec.failures import Failure
 from sqla_queue.connections.service_connection import ServiceConnection
-from sqla_queue.db.citus import is_behind
-from sqla_queue.db.citus_commits import wait_for_nodes
 from sqla_queue.db.sqlstate import is_about_a_row, is_about_locks, is_rule
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs import fencing, outcomes
@@ -78,10 +76,6 @@ class HeldJobs:
         """The jobs that are worth waiting for, which those with a refused outcome are not."""
         return max(0, len(self._jobs) - len(self._refusals))
 
-    @property
-    def _is_on_citus(self) -> bool:
-        return is_behind(self._database._engine.dialect)
-
     def snapshot(self) -> list[ClaimedJob]:
         return list(self._jobs)
 
@@ -91,10 +85,6 @@ class HeldJobs:
 
     def claimed(self, jobs: list[ClaimedJob]) -> None:
         self._jobs.update(jobs)
-        if jobs and self._is_on_citus:
-            # The jobs are ours and have to start, even if the connection is lost now.
-            with suppress(DBAPIError, OSError), self._database.bare() as connection:
-                wait_for_nodes(connection)
 
     def ended(self, jobs: list[ClaimedJob]) -> None:
         """Take the outcomes of jobs whose handlers have ended, to be written by a later call."""
@@ -151,8 +141,6 @@ class HeldJobs:
             partial(self._write_on_completer, self._done)
         ):
             self._done = []
-        if self._is_on_citus:  # which would split the statement, and then refuse the claim's part
-            self.write_done()
         return self._write(self._done, self._database.statement(), claim)
 
     def report_lost(self, lost: int) -> None:
