@@ -17,11 +17,13 @@ _COLUMNS = "task, queue, tenant_id, payload, status, attempts, last_error, error
 _VALUES = """
     (ARRAY['send_receipt', 'resize_image', 'sync_account', 'build_report'])[1 + n % 4],
     (ARRAY['default', 'default', 'default', 'mail', 'mail', 'media', 'reports'])[1 + n % 7],
-    n % 1000, jsonb_build_object('order_id', n), status, (status <> 'pending')::int, error,
+    n % 1000, jsonb_build_object('order_id', n, 'email', 'customer' || n || '@example.com'),
+    status, (status <> 'pending')::int, error,
     CASE WHEN error IS NOT NULL THEN jsonb_build_array(jsonb_build_object(
         'attempt', 1, 'at', at, 'error', error, 'traceback', repeat('  File "shop.py"', 40))) END"""
-_ERROR = """(ARRAY['TimeoutError: no answer for order ', 'KeyError: ', 'OSError: no file '])
-    [1 + n % 3] || n"""
+_ERROR = """(ARRAY['TimeoutError: no answer for order ' || n, 'KeyError: ' || n,
+    'HTTPError: the gateway answered ' || 500 + n % 7 || ' to req_' || left(md5(n::text), 14)])
+    [1 + n % 3]"""
 
 # In each thousand live jobs, 10 are dead, 1 is running, 100 are for later and the rest are due.
 _FILL_LIVE = f"""

@@ -27,15 +27,17 @@ from sqla_queue.queries import (
     dependencies,
     depths,
     filters,
+    flows,
     listing,
     records,
 )
 from sqla_queue.queries.activity import Activity
 from sqla_queue.queries.counts import Counts, Overview, ScheduleCount
-from sqla_queue.queries.dead_letters import DeadLetterGroup
+from sqla_queue.queries.dead_letters import DeadLetters
 from sqla_queue.queries.dependencies import Dependencies
 from sqla_queue.queries.depths import QueueDepth
 from sqla_queue.queries.filters import JobFilter
+from sqla_queue.queries.flows import Flow
 from sqla_queue.queries.listing import JobPage
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.queries.results import wait_for_result
@@ -216,7 +218,7 @@ class BaseQueue:
         cursor: str | None = None,
         **wanted: Unpack[JobFilter],
     ) -> JobPage:
-        """A page of jobs, live or in history, highest id first. It has the next one's cursor."""
+        """A page of jobs, live or in history, newest first. It has the next one's cursor."""
         connection = self._reader(session)
         page = listing.find(connection, self._columns, self._with_aliases(wanted), limit, cursor)
         return replace(page, jobs=records.with_progress(connection, self._columns, page.jobs))
@@ -248,15 +250,29 @@ class BaseQueue:
         return Overview(totals, live, paused, workers, self.schedule_counts(session))
 
     @SessionMethod
-    def dead_letters(self, session: Session, *, limit: int = 50) -> list[DeadLetterGroup]:
-        """Dead jobs grouped by task and error, the largest groups first."""
-        return dead_letters.dead_letters(self._reader(session), self._columns, limit)
+    def dead_letters(self, session: Session, *, limit: int = 50, offset: int = 0) -> DeadLetters:
+        """Dead jobs grouped by task and cause, the largest groups first."""
+        limit, offset = check.count(limit, "limit"), offset and check.count(offset, "offset")
+        return dead_letters.dead_letters(self._reader(session), self._columns, limit, offset)
 
     @SessionMethod
     def dependencies(self, session: Session, job: Any, *, limit: int = 100) -> Dependencies:
         """The jobs that this one waits for, and those that wait for it."""
         key, limit = key_of(session, self._columns, job), check.count(limit, "limit")
         return dependencies.dependencies(self._reader(session), self._columns, key, limit)
+
+    @SessionMethod
+    def flow(self, session: Session, job: Any, *, limit: int = 2_000) -> Flow:
+        """This job, and all that are joined to it by waiting for each other."""
+        key, limit = key_of(session, self._columns, job), check.count(limit, "limit")
+        jobs = self._columns.as_jobs
+        return flows.flow(self._reader(session), jobs, key[0], limit) if jobs else Flow()
+
+    @SessionMethod
+    def retry_flow(self, session: Session, job: Any) -> int:
+        """Retry every dead job of this job's flow, and return how many."""
+        flow = self.matching(status="dead", flow=key_of(session, self._columns, job)[0])
+        return self.retry(session, where=flow)
 
     @SessionMethod
     def activity(
@@ -278,12 +294,23 @@ class BaseQueue:
         )
 
     @SessionMethod
+    def task_activity(
+        self, session: Session, period: Duration = 3600, *, buckets: int = 1
+    ) -> dict[str, Activity]:
+        """`activity()` for each task that had any, by the name that its jobs carry."""
+        period = check.seconds(period, "period", positive=True)
+        buckets = check.count(buckets, "buckets")
+        return activity.by_task(self._reader(session), self._columns, period, buckets)
+
+    @SessionMethod
     def schedules(
         self,
         session: Session,
         *,
         task: str | None = None,
+        name: str | None = None,
         overdue: bool = False,
+        failing: bool = False,
         after: str | None = None,
         limit: int = 1_000,
     ) -> list[ScheduleRecord]:
@@ -294,7 +321,9 @@ class BaseQueue:
             self._definition.crons,
             self._definition.tasks,
             task=None if task is None else check.name(task, "task"),
+            name=check.name(name, "name") if name else None,
             overdue=check.flag(overdue, "overdue"),
+            failing=check.flag(failing, "failing"),
             after=check.name(after, "after") if after else None,
             limit=check.count(limit, "limit"),
         )

@@ -18,11 +18,11 @@ SPARE_LENGTH = 500
 """A cut can leave half a password unrecognised, so text is masked with this much to spare."""
 
 _BEFORE_AT_SIGN = re.compile(r"""(?<![^\s'"])[^\s'"]+@""")
-_SECRET_NAME = re.compile(
-    r"password|passwd|passphrase|secret|credential|authorization|cookie"
-    r"|(api|access|private)[-_]?key|token$",
-    re.IGNORECASE,
+SECRET_NAME = (
+    "password|passwd|passphrase|secret|credential|authorization|cookie"
+    "|(api|access|private)[-_]?key|token$"
 )
+_SECRET_NAME = re.compile(SECRET_NAME, re.IGNORECASE)
 
 
 def without_passwords(text: str) -> str:

@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 import uvicorn
 from sqlalchemy import URL
 
-from perf import backlog
+from perf import backlog, database
 from perf.bench import Bench
 from perf.stats import CheckFailed, Metrics, timed
 from sqla_queue import JobQueue
@@ -19,6 +19,23 @@ from sqla_queue.dashboard import Dashboard
 from sqla_queue.monitoring.sessions import open_session
 
 LOADS = 5
+SCHEDULES = 100_000
+FLOW = 100_000
+"""The parents of the job that has the largest flow."""
+
+# Each schedule has had ten runs, spread over history. The latest run of one in a thousand is dead.
+_FILL_SCHEDULES = """
+INSERT INTO jobs_schedules (name, task, every, payload, timed_at, next_tick, due_at, job_ids)
+SELECT 'customer ' || n, 'sync_account', 86400, '{{}}', now(), at, at, ARRAY(
+    SELECT CASE WHEN run = 0 AND n % 1000 = 0 THEN {dead} ELSE {finished} * (9 - run) / 10 + n END
+    FROM generate_series(0, 9) AS run)
+FROM generate_series(1, {count}) AS n, LATERAL (SELECT now() + interval '1 day') AS next (at)"""
+
+# A dead job waits for done ones, and for one that is dead too.
+_FILL_FLOW = """
+INSERT INTO jobs_dependencies (child_id, parent_id, state)
+SELECT {dead} + 100, n, 'done' FROM generate_series(1000, 1000 + {count}) AS n
+UNION ALL SELECT {dead} + 100, {dead}, 'dead'"""
 
 # For each figure, the pages behind it and words that each must hold.
 PAGES = {
@@ -36,9 +53,25 @@ PAGES = {
         "jobs?status=waiting": "No ",
         "jobs?status=dead&error_pattern=KeyError%3A+%23": "KeyError",
     },
+    "argument": {
+        "jobs?argument=nobody@example.com": "Searched back to",
+        "jobs?argument=Customer{dead}@Example.com&status=dead": "order_id=",
+        "jobs?argument=example.com": "order_id=",
+        "jobs?argument=1&status=done": "Searched back to",
+        "jobs?argument=CUSTOMER100@example.com&cursor=1000": "order_id=",
+    },
     "job": {"job?id=100": "Traceback"},
-    "dead": {"dead": "TimeoutError"},
-    "workers": {"workers": "Workers", "schedules": "0 3 * * *"},
+    "flow": {"job?id={dead}": "Retry the flow", "jobs?flow={dead}&status=dead": "order_id="},
+    "tasks": {f"tasks?period={period}": "resize_image" for period in ("5m", "1h", "24h", "7d")},
+    "dead": {"dead": "answered 503"},
+    "schedules": {
+        "schedules": "10 done",
+        "schedules?after=n": "0 3 * * *",
+        "schedules?failing=1": "1 dead",
+        "schedules?overdue=1": "No schedules match",
+        "schedules?name=mer+999": "customer 999",
+    },
+    "workers": {"workers": "Workers"},
     "topics": {"topics": "warehouse"},
     "doctor": {"doctor": "Readings"},
 }
@@ -60,15 +93,28 @@ def load(connection: HTTPConnection, page: str, words: str) -> None:
         raise CheckFailed(f"/jobs/{page} gave {response.status}, or lacks {words!r}")
 
 
+def fill(url: URL, live: int) -> JobQueue:
+    jobs, finished = backlog.backlog(url, live).jobs, live * backlog.FINISHED_PER_LIVE
+    ids = {"finished": finished, "dead": _dead_job(live)}
+    database.execute(url, _FILL_SCHEDULES.format(count=SCHEDULES * live // backlog.LIVE, **ids))
+    database.execute(url, _FILL_FLOW.format(count=FLOW * live // backlog.LIVE, **ids))
+    database.execute(url, "VACUUM ANALYZE jobs_schedules, jobs_dependencies")
+    return jobs
+
+
+def _dead_job(live: int) -> int:
+    return live * backlog.FINISHED_PER_LIVE // 100 * 100 + 100
+
+
 def trial(url: URL, live: int) -> Metrics:
     """The median time of the slowest page of each kind, beside that of counting every job."""
-    jobs = backlog.backlog(url, live).jobs
+    jobs = fill(url, live)
     jobs.task(name="prune", cron="0 3 * * *")(lambda: None)
     jobs.topic("order.paid").subscriber(group="warehouse")(lambda event: None)
     with connected(jobs) as connection:
 
         def median(page: str, words: str) -> float:
-            action = partial(load, connection, page, words)
+            action = partial(load, connection, page.format(dead=_dead_job(live)), words)
             return statistics.median(timed(action) for _ in range(LOADS))
 
         seconds = {kind: max(map(median, pages, pages.values())) for kind, pages in PAGES.items()}

@@ -101,6 +101,13 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--queue", "-q", help="Only this named queue's jobs."),
         click.option("--error", "-e", help="Only jobs whose last error contains this text."),
         click.option("--error-pattern", help="Only this error, as `dead` prints it."),
+        click.option(
+            "--argument",
+            "-a",
+            metavar="TEXT",
+            help="Only jobs with this among their arguments, such as an id or a mail address.",
+        ),
+        click.option("--flow", metavar="ID", help="Only the jobs of this job's flow."),
         column_option("Only jobs with this value"),
     ]
     decorated: Callable[..., None] = with_search

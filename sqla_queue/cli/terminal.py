@@ -40,7 +40,7 @@ def table(columns: Sequence[str | Column], rows: Iterable[Sequence[object]]) -> 
 
 
 def badge(value: Badge) -> Text:
-    return text(value.text, "yellow" if value.tone == "amber" else value.tone)
+    return text(value.text, {"amber": "yellow", "grey": "dim"}.get(value.tone, value.tone))
 
 
 def print_table(

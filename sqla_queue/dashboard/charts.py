@@ -80,14 +80,19 @@ class Trend:
     chart: Chart
 
 
+def period_of(typed: str) -> float:
+    period = duration_from_text(typed) if typed.strip() else PERIODS["1h"]
+    if not _SHORTEST <= period <= _LONGEST:
+        raise ArgumentError("The charts cover between a minute and a year")
+    return period
+
+
 def read_activity(typed: str, activity_over: Callable[[float], Activity]) -> tuple[float, Activity]:
     """Read the activity over the period that was typed, and return both.
 
     The default is an hour, or five minutes if nothing happened before those.
     """
-    period = duration_from_text(typed) if typed.strip() else PERIODS["1h"]
-    if not _SHORTEST <= period <= _LONGEST:
-        raise ArgumentError("The charts cover between a minute and a year")
+    period = period_of(typed)
     activity, brief = activity_over(period), PERIODS["5m"]
     if not typed.strip() and not activity.is_estimate:
         earlier = activity.buckets[: -round(brief / activity.step)]
@@ -100,8 +105,8 @@ def trends(activity: Activity) -> list[Trend]:
     buckets = activity.buckets
     step = {1: "second", 60: "minute"}.get(round(activity.step)) or format_duration(activity.step)
     about = "~" if activity.is_estimate else ""
-    done, failed = sum(each.done for each in buckets), sum(each.failed for each in buckets)
-    waited = sum(each.done * (each.mean_wait or 0) for each in buckets)
+    done, failed = activity.total("done"), activity.total("failed")
+    wait = activity.mean("mean_wait")
     return [
         Trend(
             "Throughput",
@@ -112,7 +117,7 @@ def trends(activity: Activity) -> list[Trend]:
         ),
         Trend(
             "Wait time",
-            f"{about}{format_duration(waited / done)} mean" if done else "no data",
+            "no data" if wait is None else f"{about}{format_duration(wait)} mean",
             "from due to started",
             "blue",
             bar_chart([(each.start, each.mean_wait) for each in buckets], SECONDS),

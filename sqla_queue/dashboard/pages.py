@@ -1,16 +1,19 @@
 """The pages. Each asks the queue's own operations, and hands the answers to its template."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from heapq import nlargest
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from sqla_queue.dashboard import charts
+from sqla_queue.dashboard import charts, flow_picture
 from sqla_queue.dashboard.rendering import render
 from sqla_queue.dashboard.search import UrlSearch, column_names
+from sqla_queue.dashboard.tasks import tasks
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.errors import ArgumentError, JobNotFound
 from sqla_queue.jobs.pause import ALL_QUEUES
@@ -23,7 +26,8 @@ from sqla_queue.queue import JobQueue
 PAGE_SIZE = 50
 _QUEUES = 100
 _SCHEDULES = 100
-_DEAD_GROUPS = 50
+_DEAD_GROUPS = 25
+_RELATIVES = 10
 
 
 def overview(visit: Visit) -> Response:
@@ -63,7 +67,7 @@ def jobs(visit: Visit) -> Response:
         found = queue.find(visit.session, limit=PAGE_SIZE, cursor=cursor, **wanted)
     except ArgumentError as error:  # shown beside the form, where it can be mended
         problem = str(error)
-    tasks = visit.source.job_queue.tasks if visit.source.job_queue else {}
+    declared = visit.source.job_queue.tasks if visit.source.job_queue else {}
     response = render(
         visit,
         "jobs",
@@ -71,7 +75,7 @@ def jobs(visit: Visit) -> Response:
         found=found,
         problem=problem,
         columns=column_names(visit.source.columns),
-        tasks=sorted(tasks),
+        tasks=sorted(declared),
         queues=sorted(declared_queues(queue)),
     )
     response.status_code = 400 if problem else 200
@@ -89,14 +93,21 @@ def job(visit: Visit) -> Response:
             f"{visit.source.name} has no job {typed:.80}. "
             "It may have been discarded, or be older than the history that is kept"
         )
-    related = visit.queue.dependencies(visit.session, key)
+    related = visit.queue.dependencies(visit.session, key, limit=_RELATIVES)
+    flow = visit.queue.flow(visit.session, key) if related.parents or related.children else None
     is_paused = not {record.queue, ALL_QUEUES}.isdisjoint(visit.queue.paused(visit.session))
-    return render(visit, "job", job=record, related=related, is_paused=is_paused)
+    drawn = {"flow": flow, "picture": flow and flow_picture.draw(flow, record.id)}
+    return render(visit, "job", job=record, related=related, is_paused=is_paused, **drawn)
 
 
 def dead(visit: Visit) -> Response:
-    groups = visit.queue.dead_letters(visit.session, limit=_DEAD_GROUPS + 1)
-    return render(visit, "dead", groups=groups[:_DEAD_GROUPS], has_more=len(groups) > _DEAD_GROUPS)
+    typed = visit.query.get("page", "1").strip()
+    if not (typed.isdecimal() and len(typed) < 9 and (page := int(typed))):
+        raise ArgumentError(f"Pages are numbered from 1, so there is no page {typed!r:.80}")
+    offset = (page - 1) * _DEAD_GROUPS
+    groups = visit.queue.dead_letters(visit.session, limit=_DEAD_GROUPS, offset=offset)
+    pages = math.ceil(groups.groups / _DEAD_GROUPS)
+    return render(visit, "dead", groups=groups, page=page, pages=pages)
 
 
 def workers(visit: Visit) -> Response:
@@ -105,15 +116,12 @@ def workers(visit: Visit) -> Response:
 
 
 def schedules(visit: Visit) -> Response:
-    found = _job_queue(visit).schedules(
-        visit.session,
-        overdue="overdue" in visit.query,
-        after=visit.query.get("after"),
-        limit=_SCHEDULES + 1,
-    )
+    wanted: dict[str, Any] = {flag: True for flag in ("overdue", "failing") if flag in visit.query}
+    wanted["name"], after = visit.query.get("name", "").strip() or None, visit.query.get("after")
+    found = _job_queue(visit).schedules(visit.session, after=after, limit=_SCHEDULES + 1, **wanted)
     counts = visit.queue.schedule_counts(visit.session)
     page = {"schedules": found[:_SCHEDULES], "has_more": len(found) > _SCHEDULES}
-    return render(visit, "schedules", **page, counts=counts)
+    return render(visit, "schedules", **page, counts=counts, wanted=wanted)
 
 
 def topics(visit: Visit) -> Response:
@@ -136,5 +144,7 @@ def _job_queue(visit: Visit) -> JobQueue:
 
 PAGES: dict[str, Callable[[Visit], Response]] = {
     "": overview,
-    **{page.__name__: page for page in (jobs, job, dead, workers, schedules, topics, doctor)},
+    **{
+        page.__name__: page for page in (jobs, job, tasks, dead, workers, schedules, topics, doctor)
+    },
 }

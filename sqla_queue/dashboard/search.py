@@ -27,9 +27,10 @@ class UrlSearch(Search):
             raise ArgumentError(f"A search has no field {min(unknown)!r:.80}")
         if len(names) != len(values):
             raise ArgumentError("Each column of a search needs one value")
-        status, task, queue, error, pattern = map(query.get, TEXT_FIELDS)
-        state = None if status is None else filters.state_of(status)
-        return cls(state, task, queue, error, pattern, tuple(zip(names, values, strict=True)))
+        given = {name: query[name] for name in TEXT_FIELDS if name in query}
+        if "status" in given:
+            given["status"] = filters.state_of(given["status"])
+        return cls(**given, columns=tuple(zip(names, values, strict=True)))
 
     @classmethod
     def typed(cls, query: QueryParams) -> Self:

@@ -1,39 +1,47 @@
 """Discarding dead jobs.
 
 A discarded job is deleted without going to history. An application's row stays in its table, and
-only loses its queue status.
+only loses its queue status. Either way, its failed attempts stay in the charts.
 """
 
 from collections.abc import Sequence
 
-from sqlalchemy import delete, func, null, select
+from sqlalchemy import BigInteger, cast, delete, func, null, select
 from sqlalchemy.orm import Session
 
 from sqla_queue.db import schema_check
-from sqla_queue.db.expressions import AnySelect, Condition, has_status, update_queue
+from sqla_queue.db.expressions import AnySelect, Condition, epoch, has_status, update_queue
 from sqla_queue.db.keys import labelled_keys
 from sqla_queue.db.sessions import connection_for
-from sqla_queue.jobs import dead_hooks
+from sqla_queue.jobs import dead_hooks, failure_times
+from sqla_queue.jobs.failure_times import Failures
 from sqla_queue.jobs.finish import after_leaving, flow_columns
-from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.schema.columns import JobColumns, QueueColumns
 
 
 def discard(session: Session, c: QueueColumns, where: Sequence[Condition]) -> int:
     connection = connection_for(session, c)
     schema_check.refuse_foreign_keys(connection, c)
     dead_hooks.enqueue_missed(connection, c, where)
-    count: int = connection.execute(_discard(c, *where)).scalar_one()
-    return count
-
-
-def _discard(c: QueueColumns, *where: Condition) -> AnySelect:
-    if not (job_columns := c.as_jobs):
+    if not (jobs := c.as_jobs):
         rows = update_queue(c, {c.status: null()}).where(has_status(c, "dead"), *where)
-        return select(func.count()).select_from(rows.returning(*c.keys).cte("_discarded"))
+        return connection.execute(rows).rowcount
+    tally = connection.execute(_discard(jobs, *where)).all()
+    if failures := [Failures(*row[1:]) for row in tally if row.at is not None]:
+        failure_times.remember(connection, c, failures)
+    return tally[0].jobs if tally else 0
+
+
+def _discard(c: JobColumns, *where: Condition) -> AnySelect:
+    """Each row has the number of all jobs that were deleted, and then some of their `Failures`."""
     jobs = (
         delete(c.table)
         .where(has_status(c, "dead"), *where)
-        .returning(*labelled_keys(c), *flow_columns(job_columns))
+        .returning(*labelled_keys(c), *flow_columns(c), c.task, c.queue, c.errors)
         .cte("_discarded")
     )
-    return select(func.count()).select_from(jobs).add_cte(*after_leaving(job_columns, jobs))
+    entries, at = failure_times.unpacked(jobs)
+    count = select(func.count()).select_from(jobs).correlate(None).scalar_subquery()
+    group = (jobs.c.task, c.queue_in(jobs), cast(func.floor(epoch(at)), BigInteger).label("at"))
+    tally = select(count.label("jobs"), *group, func.count()).select_from(entries).group_by(*group)
+    return tally.add_cte(*after_leaving(c, jobs))

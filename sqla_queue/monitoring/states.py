@@ -3,24 +3,32 @@
 The command line and the dashboard both take their words from here, so that they say the same.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from sqla_queue import JobQueue, JobRecord, ScheduleRecord, Status, WorkerRecord
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.monitoring.formatting import format_duration
+from sqla_queue.monitoring.formatting import first_line, format_duration
 from sqla_queue.queries.filters import DUE, SCHEDULED
+from sqla_queue.schedules.timing import CATCH_UP
 from sqla_queue.schema.columns import DEFAULT_QUEUE
 
 
 class Badge(NamedTuple):
     text: str
-    tone: Literal["green", "amber", "red"]
+    tone: Literal["green", "amber", "red", "grey"]
 
 
 NO_WORKER_YET = Badge("no worker yet", "amber")
+_OUTCOMES = {
+    Status.DONE: Badge("succeeded", "green"),
+    Status.CANCELLED: Badge("cancelled", "amber"),
+    None: Badge("unknown", "grey"),
+}
 
 
 def job_state(job: JobRecord, now: datetime) -> str:
@@ -43,12 +51,40 @@ def worker_badge(worker: WorkerRecord) -> Badge:
     return Badge("unhealthy", "amber") if worker.problems else Badge("alive", "green")
 
 
-def schedule_badge(schedule: ScheduleRecord) -> Badge:
+def schedule_badge(schedule: ScheduleRecord, now: datetime) -> Badge:
+    """Green only if the latest run that has ended is done, and none is late or has failed since."""
     if schedule.last_error:
         return Badge("refused", "red")
     if schedule.is_overdue:
         return Badge("overdue", "red")
-    return Badge("on time", "green") if schedule.is_stored or schedule.checked_at else NO_WORKER_YET
+    under_way = list(takewhile(lambda run: run.status and not run.status.is_final, schedule.runs))
+    ended = schedule.runs[len(under_way) :]
+    if ended and ended[0].status == Status.DEAD:
+        return Badge("failing", "red")
+    if any(run.last_error for run in under_way):
+        return Badge("retrying", "amber")
+    if any(not run.started_at and run.run_at and now - run.run_at > CATCH_UP for run in under_way):
+        return Badge("not started", "amber")
+    if ended:
+        return _OUTCOMES[ended[0].status]
+    if under_way:
+        return Badge("under way", "grey")
+    return (
+        Badge("no runs yet", "grey") if schedule.is_stored or schedule.checked_at else NO_WORKER_YET
+    )
+
+
+def schedule_problem(schedule: ScheduleRecord) -> str | None:
+    """Why its tick is refused, or else why it has failed since it last succeeded."""
+    since = takewhile(lambda run: run.status != Status.DONE, schedule.runs)
+    error = schedule.last_error or next((run.last_error for run in since if run.last_error), None)
+    return error and first_line(error)
+
+
+def schedule_outcomes(schedule: ScheduleRecord) -> str:
+    """As in `2 dead, 8 done`."""
+    tally = Counter(run.status or "no longer kept" for run in schedule.runs)
+    return ", ".join(f"{runs} {status}" for status, runs in tally.items())
 
 
 def schedule_timing(schedule: ScheduleRecord) -> str:
@@ -57,9 +93,9 @@ def schedule_timing(schedule: ScheduleRecord) -> str:
     return f"every {format_duration(schedule.every)}"
 
 
-def last_tick(schedule: ScheduleRecord) -> datetime | None:
-    """A cron task that no worker has seen has had no ticks, whatever its expression says."""
-    return schedule.last_tick if schedule.is_stored or schedule.checked_at else None
+def last_run(schedule: ScheduleRecord) -> datetime | None:
+    """When a job of the schedule last started. A tick that no worker has taken is no run."""
+    return next((run.started_at for run in schedule.runs if run.started_at), None)
 
 
 def works_queue(worker: WorkerRecord, name: str) -> bool:

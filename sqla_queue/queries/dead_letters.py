@@ -1,26 +1,28 @@
 """Dead jobs, grouped by their task and what went wrong."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Text, func, select
+from sqlalchemy.dialects.postgresql import ARRAY
 
-from sqla_queue import options as check
-from sqla_queue.db.expressions import constant, has_status
+from sqla_queue.db.expressions import AnyRow, AnySelect, constant, has_status
 from sqla_queue.db.settings import FRESH_PLANS, steered
-from sqla_queue.queries import depths, filters
-from sqla_queue.queries.filters import JobFilter, first_line_of, pattern_of
-from sqla_queue.queries.records import record_of
-from sqla_queue.queries.stored_json import whole_rows
-from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.queries import causes, depths, filters
+from sqla_queue.queries.filters import JobFilter
+from sqla_queue.schema.columns import QueueColumns, per_model
+
+_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
 class DeadLetterGroup:
     task: str
     error_pattern: str
-    """The error's first line, with # for its numbers, ids and mail addresses, and no password."""
+    """The error's first line, with # for what is no part of its cause, and without passwords."""
     count: int
     first_at: datetime | None
     last_at: datetime | None
@@ -29,6 +31,8 @@ class DeadLetterGroup:
     example_error: str | None
     is_estimate: bool
     """Only the latest dead jobs were grouped, so there are at least `count`."""
+    varying: list[list[str]]
+    """A few of the values behind each # at which the errors were seen to differ."""
 
     @property
     def filter(self) -> JobFilter:
@@ -36,41 +40,96 @@ class DeadLetterGroup:
         return {"status": "dead", "task": self.task, "error_pattern": self.error_pattern}
 
 
-def dead_letters(connection: Connection, c: QueueColumns, limit: int) -> list[DeadLetterGroup]:
+class DeadLetters(list[DeadLetterGroup]):
+    """A page of groups. `groups` and `jobs` count those of all pages."""
+
+    def __init__(self, groups: int, jobs: int) -> None:
+        self.groups, self.jobs = groups, jobs
+
+
+class _Cause(NamedTuple):
+    task: str
+    pattern: str
+    jobs: int
+    outlines: list[AnyRow]
+    """Rows of `_outlines()`, the latest first."""
+
+
+def dead_letters(connection: Connection, c: QueueColumns, limit: int, offset: int) -> DeadLetters:
     """The largest groups first."""
-    task, line = c.task_in(c.table), first_line_of(c.last_error)
+    with steered(connection, FRESH_PLANS):
+        found = _causes(connection, c)
+        page = DeadLetters(len(found), sum(cause.jobs for cause in found))
+        for cause in found[offset : offset + limit]:
+            if group := _described(connection, c, cause, page.jobs > depths.EXACT_UP_TO):
+                page.append(group)
+    return page
+
+
+def _causes(connection: Connection, c: QueueColumns) -> list[_Cause]:
+    by_task: defaultdict[str, dict[str, AnyRow]] = defaultdict(dict)
+    for row in connection.execute(_outlines(c, depths.EXACT_UP_TO + 1)):
+        by_task[row.task][row.outline] = row
+    found = []
+    for task, rows in by_task.items():
+        for pattern, outlines in causes.patterns(rows):
+            members = [rows[outline] for outline in outlines]
+            found.append(_Cause(task, pattern, sum(row.jobs for row in members), members))
+    # Groups of one size keep their order while more jobs die, so that pages hold still.
+    return sorted(found, key=lambda cause: (-cause.jobs, cause.task, cause.pattern))
+
+
+@per_model
+def _outlines(c: QueueColumns, most: int) -> AnySelect:
+    task, line = c.task_in(c.table), causes.first_line_of(c.last_error)
     dead = select(task.label("task"), line.label("line"), c.finished_at.label("at"))
     dead = dead.where(has_status(c, "dead"), *filters.own_rows(c, c.table))
-    latest = dead.order_by(c.finished_at.desc()).limit(constant(depths.EXACT_UP_TO + 1)).subquery()
-    # Finding a pattern is slow, so equal messages are grouped first, and each is matched once.
+    latest = dead.order_by(c.finished_at.desc()).limit(constant(most)).subquery()
+    # Making an outline is slow, so equal messages are grouped first, and each is read once.
     alike = (
         select(latest.c.task, latest.c.line, func.count().label("jobs"))
         .add_columns(func.min(latest.c.at).label("first"), func.max(latest.c.at).label("last"))
         .group_by(latest.c.task, latest.c.line)
         .subquery("alike")
     )
-    pattern, jobs = pattern_of(alike.c.line), func.sum(alike.c.jobs)
-    groups = (
-        select(alike.c.task, pattern, jobs, func.min(alike.c.first), func.max(alike.c.last))
-        .add_columns(func.sum(jobs).over())
-        .group_by(alike.c.task, pattern)
-        .order_by(jobs.desc(), func.max(alike.c.last).desc())
-        .limit(check.count(limit, "limit"))
+    outline, last = causes.outline_of(alike.c.line), func.max(alike.c.last)
+    lines = func.array_agg(alike.c.line, type_=ARRAY(Text))[constant(1) : constant(_EXAMPLES)]
+    return (
+        select(alike.c.task, outline.label("outline"), lines.label("lines"), last.label("last"))
+        .add_columns(func.int8(func.sum(alike.c.jobs)).label("jobs"))
+        .add_columns(func.min(alike.c.first).label("first"))
+        .group_by(alike.c.task, outline)
+        .order_by(last.desc().nulls_last())
     )
-    found = []
-    with steered(connection, FRESH_PLANS):
-        for name, words, count, first_at, last_at, total in connection.execute(groups).all():
-            wanted: JobFilter = {"status": "dead", "task": name, "error_pattern": words}
-            last = whole_rows(c, c.table).where(*filters.conditions(c, c.table, wanted))
-            row = (
-                connection.execute(last.where(c.finished_at == last_at).limit(1)).mappings().first()
-            )
-            # The example is missing if somebody has retried or discarded it since the first query.
-            if row is not None:
-                job = record_of(c, row)
-                is_estimate = total > depths.EXACT_UP_TO
-                times, example = (first_at, last_at), (job.id, job.last_error)
-                found.append(
-                    DeadLetterGroup(name, words, int(count), *times, *example, is_estimate)
-                )
-    return found
+
+
+def _described(
+    connection: Connection, c: QueueColumns, cause: _Cause, is_estimate: bool
+) -> DeadLetterGroup | None:
+    """`None` if somebody has retried or discarded the group's latest job since it was counted."""
+    latest = cause.outlines[0]
+    example = select(*c.keys, c.last_error).where(
+        *filters.conditions(c, c.table, {"status": "dead", "task": cause.task}),
+        c.finished_at == latest.last,
+        _outline(c) == latest.outline,
+    )
+    if (found := connection.execute(example.limit(constant(1))).first()) is None:
+        return None
+    *key, error = found
+    lines = islice(chain.from_iterable(row.lines for row in cause.outlines), _EXAMPLES)
+    return DeadLetterGroup(
+        task=cause.task,
+        error_pattern=cause.pattern,
+        count=cause.jobs,
+        first_at=min((row.first for row in cause.outlines if row.first), default=None),
+        last_at=latest.last,
+        example_id=key[0] if len(key) == 1 else tuple(key),
+        example_error=error,
+        is_estimate=is_estimate,
+        varying=causes.particulars(cause.pattern, lines),
+    )
+
+
+@per_model
+def _outline(c: QueueColumns) -> Any:
+    return causes.outline_of(causes.first_line_of(c.last_error))

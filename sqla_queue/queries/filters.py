@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
+from uuid import UUID
 
-from sqlalchemy import Column, ColumnElement, Table, Text, cast, func, literal, select, tuple_
+from sqlalchemy import Column, LargeBinary, Table, cast, literal, select, tuple_
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.types import JSON
 
@@ -12,6 +13,8 @@ from sqla_queue import options as check
 from sqla_queue import passwords
 from sqla_queue.db.expressions import NOW, Condition, constant
 from sqla_queue.errors import ArgumentError
+from sqla_queue.queries import causes, flows
+from sqla_queue.queries.mentions import mentions
 from sqla_queue.queries.parsing import checked_text, value_from_text
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.mixins import JobMixin, QueueMixin
@@ -23,12 +26,7 @@ STATES = (*map(str, Status), DUE, SCHEDULED)
 
 _SYNONYMS = {"running": "processing", "canceled": "cancelled", "completed": "done"}
 
-# Ids, numbers and addresses differ from job to job even when the error is the same, so an error's
-# pattern has # in their place.
-_PARTICULARS = r"\m([0-9a-f]{8}[0-9a-f-]*\M|[0-9]\w*|[\w.+-]+@[\w.-]+)"
-_LONGEST = 200
-
-TEXT_FIELDS = ("status", "task", "queue", "error", "error_pattern")
+TEXT_FIELDS = ("status", "task", "queue", "error", "error_pattern", "argument", "flow")
 
 
 class JobFilter(TypedDict, total=False):
@@ -42,6 +40,10 @@ class JobFilter(TypedDict, total=False):
     """Text within the last error, in any letter case."""
     error_pattern: str | None
     """The `error_pattern` of a `DeadLetterGroup`."""
+    argument: str | int | UUID | None
+    """Whole words among a job's arguments, keys and own columns, in any letter case."""
+    flow: int | str | None
+    """The id of any job of a flow."""
     columns: Mapping[str, Any] | None
     """Values by column name. Text is read as the column's type, and `None` means NULL."""
 
@@ -56,6 +58,8 @@ class Search:
     error: str | None = None
     error_pattern: str | None = None
     """An empty pattern finds the jobs without an error, while `None` finds all."""
+    argument: str | None = None
+    flow: str | None = None
     columns: tuple[tuple[str, str], ...] = ()
     """Pairs of a column's name and its value as text."""
 
@@ -67,6 +71,8 @@ class Search:
             "queue": self.queue,
             "error": self.error,
             "error_pattern": self.error_pattern,
+            "argument": self.argument,
+            "flow": self.flow,
             "columns": {column.name: value for column, value in values.items()},
         }
 
@@ -87,13 +93,16 @@ def status_of(wanted: JobFilter) -> Status | None:
 
 def conditions(c: QueueColumns, table: Table, wanted: JobFilter) -> list[Condition]:
     check.known(wanted, JobFilter, "filter")
-    found = own_rows(c, table)
+    found = conditions_beside_status(c, table, wanted)
     if status := status_of(wanted):
-        found.append(table.c[c.status.key] == constant(status))
         run_at, state = table.c[c.run_at.key], state_of(wanted["status"] or "")
-        found += {DUE: [run_at <= NOW], SCHEDULED: [run_at > NOW]}.get(state, [])
-    else:
-        found.append(table.c[c.status.key].is_not(None))
+        timing = {DUE: [run_at <= NOW], SCHEDULED: [run_at > NOW]}.get(state, [])
+        return [table.c[c.status.key] == constant(status), *timing, *found]
+    return [table.c[c.status.key].is_not(None), *found]
+
+
+def conditions_beside_status(c: QueueColumns, table: Table, wanted: JobFilter) -> list[Condition]:
+    found = own_rows(c, table)
     last_error = table.c[c.last_error.key]
     for name, column in (("task", c.task_in(table)), ("queue", c.queue_in(table))):
         if (value := wanted.get(name)) is not None:
@@ -102,9 +111,13 @@ def conditions(c: QueueColumns, table: Table, wanted: JobFilter) -> list[Conditi
     if (error := wanted.get("error")) is not None:
         found.append(last_error.icontains(checked_text(error, "error"), autoescape=True))
     if (pattern := wanted.get("error_pattern")) is not None:
-        found.append(
-            pattern_of(first_line_of(last_error)) == checked_text(pattern, "error_pattern")
-        )
+        found.append(causes.has_pattern(last_error, checked_text(pattern, "error_pattern")))
+    if (words := wanted.get("argument")) is not None:
+        found.append(mentions(searched_columns(c, table), checked_text(str(words), "argument")))
+    if (member := wanted.get("flow")) is not None:
+        if not (jobs := c.as_jobs):
+            raise ArgumentError("Only a JobQueue has flows, since rows never wait for each other")
+        found.append(flows.is_in_flow(jobs, table.c.id, value_from_text(jobs.id, str(member))))
     for name, value in (wanted.get("columns") or {}).items():
         found.append(_equals(table, column_named(c, name), value))
     return found
@@ -121,6 +134,13 @@ def own_columns(c: QueueColumns) -> dict[str, Column[Any]]:
     """The columns that the application added to the mixin's, by name."""
     ours = vars(JobMixin if c.as_jobs else QueueMixin)
     return {column.name: column for column in c.table.columns if column.key not in ours}
+
+
+def searched_columns(c: QueueColumns, table: Table) -> list[Column[Any]]:
+    """Where the filter `argument` looks."""
+    ours = (jobs.payload, jobs.unique_key, jobs.serial_key) if (jobs := c.as_jobs) else ()
+    shown = (each for name, each in own_columns(c).items() if not passwords.is_secret(name))
+    return [table.c[each.key] for each in (*ours, *shown) if not isinstance(each.type, LargeBinary)]
 
 
 def column_named(c: QueueColumns, name: str) -> Column[Any]:
@@ -145,22 +165,6 @@ def _equals(table: Table, column: Column[Any], given: Any) -> Condition:
     if isinstance(column.type, JSON):
         return cast(table.c[column.key], JSONB) == literal(value, JSONB)
     return table.c[column.key] == literal(value, column.type)
-
-
-def first_line_of(error: ColumnElement[str]) -> ColumnElement[str]:
-    length = constant(_LONGEST + passwords.SPARE_LENGTH)
-    start = func.left(func.coalesce(error, constant("")), length)
-    return func.split_part(start, constant("\n"), constant(1), type_=Text)
-
-
-def pattern_of(line: ColumnElement[str]) -> ColumnElement[str]:
-    """What errors with one cause have in common: their first line, less its particulars.
-
-    A pattern is printed and travels in the dashboard's URLs, so passwords are masked too.
-    """
-    masked = func.regexp_replace(line, *map(constant, (passwords.PASSWORD, passwords.MASKED, "gi")))
-    start = func.left(masked, constant(_LONGEST))
-    return func.regexp_replace(start, *map(constant, (_PARTICULARS, "#", "g")), type_=Text)
 
 
 def column_values(

@@ -35,6 +35,7 @@ from sqla_queue.db.narrowing import narrow
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs.multirow import MOST_BYTES, MOST_ROWS
+from sqla_queue.schedules import runs
 from sqla_queue.schedules.options import with_options
 from sqla_queue.schedules.stored import timing_of
 from sqla_queue.schedules.ticks import NO_TIME, Tick, enqueue_ticks, is_own_fault
@@ -98,18 +99,22 @@ class Batch:
 
     def _tick(self, rows: Sequence[AnyRow]) -> None:
         ticks: list[Tick] = []
-        moves: dict[str, tuple[str | None, str]] = {}
+        planned: dict[str, tuple[str | None, str, slice]] = {}
         stop_at = time.monotonic() + _LONGEST_PLANNING
         for address, options, payload, headers, *timing, _, _, _ in rows:
             # After downtime, each row may owe many ticks.
-            if len(ticks) >= MOST_ROWS or (moves and time.monotonic() > stop_at):
+            if len(ticks) >= MOST_ROWS or (planned and time.monotonic() > stop_at):
                 self.has_more = True
                 break
             task, (owed, last, upcoming) = self._task_with(options), self._advance(*timing)
+            planned[address] = last, upcoming, slice(len(ticks), len(ticks) + len(owed))
             for at in owed:
                 ticks.append(Tick(task, at, payload, headers))
-            moves[address] = last, upcoming
-        enqueue_ticks(self._connection, self._columns, ticks, self._ahead)
+        jobs = enqueue_ticks(self._connection, self._columns, ticks, self._ahead)
+        moves = {
+            address: (last, upcoming, ",".join(map(str, runs.latest_first(jobs[own]))))
+            for address, (last, upcoming, own) in planned.items()
+        }
         parameters = {"moves": jsonb.encoder.encode(moves).decode()}
         self._connection.execute(_move_on(self._columns), parameters)
 
@@ -184,17 +189,18 @@ def _describe(sized: FromClause) -> AnySelect:
 
 @per_model
 def _move_on(c: JobColumns) -> Update:
-    """`moves` is JSON with each address's last and next tick.
+    """`moves` is JSON with each address's last and next tick, and the ids of its new jobs.
 
     As a join, stale statistics could have the planner compare every row with every move.
     """
     address = system_column(c.schedules, "ctid")
     moves = select(json_text("moves")).scalar_subquery()
     addresses = select(cast(func.jsonb_object_keys(moves), _Address())).scalar_subquery()
-    last, upcoming = (
-        cast(func.jsonb_extract_path_text(moves, cast(address, Text), constant(index)), _TIME)
-        for index in "01"
+    *times, ids = (
+        func.jsonb_extract_path_text(moves, cast(address, Text), constant(index)) for index in "012"
     )
+    last, upcoming = (cast(each, _TIME) for each in times)
+    job_ids = cast(func.string_to_array(ids, constant(",")), c.schedules.c.job_ids.type)
     return (
         update(c.schedules)
         .where(address == any_(func.array(addresses)))
@@ -203,5 +209,6 @@ def _move_on(c: JobColumns) -> Update:
             next_tick=upcoming,
             due_at=upcoming,
             last_error=None,
+            job_ids=runs.with_earlier(c, job_ids),
         )
     )

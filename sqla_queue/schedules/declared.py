@@ -7,10 +7,11 @@ from sqlalchemy import Connection, select
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db import registry
 from sqla_queue.db.expressions import NOW
-from sqla_queue.db.locks import try_lock
+from sqla_queue.db.locks import lock, try_lock
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.loggers import get_logger
+from sqla_queue.schedules import runs
 from sqla_queue.schedules.ticks import NO_TIME, Tick, enqueue_ticks, fail_early, is_own_fault
 from sqla_queue.schedules.timing import CATCH_UP, Crontab
 from sqla_queue.schema.columns import JobColumns
@@ -70,7 +71,8 @@ class Cron:
         if not all(described.items() <= each.items() for each in known.values()):
             # The schedule has changed, so its older ticks were never due and were not missed.
             owed = [tick for tick in owed if tick > now - CATCH_UP]
-        enqueue_ticks(connection, c, [Tick(self.task, at) for at in owed], ahead)
+        jobs = enqueue_ticks(connection, c, [Tick(self.task, at) for at in owed], ahead)
+        runs.note_for_cron_task(connection, c, self.task.name, jobs)
         # `checked_at` never goes backwards, so that a clock that is set back repeats no tick.
         checked_at = max(since, now)
         data = {**described, "checked_at": checked_at.isoformat(), "next": upcoming.isoformat()}
@@ -81,5 +83,8 @@ class Cron:
 
     def run_now(self, connection: Connection) -> JobHandle:
         """Enqueue an extra tick."""
+        lock(connection, self._columns, f"cron {self.task.name}")
         now = connection.execute(select(NOW)).scalar_one().astimezone(UTC)
-        return enqueue_ticks(connection, self._columns, [Tick(self.task, now)])[0]
+        jobs = enqueue_ticks(connection, self._columns, [Tick(self.task, now)])
+        runs.note_for_cron_task(connection, self._columns, self.task.name, jobs)
+        return jobs[0]

@@ -1,19 +1,23 @@
 """Reading schedules of both kinds, a page or a count at a time."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from sqla_queue.db import registry
-from sqla_queue.db.expressions import NOW, AnyRow, Condition, constant, from_now
+from sqla_queue.db.expressions import NOW, AnyRow, Condition, constant, from_now, has_status
+from sqla_queue.db.settings import FRESH_PLANS, steered
 from sqla_queue.queries.counts import ScheduleCount
+from sqla_queue.queries.flows import RelatedJob, related_jobs
+from sqla_queue.schedules import runs
 from sqla_queue.schedules.declared import Cron
 from sqla_queue.schedules.ticks import by_any_name
 from sqla_queue.schedules.timing import CATCH_UP
 from sqla_queue.schema.columns import DEFAULT_QUEUE, JobColumns, QueueColumns
+from sqla_queue.status import Status
 from sqla_queue.task import Enqueueable
 
 _LONGEST_GAP = timedelta(days=366 * 30)  # between two 29ths of February on the same weekday
@@ -39,6 +43,8 @@ class ScheduleRecord:
     arguments: dict[str, Any] = field(default_factory=dict)
     last_error: str | None = None
     """Why the next tick could not be enqueued, while that lasts."""
+    runs: list[RelatedJob] = field(default_factory=list)
+    """The jobs of its latest ten ticks as they are now, the latest first."""
 
 
 def page(
@@ -51,25 +57,43 @@ def page(
     after: str | None,
     task: str | None,
     overdue: bool,
+    name: str | None = None,
+    failing: bool = False,
 ) -> list[ScheduleRecord]:
     if not (jobs := c.as_jobs):
         return []
     row, tasks = jobs.schedules.c, by_any_name(tasks)
+    dead = select(jobs.id).where(has_status(c, "dead"))
     wanted = select(jobs.schedules, _is_overdue(jobs).label("is_overdue")).where(
         row.name > (after or ""),
         *([] if task is None else [row.task == task]),
+        *([] if name is None else [_contains(row.name, name)]),
         *([_is_overdue(jobs)] if overdue else []),
+        *([row.job_ids[constant(1)].in_(dead)] if failing else []),
     )
-    records = [
-        _of_row(each, tasks) for each in connection.execute(wanted.order_by(row.name).limit(limit))
-    ]
-    records += (
+    stored = connection.execute(wanted.order_by(row.name).limit(limit)).all()
+    declared = [
         each
         for each in _declared(connection, c, crons)
         if each.name > (after or "") and task in (None, each.task)
-        if each.is_overdue or not overdue
-    )
+        if (each.is_overdue or not overdue) and (name or "").lower() in each.name.lower()
+    ]
+    of_crons = runs.of_cron_tasks(connection, jobs)
+    found = [(_of_row(each, tasks), each.job_ids or []) for each in stored]
+    found += [(each, of_crons.get(each.task, [])) for each in declared]
+    with steered(connection, FRESH_PLANS):
+        ids = [job_id for _, ids in found for job_id in ids]
+        by_id = {job.id: job for job in related_jobs(connection, jobs, ids)}
+    # A tick whose unique job was still waiting has the same id as the one before.
+    records = [replace(each, runs=[by_id[n] for n in dict.fromkeys(ids)]) for each, ids in found]
+    if failing:
+        records = [each for each in records if each.runs and each.runs[0].status == Status.DEAD]
     return sorted(records, key=lambda each: each.name)[:limit]
+
+
+def _contains(name: ColumnElement[str], text: str) -> Condition:
+    """Names have the collation C, which knows the letter cases of ASCII only."""
+    return name.collate("default").icontains(text, autoescape=True)
 
 
 def counts(

@@ -5,7 +5,20 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict
 from zoneinfo import ZoneInfo
 
-from sqlalchemy import Connection, Insert, Text, and_, bindparam, case, cast, delete, exists, select
+from sqlalchemy import (
+    Connection,
+    Insert,
+    Text,
+    and_,
+    bindparam,
+    case,
+    cast,
+    delete,
+    exists,
+    literal,
+    select,
+    update,
+)
 from sqlalchemy.dialects.postgresql import JSONB, insert
 from sqlalchemy.orm import Session
 
@@ -16,6 +29,7 @@ from sqla_queue.db.sessions import connection_for
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.jobs.handles import JobHandle
+from sqla_queue.schedules import runs
 from sqla_queue.schedules.options import stored_options, with_options
 from sqla_queue.schedules.ticks import Tick, enqueue_ticks
 from sqla_queue.schedules.timing import Crontab, Interval, Timing
@@ -90,7 +104,10 @@ def run_now(
     tick = Tick(
         with_options(find(task)._resolved(), options), now.astimezone(UTC), payload, headers
     )
-    return enqueue_ticks(connection, c, [tick])[0]
+    [job] = enqueue_ticks(connection, c, [tick])
+    job_ids = runs.with_earlier(c, literal([job.id], row.job_ids.type))
+    connection.execute(update(c.schedules).where(named).values(job_ids=job_ids))
+    return job
 
 
 def timing_of(

@@ -41,24 +41,27 @@ class Tick(NamedTuple):
 def enqueue_ticks(
     connection: Connection, c: JobColumns, ticks: Sequence[Tick], ahead: timedelta = NO_TIME
 ) -> list[JobHandle]:
-    """Insert a job for each tick, and return the handles of those that were not inserted in bulk.
+    """Insert a job for each tick, and return their handles in the same order.
 
     `ahead` is how far `drain()` has moved the schedules' clock past the database's.
     """
-    by_task: dict[Enqueueable[...], list[Tick]] = {}
-    for tick in ticks:
-        by_task.setdefault(tick.task, []).append(tick)
+    handles = [JobHandle(tick.task.name) for tick in ticks]
+    by_task: dict[Enqueueable[...], list[tuple[Tick, JobHandle]]] = {}
+    for tick, handle in zip(ticks, handles, strict=True):
+        by_task.setdefault(tick.task, []).append((tick, handle))
     announcement, jobs = Announcement(connection, c), list[enqueue.NewJob]()
     for task, alike in by_task.items():
         task._template.check_columns()
-        hooked = {} if all(tick.headers for tick in alike) else _hooks_headers(task)
+        hooked = {} if all(tick.headers for tick, _ in alike) else _hooks_headers(task)
         if len(alike) >= _FEWEST_TOGETHER and not ahead and _can_share_values(task):
-            _insert_together(connection, task, alike, hooked)
+            ids = _insert_together(connection, task, [tick for tick, _ in alike], hooked)
+            for (_, handle), job_id in zip(alike, ids, strict=False):
+                handle.id = job_id
         else:
-            jobs += (_new_job(tick, hooked, ahead) for tick in alike)
+            jobs += (_new_job(tick, handle, hooked, ahead) for tick, handle in alike)
     if ticks:
         enqueue.insert(connection, c, jobs, announcement)
-    return [job.handle for job in jobs]
+    return handles
 
 
 def by_any_name(tasks: Mapping[str, Enqueueable[...]]) -> dict[str, Enqueueable[...]]:
@@ -84,7 +87,9 @@ def _hooks_headers(task: Enqueueable[...]) -> dict[str, str]:
         raise RuntimeError(f"An on_enqueue hook raised {Failure.of(error).message}") from error
 
 
-def _new_job(tick: Tick, hooked: Mapping[str, str], ahead: timedelta) -> enqueue.NewJob:
+def _new_job(
+    tick: Tick, handle: JobHandle, hooked: Mapping[str, str], ahead: timedelta
+) -> enqueue.NewJob:
     task, codec = tick.task, tick.task._handler.codec
     # `schedule()` stores the key that a `unique=` function makes. If the function came with a later
     # deploy and may need rows, the arguments themselves are the key.
@@ -98,7 +103,7 @@ def _new_job(tick: Tick, hooked: Mapping[str, str], ahead: timedelta) -> enqueue
     return enqueue.NewJob(
         template,
         Snapshot(codec, tick.payload.encode(), {}),
-        JobHandle(task.name),
+        handle,
         {**headers, TICK_HEADER: tick.at.isoformat()},
         key,
     )
@@ -114,17 +119,19 @@ def _can_share_values(task: Enqueueable[...]) -> bool:
 
 def _insert_together(
     connection: Connection, task: Enqueueable[...], ticks: list[Tick], hooked: Mapping[str, str]
-) -> None:
-    """Several times faster than a row of parameters for each job."""
+) -> list[int]:
+    """Several times faster than a row of parameters for each job. Ids rise in the ticks' order."""
     template = task._template
     statement = _insert_ticks(template.columns, tuple(template.values))
     shared = shared_parameters(template.values) | {"hooked": jsonb.encoder.encode(hooked).decode()}
     texts = {at: at.isoformat() for at in {tick.at for tick in ticks}}
+    ids: list[int] = []
     for chunk in chunks(ticks, lambda tick: (1, len(tick.payload))):
         _, times, payloads, headers = zip(*chunk, strict=True)
         lines = map(texts.__getitem__, times), payloads, (each or "" for each in headers)
         own = dict(zip(_LINES, map("\n".join, lines), strict=True))
-        connection.execute(statement, shared | own)
+        ids += sorted(connection.scalars(statement, shared | own))
+    return ids
 
 
 @per_model
@@ -140,4 +147,4 @@ def _insert_ticks(c: JobColumns, shared: tuple[str, ...]) -> Insert:
     values["payload"] = cast(tick.payload, JSONB)
     values["run_at"] = cast(tick.at, DateTime(timezone=True))
     values["headers"] = headers.op("||")(func.jsonb_build_object(constant(TICK_HEADER), tick.at))
-    return insert(c.table).from_select(list(values), select(*values.values()))
+    return insert(c.table).from_select(list(values), select(*values.values())).returning(c.id)

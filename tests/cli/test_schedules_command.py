@@ -20,5 +20,7 @@ def test_schedules_are_listed_counted_and_run_now(cli, shop):
 
     runs = [cli.json("schedules", "shop:jobs", "--run", name) for name in ("feed 2", "nightly")]
     assert [shop.get(run["id"]).payload for run in runs] == [{"n": 2}, {}]
-    assert cli.json("schedules", "shop:jobs")[:2] == before[:2]
+    after = cli.json("schedules", "shop:jobs")
+    assert [each["next_tick"] for each in after[:2]] == [each["next_tick"] for each in before[:2]]
+    assert [each["runs"][0]["id"] for each in after[1:]] == [run["id"] for run in runs]
     assert "No schedule is named 'x'" in cli("schedules", "shop:jobs", "--run", "x", code=2).stderr

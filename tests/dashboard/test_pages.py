@@ -108,11 +108,13 @@ def test_workers_schedules_and_topics_are_listed(app, client):
     topic.subscriber(group="warehouse", queue="slow")(lambda event: None)
     with app.Session.begin() as session:
         session.publish(topic, {"order": 1})
-    assert "prune no worker yet 0 3 * * * Europe/Berlin" in text_of(client.page("jobs/schedules"))
+    assert "prune cron task in default no worker yet 0 3 * * * Europe/Berlin" in text_of(
+        client.page("jobs/schedules")
+    )
     assert "warehouse no worker yet slow 1" in text_of(client.page("jobs/topics"))
     with app.jobs.worker(queues=["default"], concurrency=7):
         wait_until(lambda: "alive default 0 of 7" in text_of(client.page("jobs/workers")))
-        wait_until(lambda: "prune on time" in text_of(client.page("jobs/schedules")))
+        wait_until(lambda: "default no runs yet" in text_of(client.page("jobs/schedules")))
 
 
 def test_stored_schedules_come_a_page_at_a_time(app, client):
@@ -122,7 +124,7 @@ def test_stored_schedules_come_a_page_at_a_time(app, client):
             app.jobs.schedule(session, f"<b>{n:03}", task, every=300)
     app.sql("UPDATE jobs_schedules SET next_tick = '2020-01-01' WHERE name = '<b>007'")
     first = text_of(client.page("jobs/schedules"))
-    assert "&lt;b&gt;099 on time every 5m poll" in first
+    assert "&lt;b&gt;099 poll in default no runs yet every 5m" in first
     assert ";100" not in first
     assert "101 schedules. 1 overdue" in first
     assert ";100" in text_of(client.page("jobs/schedules?after=<b>099"))

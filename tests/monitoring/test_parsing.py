@@ -89,7 +89,8 @@ def test_text_that_does_not_fit_is_refused_before_the_server_sees_it(parcels, se
 def test_composite_keys_survive_as_text(parcels, session):
     first = parcels.find(session, limit=1)
     second = parcels.find(session, limit=1, cursor=first.next_cursor)
-    assert (first.next_cursor, second.next_cursor) == (f"b,{UUID(int=1)}", None)
+    assert first.next_cursor.endswith(f"b,{UUID(int=1)}")
+    assert second.next_cursor is None
     [job] = second
     assert key_from_text(columns_of(parcels.model), key_as_text(job.id)) == job.id
     assert parcels.cancel(session, parcels.ids(session, status="due")) == 2

@@ -174,7 +174,7 @@ def test_dependencies_go_both_ways(app, session, worked):
     middle = app.enqueue(worked.using(after=[1, 3]), 1)
     last = app.enqueue(worked.using(after=[middle]), 1)
     found = app.jobs.dependencies(session, middle)
-    assert [(job.id, job.status) for job in found.parents] == [(1, "done"), (3, "dead")]
+    assert [(job.id, job.status) for job in found.parents] == [(3, "dead"), (1, "done")]
     assert [(job.id, job.task) for job in found.children] == [(last, "charge")]
     assert app.jobs.dependencies(session, middle, limit=1).has_more
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import click
 from rich.progress import track
@@ -132,7 +132,8 @@ class _Run:
         starts, is_quiet = range(0, len(ids), BATCH), len(ids) <= BATCH or not errors.is_terminal
         try:
             for start in track(starts, "Working", console=errors, transient=True, disable=is_quiet):
-                in_batch = self._apply(ids[start : start + BATCH])
+                # A flow falls apart as its jobs finish, so it is not looked at again.
+                in_batch = self._apply(ids[start : start + BATCH], flow=None)
                 self._end_transaction()
                 changed += in_batch
         except BaseException:
@@ -141,8 +142,8 @@ class _Run:
             raise
         return changed
 
-    def _apply(self, ids: Sequence[Any]) -> int:
-        return self.method(ids, where=self.queue.matching(**self.wanted))
+    def _apply(self, ids: Sequence[Any], **changed: Unpack[JobFilter]) -> int:
+        return self.method(ids, where=self.queue.matching(**self.wanted | changed))
 
     def _end_transaction(self) -> None:
         """Commit. A dry run that had to make the change to count its jobs rolls back instead."""
@@ -170,6 +171,7 @@ retry_command = _change_command(
     Examples:
       sqla-queue retry shop:jobs 41 42
       sqla-queue retry shop:jobs --task send_receipt --error timeout
+      sqla-queue retry shop:jobs --flow 42
       sqla-queue retry shop:jobs --all
     """,
 )

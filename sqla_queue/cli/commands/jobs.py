@@ -1,7 +1,9 @@
 """`sqla-queue list`, `show` and `dead`, which look at jobs and change nothing."""
 
 import json
+import math
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from datetime import UTC, datetime
@@ -15,22 +17,26 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import load_queue, queue_argument, split_off_queue, words_argument
 from sqla_queue.cli.output import print_json, say
-from sqla_queue.cli.parameters import filter_options, json_option
+from sqla_queue.cli.parameters import POSITIVE_DURATION, filter_options, json_option
 from sqla_queue.cli.spelling import warn_of_typos
 from sqla_queue.cli.terminal import text
 from sqla_queue.errors import JobNotFound
-from sqla_queue.monitoring.formatting import first_line, relative
+from sqla_queue.monitoring.formatting import counted, first_line, relative
 from sqla_queue.monitoring.sessions import database_time, open_session
 from sqla_queue.monitoring.states import job_state, job_time
 from sqla_queue.passwords import without_passwords
-from sqla_queue.queries.dependencies import Dependencies, RelatedJob
+from sqla_queue.queries.dead_letters import DeadLetterGroup, DeadLetters
+from sqla_queue.queries.dependencies import Dependencies
 from sqla_queue.queries.filters import JobFilter, Search, own_columns
+from sqla_queue.queries.flows import RelatedJob
+from sqla_queue.queries.listing import JobPage
 from sqla_queue.queries.parsing import key_as_text, key_from_text
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.schema import columns_of
 from sqla_queue.schema.columns import QueueColumns
 
 PAGE = 1_000
+SEARCH_SECONDS = 30
 
 _STYLES = {"processing": "cyan", "done": "green", "dead": "red", "cancelled": "dim"}
 _OF_JOBS_ONLY = ("payload", "unique_key", "serial_key")
@@ -40,7 +46,12 @@ _OF_JOBS_ONLY = ("payload", "unique_key", "serial_key")
 @click.argument("name", required=False, metavar="[APP]")
 @filter_options
 @click.option("--limit", "-n", type=click.IntRange(1), default=50, show_default=True)
-@click.option("--cursor", metavar="ID", help="Go on below this id.")
+@click.option("--cursor", help="Go on from here, as an earlier call said.")
+@click.option(
+    "--timeout",
+    type=POSITIVE_DURATION,
+    help=f"Stop searching after this long. With --argument, the default is {SEARCH_SECONDS}s.",
+)
 @click.option("--ids", "only_ids", is_flag=True, help="Print only the ids, one a line.")
 @json_option
 def list_command(
@@ -48,41 +59,53 @@ def list_command(
     search: Search,
     limit: int,
     cursor: str | None,
+    timeout: float | None,
     only_ids: bool,
     as_json: bool,
 ) -> None:
-    """List jobs, live and finished, highest id first.
+    """List jobs, live and finished, newest first.
 
     \b
     Examples:
       sqla-queue list shop:jobs --status dead
+      sqla-queue list shop:jobs --argument ann@example.com
       sqla-queue list shop:jobs --task send_receipt --column tenant_id=7
       sqla-queue list shop:jobs --error timeout --ids | sqla-queue retry shop:jobs -
     """
     queue = load_queue(name)
     c = columns_of(queue.model)
-    jobs = _find(queue, search.filter(c), limit + 1, cursor)
-    shown = jobs[:limit]
+    seconds = timeout or (math.inf if search.argument is None else SEARCH_SECONDS)
+    found = _find(queue, search.filter(c), limit, cursor, seconds)
+    with open_session(queue) as session:
+        now = database_time(session)
     if as_json:
-        print_json([_as_document(c, job) for job in shown])
+        print_json([_as_document(c, job) for job in found])
     elif only_ids:
-        for job in shown:
+        for job in found:
             say(key_as_text(job.id))
-    else:
-        with open_session(queue) as session:
-            now = database_time(session)
-        _print_table(shown, now)
-    if not jobs:
+    elif found.jobs or not found.is_cut_short:
+        _print_table(found.jobs, now)
+    if not found.jobs:
         warn_of_typos(queue, search.task, search.queue)
-    if len(jobs) > limit:
-        last = shlex.quote(key_as_text(shown[-1].id))
-        say(f"There are more: raise --limit, or add --cursor {last}", stderr=True)
+    if not found.is_newest_first:
+        say("These are in the order of their keys, not newest first.", stderr=True)
+    go_on = f"add --cursor {shlex.quote(found.next_cursor or '')}"
+    if found.is_cut_short:
+        back_to = found.searched_back_to
+        how_far = f" at jobs enqueued {relative(back_to, now)}" if back_to else ""
+        say(
+            f"The search stopped{how_far}. More may match: raise --timeout, or {go_on}", stderr=True
+        )
+    elif found.next_cursor is not None:
+        say(f"There are more: raise --limit, or {go_on}", stderr=True)
 
 
 def _find(
-    queue: BaseQueue, wanted: JobFilter, most: int, cursor: str | None
-) -> Sequence[JobRecord]:
+    queue: BaseQueue, wanted: JobFilter, most: int, cursor: str | None, seconds: float
+) -> JobPage:
+    """Many pages as one, each read in a transaction of its own."""
     jobs: list[JobRecord] = []
+    deadline = time.monotonic() + seconds
     with terminal.console(stderr=True).status("Searching") as progress:
         while True:
             with open_session(queue) as session:
@@ -92,7 +115,9 @@ def _find(
             jobs += page
             cursor = page.next_cursor
             if cursor is None or len(jobs) >= most:
-                return jobs
+                return replace(page, jobs=jobs)
+            if time.monotonic() > deadline:
+                return replace(page, jobs=jobs, is_cut_short=True)
             progress.update(text(f"Found {len(jobs):,}; searching below {cursor}"))
 
 
@@ -197,11 +222,12 @@ def _pretty(value: object) -> str | None:
 @click.option(
     "--limit", "-n", type=click.IntRange(1), default=50, show_default=True, help="The most groups."
 )
+@click.option("--offset", type=click.IntRange(0), default=0, help="Skip so many groups.")
 @json_option
-def dead_command(queue: BaseQueue, limit: int, as_json: bool) -> None:
-    """Show dead jobs, grouped by task and error.
+def dead_command(queue: BaseQueue, limit: int, offset: int, as_json: bool) -> None:
+    """Show dead jobs, grouped by task and cause, the largest groups first.
 
-    In the errors, # stands for numbers, ids and mail addresses.
+    In the errors, # stands for ids, addresses and whatever else is no part of the cause.
 
     \b
     Examples:
@@ -209,10 +235,19 @@ def dead_command(queue: BaseQueue, limit: int, as_json: bool) -> None:
       sqla-queue retry shop:jobs --task charge --error-pattern 'TimeoutError: no answer in # s'
     """
     with open_session(queue) as session:
-        groups, now = queue.dead_letters(session, limit=limit), database_time(session)
+        groups, now = (
+            queue.dead_letters(session, limit=limit, offset=offset),
+            database_time(session),
+        )
     if as_json:
-        print_json(groups)
-        return
+        print_json(list(groups))
+    else:
+        _print_groups(groups, now)
+    if (left := groups.groups - offset - limit) > 0:
+        say(f"{counted(left, 'more group')}: add --offset {offset + limit}", stderr=True)
+
+
+def _print_groups(groups: DeadLetters, now: datetime) -> None:
     rows = [
         [
             f"{group.count:,}{'+' if group.is_estimate else ''}",
@@ -220,11 +255,22 @@ def dead_command(queue: BaseQueue, limit: int, as_json: bool) -> None:
             group.last_at and relative(group.last_at, now),
             key_as_text(group.example_id),
             group.error_pattern,
+            _examples(group),
         ]
         for group in groups
     ]
     jobs = Column("Jobs", justify="right")
-    terminal.print_table([jobs, "Task", "Latest", "Its id", "Error"], rows, empty="No dead jobs.")
+    empty = "No more groups." if groups.jobs else "No dead jobs."
+    terminal.print_table(
+        [jobs, "Task", "Latest", "Its id", "Error", "For example"], rows, empty=empty
+    )
+
+
+def _examples(group: DeadLetterGroup) -> str:
+    """What the pattern's # stand for: the values that differ, or else the one error."""
+    if group.varying or "#" not in group.error_pattern:
+        return "; ".join(", ".join(values[:3]) for values in group.varying)
+    return first_line(group.example_error or "")
 
 
 def _state_of(job: JobRecord, now: datetime) -> Text:

@@ -13,9 +13,15 @@ from sqla_queue.cli import terminal
 from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import json_option
-from sqla_queue.monitoring.formatting import first_line, relative
+from sqla_queue.monitoring.formatting import relative
 from sqla_queue.monitoring.sessions import database_time, open_session
-from sqla_queue.monitoring.states import last_tick, schedule_badge, schedule_timing
+from sqla_queue.monitoring.states import (
+    last_run,
+    schedule_badge,
+    schedule_outcomes,
+    schedule_problem,
+    schedule_timing,
+)
 from sqla_queue.queue import JobQueue
 from sqla_queue.schedules import ScheduleRecord
 
@@ -23,6 +29,8 @@ from sqla_queue.schedules import ScheduleRecord
 @click.command("schedules")
 @queues_argument
 @click.option("--task", help="Only the schedules of this task.")
+@click.option("--name", metavar="TEXT", help="Only those whose names contain this.")
+@click.option("--failing", is_flag=True, help="Only those whose latest run is dead.")
 @click.option("--overdue", is_flag=True, help="Only those with a tick that nobody has enqueued.")
 @click.option("--after", metavar="NAME", help="Only those whose names come after this one.")
 @click.option(
@@ -37,7 +45,7 @@ from sqla_queue.schedules import ScheduleRecord
 def schedules_command(
     queues: list[BaseQueue], limit: int, run: str | None, as_json: bool, **wanted: Any
 ) -> None:
-    """List the schedules with their ticks, or run one now.
+    """List the schedules with their latest runs, or run one now.
 
     \b
     Examples:
@@ -59,7 +67,17 @@ def schedules_command(
     if as_json:
         print_json(documents)
     else:
-        columns = ["Name", "Task", "Queue", "When", "Last tick", "Next tick", "State", ""]
+        columns = [
+            "Name",
+            "Task",
+            "Queue",
+            "When",
+            "Last run",
+            "Next tick",
+            "State",
+            "Latest runs",
+            "",
+        ]
         terminal.print_table(columns, rows, empty="No schedules.")
     for remark in remarks:
         say(remark, stderr=True)
@@ -88,7 +106,7 @@ def _document(schedule: ScheduleRecord) -> dict[str, Any]:
 
 
 def _row(schedule: ScheduleRecord, now: datetime) -> list[object]:
-    last, upcoming = last_tick(schedule), schedule.next_tick.astimezone(ZoneInfo(schedule.timezone))
+    last, upcoming = last_run(schedule), schedule.next_tick.astimezone(ZoneInfo(schedule.timezone))
     return [
         schedule.name,
         schedule.task,
@@ -96,6 +114,7 @@ def _row(schedule: ScheduleRecord, now: datetime) -> list[object]:
         schedule_timing(schedule),
         last and relative(last, now),
         f"{upcoming:%Y-%m-%d %H:%M:%S} ({relative(upcoming, now)})",
-        terminal.badge(schedule_badge(schedule)),
-        schedule.last_error and first_line(schedule.last_error),
+        terminal.badge(schedule_badge(schedule, now)),
+        schedule_outcomes(schedule),
+        schedule_problem(schedule),
     ]

@@ -1,0 +1,143 @@
+"""Telling an error's cause from its particulars, in two steps.
+
+In SQL, `outline_of()` puts # in place of what is never a cause, such as ids, times and addresses.
+That leaves *fields* that could be either: 404 may be a status or an order, and 'email' a missing
+key or somebody's input. `patterns()` decides those by comparing the outlines with each other.
+
+A pattern has # for every field that was not kept. The patterns of one call never overlap, so
+`has_pattern()` finds exactly the jobs that were counted under one.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from http import HTTPStatus
+
+from sqlalchemy import ColumnElement, Text, func
+from sqlalchemy.dialects.postgresql import ARRAY
+
+from sqla_queue import passwords
+from sqla_queue.db.expressions import Condition, constant
+
+ANY = "#"
+_LONGEST, _MOST_WORDS = 700, 40
+_MOST_NAMES, _MOST_STATUSES, _MOST_CODES = 10, 16, 40
+"""A field with more values than this is no cause."""
+
+_CODE_WORDS = "code|errno|error|http|status|sqlstate"
+_LONG_CODE = rf"\m((?:{_CODE_WORDS})(?:\W{{1,3}}[0-9]{{2}}|_?))([0-9]{{2,3}})\M"
+_WITH_DIGIT, _GOES_ON = r"\w*[0-9]\w*", r"(?:-\w+|[.,:+/][0-9]\w*)"
+_IDS = [
+    rf"(?:\w+-)+{_WITH_DIGIT}|{_WITH_DIGIT}{_GOES_ON}",  # a UUID, a time, an amount
+    r"\w*(?:[0-9][[:alpha:]_]|[[:alpha:]_][0-9])\w*",  # letters and digits
+    "[0-9]{4,}",  # shorter numbers are fields
+]
+# A group that captures would make this five times as slow.
+_PARTICULAR = "|".join(
+    [
+        r"""\m\w+://[^\s'"]+""",  # a URL
+        r"""(?<!\w)(?:/[\w.%~+-]+){2,}/?(?:\?[^\s'"]*)?""",  # a path
+        r"[\w.+-]+@[\w.-]*\w",  # a mail address
+        r"(?<=\[)[0-9]+(?:, [0-9]+)*(?=\])",  # a list of numbers
+        r"#[0-9]+\M",
+        # The first word is spared, since it names the exception.
+        rf"(?<=\W)(?:{'|'.join(_IDS)}){_GOES_ON}*",
+    ]
+)
+
+# Python and PostgreSQL must read these two alike.
+_WORD = r"[A-Za-z0-9_#]*(?:[0-9_#]|[A-Za-z][A-Z])[A-Za-z0-9_#]*"
+_QUOTED = r"""[^'"#0-9 ](?:[^'"#0-9]*[^'"#0-9 ])?"""
+_FIELD = re.compile(rf"""((?<=['"]){_QUOTED}(?=['"])|(?<![A-Za-z0-9_#]){_WORD})""")
+
+_ANNOUNCES_CODE = re.compile(rf"\b({_CODE_WORDS}|signal|exit\w*( with)?)\W*$", re.IGNORECASE)
+_STATUSES = {
+    str(code) for code in (*HTTPStatus, 450, 452, 499, *range(520, 555)) if int(code) >= 400
+}
+"""Those of HTTP, its proxies and SMTP that report an error."""
+
+_Parts = Sequence[str]
+"""An outline, split so that its fields have the odd indexes."""
+
+
+def first_line_of(error: ColumnElement[str]) -> ColumnElement[str]:
+    length = constant(_LONGEST)
+    start = func.left(func.coalesce(error, constant("")), length)
+    return func.split_part(start, constant("\n"), constant(1), type_=Text)
+
+
+def outline_of(line: ColumnElement[str]) -> ColumnElement[str]:
+    """A pattern is printed and travels in the dashboard's URLs, so passwords are masked too."""
+    masked = func.regexp_replace(line, *map(constant, (passwords.PASSWORD, passwords.MASKED, "gi")))
+    # A cut by length would fall elsewhere in each error, since their ids differ in length.
+    words = func.string_to_array(masked, constant(" "), type_=ARRAY(Text))
+    start = func.array_to_string(words[constant(1) : constant(_MOST_WORDS)], constant(" "))
+    # A code that looks like an id is broken in two for the next step, which therefore spares it.
+    broken = func.regexp_replace(start, *map(constant, (_LONG_CODE, "\\1\n\\2", "gi")))
+    outline = func.regexp_replace(broken, *map(constant, (_PARTICULAR, ANY, "g")))
+    return func.replace(outline, constant("\n"), constant(""), type_=Text)
+
+
+def has_pattern(error: ColumnElement[str], pattern: str) -> Condition:
+    parts = _FIELD.split(pattern)
+    pieces = [re.escape(part) for part in parts]
+    for index in range(1, len(parts), 2):
+        if parts[index] == ANY:
+            is_quoted = parts[index - 1].endswith(("'", '"')) and parts[index + 1][:1] in ("'", '"')
+            pieces[index] = f"(?:{_WORD}|{_QUOTED})" if is_quoted else _WORD
+    return outline_of(first_line_of(error)).regexp_match(f"^{''.join(pieces)}$")
+
+
+def patterns(outlines: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+    """Group outlines by cause, and give each group with its pattern."""
+    by_wording: defaultdict[_Parts, list[_Parts]] = defaultdict(list)
+    for outline in outlines:
+        parts = _FIELD.split(outline)
+        by_wording[tuple(parts[::2])].append(parts)
+    for alike in by_wording.values():
+        for pattern, members in _divided(alike, 1, alike[0][0]):
+            yield pattern, ["".join(parts) for parts in members]
+
+
+def _divided(alike: list[_Parts], index: int, start: str) -> Iterator[tuple[str, list[_Parts]]]:
+    """Divide outlines of one wording by those of their fields, from `index` on, that are causes."""
+    if index == len(alike[0]):
+        yield start, alike
+        return
+    by_value: defaultdict[str, list[_Parts]] = defaultdict(list)
+    for parts in alike:
+        by_value[parts[index]].append(parts)
+    groups = by_value if _is_cause(set(by_value), start) else {ANY: alike}
+    for value, members in groups.items():
+        yield from _divided(members, index + 2, start + value + alike[0][index + 1])
+
+
+def _is_cause(values: set[str], before: str) -> bool:
+    if ANY in values:
+        return False
+    if any(value[0].isdigit() for value in values):
+        if _ANNOUNCES_CODE.search(before):
+            return len(values) <= _MOST_CODES
+        return len(values) <= _MOST_STATUSES and 2 * len(values & _STATUSES) > len(values)
+    is_class_name = not before and all(value[0].isupper() for value in values)
+    return is_class_name or len(values) <= _MOST_NAMES
+
+
+def particulars(pattern: str, lines: Iterable[str]) -> list[list[str]]:
+    """For each # of `pattern` at which these lines differ, what they have there."""
+    fixed = pattern.split(ANY)
+    read = (_between(fixed, passwords.without_passwords(line)) for line in lines)
+    distinct = (list(dict.fromkeys(values)) for values in zip(*filter(None, read), strict=True))
+    return [values for values in distinct if len(values) > 1]
+
+
+def _between(fixed: Sequence[str], line: str) -> list[str] | None:
+    """The text of `line` between the `fixed` parts. A regular expression could take very long."""
+    values, start = [], len(fixed[0])
+    for part in fixed[1:]:
+        end = line.find(part, start + 1) if part else len(line)
+        if end < 0:
+            return None
+        values.append(line[start:end])
+        start = end + len(part)
+    return values
