@@ -3,10 +3,12 @@
 import inspect
 import math
 import ssl
+from enum import Enum
 from typing import Any
 
 from sqlalchemy import Engine
 
+from sqla_queue.connections import trust
 from sqla_queue.errors import DefinitionError
 from sqla_queue.internals import engines as internals
 
@@ -27,7 +29,11 @@ def arguments_like(engine: Engine, record: Any) -> dict[str, Any]:
     if "prepare_threshold" in given:
         arguments["prepare_threshold"] = given["prepare_threshold"]
     keywords = (option.keyword.decode() for option in pq.Conninfo.parse(b""))
-    return arguments | {name: given[name] for name in keywords if given.get(name) is not None}
+    arguments |= {name: given[name] for name in keywords if given.get(name) is not None}
+    if arguments.get("sslrootcert") == "system" and engine.dialect.driver != "psycopg":
+        arguments.setdefault("sslmode", "verify-full")
+        arguments["sslrootcert"] = trust.system_roots() or "system"
+    return arguments
 
 
 def needs_both_kinds(engine: Engine, reason: str) -> DefinitionError:
@@ -76,12 +82,20 @@ def _from_asyncpg(engine: Engine, given: dict[str, Any]) -> dict[str, Any]:
     return arguments | {"options": " ".join(options) or None}
 
 
-def _tls(engine: Engine, setting: object) -> dict[str, str]:
-    if isinstance(setting, ssl.SSLContext):
-        raise needs_both_kinds(engine, "libpq cannot use its SSLContext")
+def _tls(engine: Engine, setting: Any) -> dict[str, str]:
     if setting is True:
         return {"sslmode": "verify-full", "sslrootcert": "system"}
-    return {"sslmode": str(setting or "disable")}
+    if not isinstance(setting, ssl.SSLContext):
+        # asyncpg also takes a member of its enum of modes, and "verify_full".
+        mode = setting.name if isinstance(setting, Enum) else setting or "disable"
+        return {"sslmode": mode.replace("_", "-")}
+    if setting.verify_mode == ssl.CERT_NONE:
+        return {"sslmode": "require"}
+    roots = trust.roots_of(setting)
+    if not roots or setting.verify_flags & ssl.VERIFY_CRL_CHECK_LEAF:
+        raise needs_both_kinds(engine, "libpq cannot check certificates as its SSLContext does")
+    mode = "verify-full" if setting.check_hostname else "verify-ca"
+    return {"sslmode": mode, "sslrootcert": roots}
 
 
 def _escaped(value: object) -> str:

@@ -157,7 +157,7 @@ def test_asyncpg_arguments_are_put_in_libpq_words(make_async_engine):
     expected = {"sslmode": "require", "connect_timeout": 2, "password": "fresh", "port": "1,2"}
     assert arguments.items() >= (expected | {"prepare_threshold": None}).items()
     with pytest.raises(DefinitionError, match="SSLContext"):
-        translated(ssl=ssl.create_default_context())
+        translated(ssl=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))  # whose roots cannot be listed
 
 
 def test_another_database_is_refused_wherever_it_is_met(app):
