@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Text, bindparam, func, inspect, select
 from sqlalchemy.exc import UnboundExecutionError
+from sqlalchemy.ext.horizontal_shard import ShardedSession
 from sqlalchemy.orm import Mapper, Session
 
 from sqla_queue import options as check
@@ -61,6 +62,7 @@ class _LiveEvent:
     mapper: Mapper[Any] | None
     # An event is only written by its own session.
     ready_for = None
+    rows = ()
 
     @property
     def writer(self) -> Any:
@@ -110,6 +112,8 @@ def _check_session(session: Session, mapper: Mapper[Any] | None) -> None:
             "PostgreSQL cannot prepare a transaction that has sent NOTIFY. "
             "In a two-phase session, publish to a durable topic instead"
         )
+    if isinstance(session, ShardedSession):  # its shard is chosen as it is written
+        return
     try:
         require_postgresql(session.get_bind(mapper).dialect)
     except UnboundExecutionError:

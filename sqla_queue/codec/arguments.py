@@ -38,6 +38,10 @@ class Snapshot:
     def has_keys(self) -> bool:
         return all(state.has_identity for states in self.instances.values() for state in states)
 
+    @property
+    def rows(self) -> list[InstanceState[Any]]:
+        return [state for states in self.instances.values() for state in states]
+
     def check_session(self, session: Session) -> None:
         """Refuse an instance to which no flush of this session would give a key."""
         for name, states in self.instances.items():

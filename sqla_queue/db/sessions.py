@@ -8,9 +8,11 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, ov
 
 from sqlalchemy import Connection, Engine, Table, Update, update
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
+from sqlalchemy.ext.horizontal_shard import ShardedSession
 from sqlalchemy.orm import Mapper, Session, scoped_session
 
 from sqla_queue.db.citus_commits import commit_as_one
+from sqla_queue.errors import DefinitionError
 from sqla_queue.internals import sessions as internals
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.install import require_postgresql
@@ -50,7 +52,11 @@ def connection_for(session: Session, c: QueueColumns) -> Connection:
 
 
 def connection_to_write(session: Session, mapper: Mapper[Any] | None) -> Connection:
-    connection = session.connection(bind_arguments=as_write(mapper))
+    _refuse_shards(session)
+    return ready_to_write(session.connection(bind_arguments=as_write(mapper)))
+
+
+def ready_to_write(connection: Connection) -> Connection:
     require_postgresql(connection.dialect)
     commit_as_one(connection)
     return connection
@@ -62,7 +68,16 @@ def as_write(mapper: Mapper[Any] | None) -> dict[str, Any]:
 
 
 def engine_for(session: Session, c: QueueColumns) -> Engine:
+    _refuse_shards(session)
     return session.get_bind(**as_write(c.mapper)).engine
+
+
+def _refuse_shards(session: Session) -> None:
+    if isinstance(session, ShardedSession):
+        raise DefinitionError(
+            "A queue is on one server, so a ShardedSession can only enqueue() and publish(). For "
+            "all else use the shard's own engine, and run a worker for each shard"
+        )
 
 
 def translation_of(session: Session, c: QueueColumns) -> Any:

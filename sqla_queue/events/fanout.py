@@ -28,7 +28,7 @@ from sqlalchemy import (
     true,
 )
 from sqlalchemy.dialects.postgresql import JSONB
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import InstanceState, Session
 
 from sqla_queue.codec.arguments import Snapshot
 from sqla_queue.db.arrays import unnest
@@ -67,6 +67,10 @@ class NewEvent:
     @property
     def ready_for(self) -> JobColumns | None:
         return self.route.columns if self.event.has_keys else None
+
+    @property
+    def rows(self) -> list[InstanceState[Any]]:
+        return self.event.rows
 
 
 def _write(session: Session, connect: Connect, events: Sequence[NewEvent]) -> None:

@@ -39,6 +39,12 @@ def override(session: Session, methods: dict[str, Any]) -> Callable[[], None]:
     return restore
 
 
+def shards_in_use(session: Any) -> set[Any]:
+    """The shards to which a `ShardedSession`'s transaction has a connection."""
+    used = session.get_transaction()._connections
+    return {name for name, bind in session._ShardedSession__shards.items() if bind in used}
+
+
 def mark_flushed(
     session: Session, saved: set[InstanceState[Any]], deleted: Iterable[InstanceState[Any]]
 ) -> None:

@@ -8,18 +8,20 @@ unflushed work and its `flush()` ends by writing the buffer. Nothing is flushed 
 is added to the session, so the application's listeners see what they would without a queue.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Protocol
 
 from sqlalchemy import Connection
-from sqlalchemy.orm import Mapper, Session, SessionTransaction
+from sqlalchemy.ext.horizontal_shard import ShardedSession
+from sqlalchemy.orm import InstanceState, Mapper, Session, SessionTransaction
 
-from sqla_queue.db.sessions import connection_to_write
+from sqla_queue.db.sessions import connection_to_write, ready_to_write
 from sqla_queue.errors import TransactionError
 from sqla_queue.internals import sessions as internals
+from sqla_queue.jobs.shards import shard_for
 from sqla_queue.schema.columns import JobColumns
 
 _BUFFER = "sqla_queue.buffer"
@@ -36,6 +38,10 @@ class Entry(Protocol):
     @property
     def ready_for(self) -> JobColumns | None:
         """The job table that it goes to, or `None` if only its own session's flush can write it."""
+
+    @property
+    def rows(self) -> Iterable[InstanceState[Any]]:
+        """The instances that it is about."""
 
 
 def add(session: Session, entry: Entry) -> None:
@@ -81,7 +87,7 @@ class _Buffer:
         overrides = {"flush": self._flush_and_write, internals.IS_CLEAN: lambda: False}
         self._restore = internals.override(session, overrides)
 
-    def write(self, connect: Connect | None = None) -> None:
+    def write(self, outer: SessionTransaction | None = None) -> None:
         # Getting a connection may run a listener whose query autoflushes, and so comes back here.
         if self._is_writing:
             return
@@ -90,7 +96,11 @@ class _Buffer:
             # If a write fails, the unwritten entries stay in the buffer. A later commit then fails
             # too, instead of silently losing them.
             session = self._session
-            write(session, connect or partial(connection_to_write, session), self.entries)
+            if isinstance(session, ShardedSession):
+                _write_to_shards(session, outer, self.entries)
+            else:
+                connect = outer.connection if outer else partial(connection_to_write, session)
+                write(session, connect, self.entries)
         finally:
             self._is_writing = False
         discard(session)
@@ -100,9 +110,24 @@ class _Buffer:
         _write(self._session)
 
 
-def _write(session: Session, connect: Connect | None = None) -> None:
+def _write(session: Session, outer: SessionTransaction | None = None) -> None:
     if buffer := session.info.get(_BUFFER):
-        buffer.write(connect)
+        buffer.write(outer)
+
+
+def _write_to_shards(
+    session: ShardedSession, outer: SessionTransaction | None, entries: list[Entry]
+) -> None:
+    def connect(shard: Any, _: object) -> Connection:
+        if outer:
+            return ready_to_write(outer.connection(None, shard_id=shard))
+        return ready_to_write(session.connection(bind_arguments={"shard_id": shard}))
+
+    placed = [(shard_for(session, entry.rows), entry) for entry in entries]
+    for shard, neighbours in groupby(placed, itemgetter(0)):
+        batch = [entry for _, entry in neighbours]
+        write(session, partial(connect, shard), batch.copy())
+        del entries[: len(batch)]
 
 
 def write_after_flush(session: Session, _: object) -> None:
@@ -113,7 +138,7 @@ def write_before_savepoint(session: Session, transaction: SessionTransaction) ->
     # `begin_nested()` normally flushes first. If it could not, the entries belong to the outer
     # transaction, and are written now, before the SAVEPOINT is sent.
     if transaction.nested and transaction.parent is not None:
-        _write(session, transaction.parent.connection)
+        _write(session, transaction.parent)
 
 
 def discard_at_transaction_end(session: Session, transaction: SessionTransaction) -> None:

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from sqlalchemy import Connection
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import InstanceState, Session
 
 from sqla_queue.codec.arguments import Snapshot
 from sqla_queue.jobs import history_period
@@ -46,6 +46,10 @@ class NewJob:
     @property
     def ready_for(self) -> JobColumns | None:
         return self.template.columns if self.arguments.has_keys else None
+
+    @property
+    def rows(self) -> list[InstanceState[Any]]:
+        return self.arguments.rows
 
     def parameters(self) -> dict[str, Any]:
         payload = self.arguments.payload()

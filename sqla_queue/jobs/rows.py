@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any, TypedDict
 
 from sqlalchemy import Update, bindparam, case, false, func, null
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import InstanceState, Session
 from sqlalchemy.orm.attributes import instance_state, set_committed_value
 
 from sqla_queue import options as check
@@ -62,6 +62,10 @@ class NewRow:
     @property
     def writer(self) -> Any:
         return _write_buffered
+
+    @property
+    def rows(self) -> list[InstanceState[Any]]:
+        return [instance_state(self.row)]
 
 
 def _write_buffered(session: Session, connect: buffer.Connect, entries: Sequence[NewRow]) -> None:
