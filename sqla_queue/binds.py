@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, copy_context
+from functools import cached_property
 from typing import Any
 
 from sqlalchemy import Engine
@@ -83,6 +84,14 @@ class Binds:
         """
         alike = (each for each in self._makers if isinstance(each, async_sessionmaker) == is_async)
         return next(alike, self._makers[0])
+
+    @cached_property
+    def awaits_psycopg(self) -> bool:
+        """Whether the sessions of `async def` handlers connect through psycopg."""
+        maker = self.maker(is_async=True)
+        if not isinstance(maker, async_sessionmaker):
+            return True
+        return engine_for(sync_session(maker()), self._columns).dialect.driver == "psycopg"
 
     def _configuration(self) -> tuple[object, object]:
         return self._makers[0].kw.get("bind"), self._makers[0].kw.get("binds")

@@ -1,18 +1,21 @@
 """Copies of an application's engine: with a pool of their own, or sync in place of async."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from sqlalchemy import Engine, NullPool, QueuePool, create_engine, event
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from sqla_queue.connections import drivers, tracking
+from sqla_queue.connections import drivers, event_loops, tracking
 from sqla_queue.connections.libpq import arguments_like, needs_both_kinds
 from sqla_queue.internals import engines as internals
 from sqla_queue.schema.install import require_postgresql
 
 _USUAL_MOST_CONNECTIONS = 15  # SQLAlchemy's default pool_size and max_overflow together
+_NO_CERTIFICATE = re.compile("requires a valid client certificate|alert certificate required")
 
 
 def adopt(engine: Engine) -> None:
@@ -31,6 +34,7 @@ def with_own_pool(engine: Engine, *, keep_listeners: bool) -> Engine:
         execution_options=dict(engine.get_execution_options()),
         hide_parameters=True,
     )
+    event_loops.connect_from_any_loop(engine, copy.pool)
     return behaving_like(engine, copy) if keep_listeners else copy
 
 
@@ -43,6 +47,7 @@ def for_handlers(engine: Engine, *, is_async: bool) -> Engine:
     # An application that chose NullPool leaves pooling to something like PgBouncer.
     if not isinstance(engine.pool, NullPool):
         own.pool = internals.fixed_pool(engine, _most_connections(engine))
+        event_loops.connect_from_any_loop(engine, own.pool)
     return own
 
 
@@ -93,6 +98,13 @@ def counterpart(engine: Engine) -> Engine:
         for name in arguments.keys() - {"context"}:
             del arguments[name]
         arguments.update(arguments_like(engine, record))
+
+    @event.listens_for(made, "handle_error")
+    def explain_missing_certificate(context: ExceptionContext) -> None:
+        # An SSLContext does not give its client certificate away.
+        is_asyncpg = engine.dialect.driver == "asyncpg"
+        if is_asyncpg and _NO_CERTIFICATE.search(str(context.original_exception)):
+            raise needs_both_kinds(engine, "libpq cannot use its client certificate")
 
     adopt(made)
     # The application's pool listeners may set the role or the search path, so they run here too.

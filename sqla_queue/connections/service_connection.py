@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.util import greenlet_spawn
 
-from sqla_queue.connections import drivers, tracking
+from sqla_queue.connections import drivers, event_loops, tracking
 from sqla_queue.connections.deadline import Deadline
 from sqla_queue.connections.engines import with_own_pool
 from sqla_queue.connections.retrying import is_transient
@@ -220,6 +220,7 @@ class ServiceConnection:
 def run_blocking(function: Callable[[], None], *, with_async_driver: bool) -> None:
     """Run synchronous code that uses service connections, in a thread with no event loop."""
     if with_async_driver:
-        asyncio.run(greenlet_spawn(function))
+        with asyncio.Runner(loop_factory=event_loops.new_loop) as runner:
+            runner.run(greenlet_spawn(function))
     else:
         function()

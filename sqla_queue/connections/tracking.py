@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from sqlalchemy import Dialect, Engine, Pool, event
 from sqlalchemy.pool import ConnectionPoolEntry, PoolProxiedConnection
 
-from sqla_queue.connections import drivers
+from sqla_queue.connections import drivers, event_loops
 from sqla_queue.connections.deadline import cut
 from sqla_queue.internals import engines as internals
 
@@ -54,6 +54,7 @@ def track(engine: Engine) -> None:
         if is_pooled(entry):
             drivers.stop_preparing(dialect, connection)
         entries[entry] = None
+        event_loops.note_home(dialect)
 
     def on_checkout(connection: Any, entry: ConnectionPoolEntry, _: object) -> None:
         info = entry.info

@@ -13,7 +13,7 @@ from sqlalchemy import Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from sqla_queue import options as check
-from sqla_queue.connections import engines
+from sqla_queue.connections import engines, event_loops
 from sqla_queue.connections.notifications import Notification
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, QueueError
@@ -171,6 +171,7 @@ class Subscription:
 
     async def __aenter__(self) -> AsyncEvents:
         self._check_idle()
+        event_loops.offer_home(self._arguments[0].dialect, asyncio.get_running_loop())
         events = self._events = AsyncEvents(*self._arguments)
         try:
             await asyncio.wrap_future(events._listening)

@@ -1,11 +1,17 @@
-"""asyncpg shows neither its socket nor whether a query is under way.
+"""asyncpg shows neither its socket, nor how it connected, nor whether a query is under way.
 
 It also takes its cache settings only before connecting, when no pooler has been seen yet.
 """
 
 import asyncio
 import gc
+import inspect
+from collections.abc import Awaitable, Callable
 from typing import Any
+
+_SESSION_SETTINGS = """
+SELECT name, setting FROM pg_catalog.pg_settings WHERE source = 'session'
+UNION ALL SELECT 'role', current_user WHERE current_user <> session_user"""
 
 
 def socket_of(driver: Any) -> Any:
@@ -16,6 +22,37 @@ def is_awaiting_reply(driver: Any) -> bool:
     # The pending reply is kept in a C field, which only the garbage collector can see.
     fields = gc.get_referents(driver._protocol)
     return any(asyncio.isfuture(each) and not each.done() for each in fields)
+
+
+async def way_to_reconnect(driver: Any) -> Callable[[], Awaitable[Any]]:
+    """A function that connects as `driver` did, and with the settings that it has, on any loop."""
+    from asyncpg import connect_utils
+
+    parameters, settings = driver._params, await driver.fetch(_SESSION_SETTINGS)
+    if callable(parameters.password):
+        password = parameters.password()
+        password = await password if inspect.isawaitable(password) else password
+        parameters = parameters._replace(password=password)
+
+    async def reconnect() -> Any:
+        made = await connect_utils._connect_addr(
+            addr=driver._addr,
+            loop=asyncio.get_running_loop(),
+            params=parameters,
+            config=driver._config,
+            connection_class=type(driver),
+            record_class=record_class,
+        )
+        for name, value in settings:
+            await made.execute("SELECT set_config($1, $2, false)", name, value)
+        return made
+
+    record_class = driver._protocol.get_record_class()
+    return reconnect
+
+
+def replace_driver(adapter: Any, driver: Any) -> None:
+    adapter._connection = driver
 
 
 def stop_preparing(adapter: Any) -> None:

@@ -1,6 +1,7 @@
 """Where handlers run: `def` in threads, `async def` on an event loop."""
 
 import asyncio
+import sys
 import threading
 import time
 from collections import defaultdict, deque
@@ -14,6 +15,7 @@ from queue import SimpleQueue
 
 import msgspec
 
+from sqla_queue.connections import event_loops
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.runner import Runner
 from sqla_queue.handling.sharing import Load
@@ -207,9 +209,12 @@ def _variables_of(declined: JobTransaction) -> Context:
 
 
 @contextmanager
-def own_event_loop() -> Iterator[asyncio.AbstractEventLoop]:
+def own_event_loop(*, for_psycopg: bool = True) -> Iterator[asyncio.AbstractEventLoop]:
     """An event loop in a thread of its own: uvloop's, if that is installed."""
-    loop = import_module("uvloop" if find_spec("uvloop") else "asyncio").new_event_loop()
+    if sys.platform == "win32":  # where only the default loop can run subprocesses
+        loop = event_loops.new_loop() if for_psycopg else asyncio.new_event_loop()
+    else:
+        loop = import_module("uvloop" if find_spec("uvloop") else "asyncio").new_event_loop()
 
     def serve() -> None:
         while not stopping.is_set():

@@ -11,12 +11,12 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Self, Unpack
 
-from sqla_queue.connections import tracking
+from sqla_queue.connections import event_loops, tracking
 from sqla_queue.connections.retrying import brief
 from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.handling.around import AroundHook
@@ -177,9 +177,11 @@ class Worker:
         with ExitStack() as stack:
             loop = None
             if any(each.may_await for each in definitions):
-                loop = callers_loop or stack.enter_context(own_event_loop())
+                loop = stack.enter_context(_loop_for(definitions, callers_loop))
             for each in definitions:
                 each.host.loop = loop
+                if home := callers_loop or loop:
+                    event_loops.offer_home(each.binds.engine.dialect, home)
             if any(each.lifespan for each in definitions):
                 lifespans = Lifespans(definitions, on_end=self.stop)
                 held = lifespans.in_thread(lambda: self._hand_back_at, self._on_lifespan_error)
@@ -230,6 +232,23 @@ class Worker:
         except BaseException:
             self.stop(now=True)
             raise
+
+
+def _loop_for(
+    definitions: list[QueueDefinition], callers: asyncio.AbstractEventLoop | None
+) -> AbstractContextManager[asyncio.AbstractEventLoop]:
+    """The caller's loop, unless there is none, or handlers could not open their sessions on it."""
+    if callers and event_loops.suits_psycopg(callers):
+        return nullcontext(callers)
+    awaiting = [
+        handler
+        for each in definitions
+        for handler in each.handlers.values()
+        if handler.is_async and each.binds.awaits_psycopg
+    ]
+    if callers and not any(each.takes_context or each.codec.references for each in awaiting):
+        return nullcontext(callers)
+    return own_event_loop(for_psycopg=bool(awaiting))
 
 
 @contextmanager

@@ -5,6 +5,9 @@ import re
 import threading
 from contextlib import contextmanager, suppress
 
+import asyncpg
+import psycopg
+
 _ENCRYPTION_REQUESTS = (b"\x04\xd2\x16\x2f", b"\x04\xd2\x16\x30")
 _READY = b"Z\0\0\0\x05I"
 _BACKEND_KEY = re.compile(rb"(?s)K\0\0\0\x0c....")
@@ -91,3 +94,22 @@ def proxy(url, *, pins_to=None, rejects_listen=False):
             yield url.difference_update_query(["host", "port"]).set(host="127.0.0.1", port=port)
         finally:
             loop.call_soon_threadsafe(listener.close)
+
+
+class Connector:
+    """Like Cloud SQL's, it connects only on the event loop that it was made on."""
+
+    def __init__(self, url, driver="asyncpg"):
+        self._loop = asyncio.get_running_loop()
+        self._dsn = url.set(drivername="postgresql").render_as_string(hide_password=False)
+        self._driver = driver
+
+    def check_loop(self):
+        if asyncio.get_running_loop() is not self._loop:
+            raise LookupError("The running event loop is not the connector's")
+
+    async def connect_async(self):
+        self.check_loop()
+        if self._driver == "asyncpg":
+            return await asyncpg.connect(self._dsn)
+        return await psycopg.AsyncConnection.connect(self._dsn)
