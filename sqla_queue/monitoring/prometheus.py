@@ -67,6 +67,10 @@ def instrument(*queues: BaseQueue, registry: CollectorRegistry = REGISTRY) -> No
         wrap_once(queue, _Measuring(queue.table.fullname, _meters[registry]))
 
 
+def is_instrumented(queue: BaseQueue) -> bool:
+    return any(isinstance(hook, _Measuring) for hook in queue._definition.around)
+
+
 def _families() -> dict[str, Metric]:
     return {
         name: Metric(

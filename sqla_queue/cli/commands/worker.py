@@ -3,11 +3,11 @@
 import logging
 import os
 import re
-import shlex
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, cast
 
 import click
@@ -16,11 +16,11 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import load_queues, names_argument
 from sqla_queue.cli.parameters import DURATION, POSITIVE_DURATION
 from sqla_queue.cli.spelling import typo_warning
-from sqla_queue.extras import needs_extra
 from sqla_queue.monitoring.formatting import printable
 from sqla_queue.monitoring.states import declared_queues
 from sqla_queue.passwords import without_passwords
-from sqla_queue.processes.sidecar import run_with_sidecar
+from sqla_queue.processes.reloading import run_reloading
+from sqla_queue.processes.sidecar import serve_if_sidecar, with_sidecar
 from sqla_queue.processes.watched_worker import Recycling, SupervisedWorker
 from sqla_queue.worker.service import logger
 from sqla_queue.worker.settings import (
@@ -113,8 +113,15 @@ def _queue_names(_: object, __: object, typed: Sequence[str]) -> list[str]:
     metavar="URL",
     envvar=_LISTEN_URL,
     show_envvar=True,
-    help="Behind PgBouncer: PostgreSQL's own address, for instant wake-ups.",
+    help="Behind a transaction pooler: an address where LISTEN works, for instant wake-ups.",
 )
+@click.option(
+    "--metrics-port",
+    type=click.IntRange(0, 65535),
+    metavar="PORT",
+    help="Serve the Prometheus metrics of all this worker's processes.",
+)
+@click.option("--metrics-host", default="127.0.0.1", metavar="HOST", help="Serve them here.")
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
 @click.option(
     "--log-level",
@@ -129,6 +136,8 @@ def worker_command(
     processes: int | None,
     max_jobs: int | None,
     max_memory: int | None,
+    metrics_port: int | None,
+    metrics_host: str,
     reload: bool,
     log_level: str,
     **given: Any,
@@ -146,31 +155,45 @@ def worker_command(
     options = cast(WorkerOptions, given)
     settings = WorkerSettings.of(options)
     if reload:
-        _reload(_own_command(ctx), settings.grace)
+        announce = partial(click.echo, "The code has changed: restarting", err=True)
+        run_reloading(_own_command(ctx), settings.grace, announce)
         return
+    is_supervised = bool(processes or max_jobs or max_memory)
+    if is_supervised and sys.platform == "win32":
+        raise click.UsageError("Windows has no supervisor: start several workers instead")
     # No job is claimed yet, so SIGTERM can simply exit. The worker sets its own handler later.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if metrics_port is not None:
+        # Imported here, so that a worker without the option needs no prometheus extra.
+        from sqla_queue.monitoring import worker_metrics
+
+        worker_metrics.share_with_supervisor()
     sources = load_queues(names)
     _set_up_logging(log_level)
+    serve_if_sidecar(sources, options)
     _log_typos(sources, settings.queues)
-    recycling = Recycling(max_jobs, max_memory)
-    is_supervised = bool(processes or max_jobs or max_memory)
-    if sys.platform == "win32":
-        if is_supervised:
-            raise click.UsageError("Windows has no supervisor: start several workers instead")
-        Worker(*sources, **options).run()
-        return
-    if not is_supervised:
-        run_with_sidecar(sources, options)
-        return
+    with ExitStack() as stack:
+        if not is_supervised:
+            if sys.platform == "win32":
+                worker = Worker(*sources, **options)
+            else:
+                worker = stack.enter_context(with_sidecar(sources, options, _own_command(ctx)))
+            if metrics_port is not None:
+                stack.enter_context(worker_metrics.serving_own(sources, metrics_host, metrics_port))
+            worker.run()
+            return
 
-    from sqla_queue.processes.child import channel_to_supervisor  # needs POSIX
-    from sqla_queue.processes.supervisor import Supervisor
+        from sqla_queue.processes.child import channel_to_supervisor  # needs POSIX
+        from sqla_queue.processes.supervisor import Supervisor
 
-    if channel := channel_to_supervisor():
-        SupervisedWorker(sources, options, channel, recycling).run()
-    else:
-        Supervisor(sources, settings, _own_command(ctx), processes or 1).run()
+        if channel := channel_to_supervisor():
+            if metrics_port is not None:
+                worker_metrics.count_attempts(sources)
+            SupervisedWorker(sources, options, channel, Recycling(max_jobs, max_memory)).run()
+        else:
+            if metrics_port is not None:
+                stack.enter_context(worker_metrics.serving_children(metrics_host, metrics_port))
+            Supervisor(sources, settings, _own_command(ctx), processes or 1).run()
 
 
 def _log_typos(sources: Sequence[BaseQueue], named_queues: Sequence[str]) -> None:
@@ -201,19 +224,6 @@ def _own_command(ctx: click.Context) -> list[str]:
             for each in value if option.multiple else [value]:
                 words.append(option.opts[0] if option.is_flag else f"{option.opts[0]}={each}")
     return [*words, "--", *ctx.params["names"]]
-
-
-def _reload(own_command: list[str], grace: float) -> None:
-    with needs_extra("reload"):
-        import watchfiles
-    watchfiles.run_process(
-        Path.cwd(),
-        target=shlex.join(own_command),
-        target_type="command",
-        watch_filter=watchfiles.PythonFilter(),
-        callback=lambda _: click.echo("The code has changed: restarting", err=True),
-        sigint_timeout=round(grace) + 5,
-    )
 
 
 class _Formatter(logging.Formatter):
