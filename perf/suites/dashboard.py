@@ -62,7 +62,7 @@ PAGES = {
     },
     "job": {"job?id=100": "Traceback"},
     "flow": {"job?id={dead}": "Retry the flow", "jobs?flow={dead}&status=dead": "order_id="},
-    "tasks": {f"tasks?period={period}": "resize_image" for period in ("5m", "1h", "24h", "7d")},
+    "tasks": {f"tasks?period={period}": "Mean run" for period in ("5m", "1h", "24h", "7d")},
     "dead": {"dead": "answered 503"},
     "schedules": {
         "schedules": "10 done",

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sqla_queue.queries.flows import Flow, RelatedJob
 from sqla_queue.status import Status
 
-WIDTH, HEIGHT = 208, 68
+WIDTH, HEIGHT = 244, 68
 _ACROSS, _DOWN = WIDTH + 12, HEIGHT + 36
 _MOST_STAGES = 12
 _MOST_BOXES = 8

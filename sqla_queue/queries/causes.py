@@ -4,14 +4,15 @@ In SQL, `outline_of()` puts # in place of what is never a cause, such as ids, ti
 That leaves *fields* that could be either: 404 may be a status or an order, and 'email' a missing
 key or somebody's input. `patterns()` decides those by comparing the outlines with each other.
 
-A pattern has # for every field that was not kept. The patterns of one call never overlap, so
-`has_pattern()` finds exactly the jobs that were counted under one.
+In place of a field that was not kept, a pattern has #, or ## if names stood there too. The patterns
+of one call never overlap, so `has_pattern()` finds exactly the jobs that were counted under one.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from http import HTTPStatus
+from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Text, func
 from sqlalchemy.dialects.postgresql import ARRAY
@@ -19,7 +20,7 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from sqla_queue import passwords
 from sqla_queue.db.expressions import Condition, constant
 
-ANY = "#"
+_ID, _ID_OR_NAME = "#", "##"
 _LONGEST, _MOST_WORDS = 700, 40
 _MOST_NAMES, _MOST_STATUSES, _MOST_CODES = 10, 16, 40
 """A field with more values than this is no cause."""
@@ -56,8 +57,11 @@ _STATUSES = {
 }
 """Those of HTTP, its proxies and SMTP that report an error."""
 
-_Parts = Sequence[str]
-"""An outline, split so that its fields have the odd indexes."""
+
+class _Outline(NamedTuple):
+    text: str
+    fields: list[str]
+    jobs: int
 
 
 def first_line_of(error: ColumnElement[str]) -> ColumnElement[str]:
@@ -74,7 +78,7 @@ def outline_of(line: ColumnElement[str]) -> ColumnElement[str]:
     start = func.array_to_string(words[constant(1) : constant(_MOST_WORDS)], constant(" "))
     # A code that looks like an id is broken in two for the next step, which therefore spares it.
     broken = func.regexp_replace(start, *map(constant, (_LONG_CODE, "\\1\n\\2", "gi")))
-    outline = func.regexp_replace(broken, *map(constant, (_PARTICULAR, ANY, "g")))
+    outline = func.regexp_replace(broken, *map(constant, (_PARTICULAR, _ID, "g")))
     return func.replace(outline, constant("\n"), constant(""), type_=Text)
 
 
@@ -82,50 +86,66 @@ def has_pattern(error: ColumnElement[str], pattern: str) -> Condition:
     parts = _FIELD.split(pattern)
     pieces = [re.escape(part) for part in parts]
     for index in range(1, len(parts), 2):
-        if parts[index] == ANY:
+        if parts[index] == _ID:
+            pieces[index] = "(?:#|[0-9]+)"
+        elif parts[index] == _ID_OR_NAME:
             is_quoted = parts[index - 1].endswith(("'", '"')) and parts[index + 1][:1] in ("'", '"')
             pieces[index] = f"(?:{_WORD}|{_QUOTED})" if is_quoted else _WORD
     return outline_of(first_line_of(error)).regexp_match(f"^{''.join(pieces)}$")
 
 
-def patterns(outlines: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
-    """Group outlines by cause, and give each group with its pattern."""
-    by_wording: defaultdict[_Parts, list[_Parts]] = defaultdict(list)
-    for outline in outlines:
-        parts = _FIELD.split(outline)
-        by_wording[tuple(parts[::2])].append(parts)
-    for alike in by_wording.values():
-        for pattern, members in _divided(alike, 1, alike[0][0]):
-            yield pattern, ["".join(parts) for parts in members]
+def patterns(jobs: Mapping[str, int]) -> Iterator[tuple[str, list[str]]]:
+    """Given the number of jobs with each outline, yield each cause's pattern and outlines."""
+    by_wording: defaultdict[tuple[str, ...], list[_Outline]] = defaultdict(list)
+    for text, count in jobs.items():
+        parts = _FIELD.split(text)
+        by_wording[tuple(parts[::2])].append(_Outline(text, parts[1::2], count))
+    for (start, *wording), alike in by_wording.items():
+        groups = {start: alike}
+        for index, after in enumerate(wording):
+            groups = {
+                before + value + after: members
+                for before, group in groups.items()
+                for value, members in _divided(group, index, before).items()
+            }
+        yield from ((pattern, [each.text for each in group]) for pattern, group in groups.items())
 
 
-def _divided(alike: list[_Parts], index: int, start: str) -> Iterator[tuple[str, list[_Parts]]]:
-    """Divide outlines of one wording by those of their fields, from `index` on, that are causes."""
-    if index == len(alike[0]):
-        yield start, alike
-        return
-    by_value: defaultdict[str, list[_Parts]] = defaultdict(list)
-    for parts in alike:
-        by_value[parts[index]].append(parts)
-    groups = by_value if _is_cause(set(by_value), start) else {ANY: alike}
-    for value, members in groups.items():
-        yield from _divided(members, index + 2, start + value + alike[0][index + 1])
+def _divided(alike: list[_Outline], index: int, before: str) -> dict[str, list[_Outline]]:
+    """Divide outlines by one field, as far as its values are causes."""
+    jobs: Counter[str] = Counter()
+    for each in alike:
+        jobs[each.fields[index]] += each.jobs
+    numbers = {value for value in jobs if value.isascii() and value.isdigit()}
+    kept = jobs.keys() - numbers - {_ID}
+    if kept and not _names_are_causes(kept, jobs, before):
+        return {_ID_OR_NAME: alike}
+    if _ID not in jobs and _numbers_are_causes(numbers, before):
+        kept |= numbers
+    groups = defaultdict(list)
+    for each in alike:
+        groups[each.fields[index] if each.fields[index] in kept else _ID].append(each)
+    return groups
 
 
-def _is_cause(values: set[str], before: str) -> bool:
-    if ANY in values:
+def _names_are_causes(names: set[str], jobs: Counter[str], before: str) -> bool:
+    if _ID_OR_NAME in names:
         return False
-    if any(value[0].isdigit() for value in values):
-        if _ANNOUNCES_CODE.search(before):
-            return len(values) <= _MOST_CODES
-        return len(values) <= _MOST_STATUSES and 2 * len(values & _STATUSES) > len(values)
-    is_class_name = not before and all(value[0].isupper() for value in values)
-    return is_class_name or len(values) <= _MOST_NAMES
+    if not before and all(name[0].isupper() for name in names):  # those of exceptions
+        return True
+    # Among ids, a name that never repeats is an id that happens to have no digit.
+    return len(names) <= _MOST_NAMES and (_ID not in jobs or any(jobs[name] > 1 for name in names))
+
+
+def _numbers_are_causes(numbers: set[str], before: str) -> bool:
+    if _ANNOUNCES_CODE.search(before):
+        return len(numbers) <= _MOST_CODES
+    return len(numbers) <= _MOST_STATUSES and 2 * len(numbers & _STATUSES) > len(numbers)
 
 
 def particulars(pattern: str, lines: Iterable[str]) -> list[list[str]]:
     """For each # of `pattern` at which these lines differ, what they have there."""
-    fixed = pattern.split(ANY)
+    fixed = re.split("#+", pattern)
     read = (_between(fixed, passwords.without_passwords(line)) for line in lines)
     distinct = (list(dict.fromkeys(values)) for values in zip(*filter(None, read), strict=True))
     return [values for values in distinct if len(values) > 1]

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Text, func, select
-from sqlalchemy.dialects.postgresql import ARRAY
+from sqlalchemy.dialects.postgresql import ARRAY, aggregate_order_by
 
 from sqla_queue.db.expressions import AnyRow, AnySelect, constant, has_status
 from sqla_queue.db.settings import FRESH_PLANS, steered
@@ -72,7 +72,7 @@ def _causes(connection: Connection, c: QueueColumns) -> list[_Cause]:
         by_task[row.task][row.outline] = row
     found = []
     for task, rows in by_task.items():
-        for pattern, outlines in causes.patterns(rows):
+        for pattern, outlines in causes.patterns({text: row.jobs for text, row in rows.items()}):
             members = [rows[outline] for outline in outlines]
             found.append(_Cause(task, pattern, sum(row.jobs for row in members), members))
     # Groups of one size keep their order while more jobs die, so that pages hold still.
@@ -93,7 +93,8 @@ def _outlines(c: QueueColumns, most: int) -> AnySelect:
         .subquery("alike")
     )
     outline, last = causes.outline_of(alike.c.line), func.max(alike.c.last)
-    lines = func.array_agg(alike.c.line, type_=ARRAY(Text))[constant(1) : constant(_EXAMPLES)]
+    by_age = aggregate_order_by(alike.c.line, alike.c.last.desc().nulls_last())
+    lines = func.array_agg(by_age, type_=ARRAY(Text))[constant(1) : constant(_EXAMPLES)]
     return (
         select(alike.c.task, outline.label("outline"), lines.label("lines"), last.label("last"))
         .add_columns(func.int8(func.sum(alike.c.jobs)).label("jobs"))
@@ -111,7 +112,7 @@ def _described(
     example = select(*c.keys, c.last_error).where(
         *filters.conditions(c, c.table, {"status": "dead", "task": cause.task}),
         c.finished_at == latest.last,
-        _outline(c) == latest.outline,
+        causes.first_line_of(c.last_error) == latest.lines[0],
     )
     if (found := connection.execute(example.limit(constant(1))).first()) is None:
         return None
@@ -128,8 +129,3 @@ def _described(
         is_estimate=is_estimate,
         varying=causes.particulars(cause.pattern, lines),
     )
-
-
-@per_model
-def _outline(c: QueueColumns) -> Any:
-    return causes.outline_of(causes.first_line_of(c.last_error))

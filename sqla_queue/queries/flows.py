@@ -5,7 +5,7 @@ jobs, and the jobs that those wait for.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -22,7 +22,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from sqla_queue.db.arrays import array
+from sqla_queue.db.arrays import array, unnest
 from sqla_queue.db.expressions import AnySelect, Condition, constant
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.settings import FRESH_PLANS, steered
@@ -59,11 +59,12 @@ class Flow:
 def flow(connection: Connection, c: JobColumns, job_id: int, limit: int) -> Flow:
     edge = c.dependencies.c
     with steered(connection, FRESH_PLANS):
-        found = connection.scalars(_members(c, job_id).limit(limit + 1)).all()
+        found = connection.scalars(_members(c, job_id, parents_of).limit(limit + 1)).all()
         ids = found[:limit]
         edges = select(edge.child_id, func.array_agg(edge.parent_id)).group_by(edge.child_id)
-        # `IS true` makes the second a lookup in a hash table, not an index descent for each pair.
-        among = _is_among(edge.child_id, ids), _is_among(edge.parent_id, ids).is_(true())
+        # `IS true` makes this a lookup in a hash table, not an index descent for each pair.
+        known = select(unnest("known", {"id": BigInteger()}, {"known_id": ids}).c.id)
+        among = _is_among(edge.child_id, ids), edge.parent_id.in_(known).is_(true())
         parents = {row[0]: list(row[1]) for row in connection.execute(edges.where(*among))}
         jobs = related_jobs(connection, c, ids)
     depths: dict[int, int] = {}
@@ -78,7 +79,7 @@ def flow(connection: Connection, c: JobColumns, job_id: int, limit: int) -> Flow
 
 
 def is_in_flow(c: JobColumns, column: ColumnElement[int], job_id: int) -> Condition:
-    return column == any_(func.array(_members(c, job_id).scalar_subquery()))
+    return column == any_(func.array(_members(c, job_id, _any_parents_of).scalar_subquery()))
 
 
 def related_jobs(connection: Connection, c: JobColumns, ids: Sequence[int]) -> list[RelatedJob]:
@@ -99,9 +100,15 @@ def related_jobs(connection: Connection, c: JobColumns, ids: Sequence[int]) -> l
 
 def parents_of(c: JobColumns, job_id: ColumnElement[int]) -> AnySelect:
     """Those that it has died of are first, so that a limit never leaves them out."""
+    state = c.dependencies.c.state
+    return _any_parents_of(c, job_id).order_by(
+        state == constant("done"), state == constant("waiting")
+    )
+
+
+def _any_parents_of(c: JobColumns, job_id: ColumnElement[int]) -> AnySelect:
     edge = c.dependencies.c
-    parents = select(edge.parent_id.label("id")).where(looks_up(edge.child_id, job_id))
-    return parents.order_by(edge.state == constant("done"), edge.state == constant("waiting"))
+    return select(edge.parent_id.label("id")).where(looks_up(edge.child_id, job_id))
 
 
 def children_of(c: JobColumns, job_id: ColumnElement[int]) -> AnySelect:
@@ -109,10 +116,12 @@ def children_of(c: JobColumns, job_id: ColumnElement[int]) -> AnySelect:
     return select(edge.child_id.label("id")).where(looks_up(edge.parent_id, job_id))
 
 
-def _members(c: JobColumns, job_id: int) -> AnySelect:
+def _members(c: JobColumns, job_id: int, parents: Callable[..., AnySelect]) -> AnySelect:
     """The ids, nearest first. PostgreSQL walks no further than it is asked for rows."""
-    walk = select(cast(literal(job_id), BigInteger).label("id")).cte(recursive=True, nesting=True)
-    ways = (each(c, walk.c.id).correlate(walk) for each in (parents_of, children_of))
+    walk = select(cast(literal(job_id, BigInteger), BigInteger).label("id")).cte(
+        recursive=True, nesting=True
+    )
+    ways = (each(c, walk.c.id).correlate(walk) for each in (parents, children_of))
     neighbours = union_all(*ways).lateral("neighbours")
     walk = walk.union(select(neighbours.c.id).join_from(walk, neighbours, true()))
     return select(walk.c.id)

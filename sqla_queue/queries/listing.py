@@ -137,9 +137,12 @@ class _Search:
         """Large arguments take long to search, so a call looks through fewer of them."""
         searched = filters.searched_columns(self._columns, self._table)
         sizes = (func.coalesce(func.pg_column_size(each), constant(0)) for each in searched)
-        size = func.sum(sum(sizes, constant(_ROW_BYTES)))
-        sized = rows.add_columns(size.over(order_by=self._descending, rows=(None, 0))).subquery()
-        *rank, so_far = sized.c
+        own = rows.add_columns(sum(sizes, constant(_ROW_BYTES))).limit(constant(SEARCHED + 1))
+        *rank, size = own.subquery().c
+        descending = [each.desc() for each in rank]
+        running = func.sum(size).over(order_by=descending, rows=(None, 0))
+        # Without this ORDER BY, the planner expects an early end, and passes over a status's index.
+        *rank, so_far = select(*rank, running).order_by(*descending).subquery().c
         return select(*rank).where(so_far >= constant(SEARCHED * _ROW_BYTES))
 
 

@@ -21,6 +21,7 @@ CAUSES = [
     "Abort: customer cus_{n} has no card",
     "Abort: token req_{letters} has expired",
     "Abort: order {n} is missing",
+    *(f"Abort: refused: {why}" for why in ("{uuid}", "RateLimited", "card_declined")),
     "Abort: order #{n} of {mail} is over by ${amount}",
     "Abort: coupon code {big} is unknown",
     "Abort: orders {list} are locked",

@@ -173,7 +173,7 @@ def test_each_task_shows_its_rate_failures_and_duration(app, page):
         return row.locator(", ".join(f"[data-label='{label}']" for label in labels))
 
     expect(cells("work", "Rate", "Mean run", "Longest run")).to_have_text(["2/min", "2s", "4s"])
-    expect(cells("fail", "Failed attempts", "Dead")).to_have_text(["2 100%", "2"])
+    expect(cells("fail", "Failed attempts", "Dead")).to_have_text(["2 (100%)", "2"])
     expect(cells("idle", "Done")).to_have_text("0")
     expect(cells("visit", "Done")).not_to_have_text(cells("visit", "Done").inner_text())
     assert fits(page)
