@@ -105,14 +105,14 @@ class _Search:
         rows.
         """
         rows = select(*self._rank).where(*self._below, *self._indexed).order_by(*self._descending)
+        by_rows = rows.offset(constant(SEARCHED - 1))
         if self._wanted.get("argument") is not None:
-            beyond = self._beyond_bytes(rows)
-        elif self._wanted.get("flow") is not None or self._order.is_by_time:
+            if self._indexed and not _first_of_several(connection, by_rows):
+                rows = rows.order_by(None).offset(constant(0))  # as for `few` in `run()`
+            return _first_of_several(connection, self._beyond_bytes(rows))
+        if self._wanted.get("flow") is not None or self._order.is_by_time:
             return None  # a flow is found by its keys, and sorting reads every row anyway
-        else:
-            beyond = rows.offset(constant(SEARCHED - 1))
-        last = connection.execute(beyond.limit(constant(2))).all()
-        return tuple(last[0]) if len(last) == 2 else None
+        return _first_of_several(connection, by_rows)
 
     def run(self, connection: Connection, floor: Position | None, limit: int) -> list[JobRecord]:
         whole = whole_rows(self._columns, self._table)
@@ -141,9 +141,13 @@ class _Search:
         *rank, size = own.subquery().c
         descending = [each.desc() for each in rank]
         running = func.sum(size).over(order_by=descending, rows=(None, 0))
-        # Without this ORDER BY, the planner expects an early end, and passes over a status's index.
-        *rank, so_far = select(*rank, running).order_by(*descending).subquery().c
+        *rank, so_far = select(*rank, running).subquery().c
         return select(*rank).where(so_far >= constant(SEARCHED * _ROW_BYTES))
+
+
+def _first_of_several(connection: Connection, rows: AnySelect) -> Position | None:
+    found = connection.execute(rows.limit(constant(2))).all()
+    return tuple(found[0]) if len(found) == 2 else None
 
 
 def _bound(columns: Sequence[Any], values: Position) -> Tuple:
