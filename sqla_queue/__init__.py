@@ -34,6 +34,7 @@ from sqla_queue.queries.dependencies import Dependencies
 from sqla_queue.queries.depths import QueueDepth
 from sqla_queue.queries.listing import JobPage
 from sqla_queue.queries.records import AttemptError, JobRecord
+from sqla_queue.queries.steps import StepRecord
 from sqla_queue.queue import JobQueue
 from sqla_queue.row_queue import RowQueue
 from sqla_queue.schedules import ScheduleRecord
@@ -105,6 +106,7 @@ __all__ = [
     "SchemaError",
     "Snooze",
     "Status",
+    "StepRecord",
     "Task",
     "Topic",
     "TransactionError",

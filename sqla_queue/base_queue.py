@@ -146,7 +146,8 @@ class BaseQueue:
         key = key_of(session, self._columns, job)
         connection = connection_for(session, self._columns)
         record = records.get(connection, self._columns, key)
-        return record and records.with_progress(connection, self._columns, [record])[0]
+        found = records.with_steps(connection, self._columns, [record] if record else [])
+        return record and records.with_progress(connection, self._columns, found)[0]
 
     @SessionMethod
     def wait(self, session: Session, job: Any, *, timeout: Duration = 60) -> Any:
@@ -166,9 +167,20 @@ class BaseQueue:
         return cancel.cancel(session, self._columns, selection(session, self._columns, jobs, where))
 
     @SessionMethod
-    def retry(self, session: Session, jobs: Any = None, *, where: Condition | None = None) -> int:
-        """Give dead jobs their attempts back, end the backoff of others, and return how many."""
-        return retry.retry(session, self._columns, selection(session, self._columns, jobs, where))
+    def retry(
+        self,
+        session: Session,
+        jobs: Any = None,
+        *,
+        where: Condition | None = None,
+        from_step: str | None = None,
+    ) -> int:
+        """Give dead jobs their attempts back, end the backoff of others, and return how many.
+
+        A job goes on from its failed step. With `from_step`, dead jobs start again at that one.
+        """
+        chosen = selection(session, self._columns, jobs, where)
+        return retry.retry(session, self._columns, chosen, from_step)
 
     @SessionMethod
     def reschedule(
@@ -216,12 +228,17 @@ class BaseQueue:
         *,
         limit: int = 50,
         cursor: str | None = None,
+        steps: bool = True,
         **wanted: Unpack[JobFilter],
     ) -> JobPage:
-        """A page of jobs, live or in history, newest first. It has the next one's cursor."""
+        """A page of jobs, live or in history, newest first. It has the next one's cursor.
+
+        Without `steps`, the records' steps are not read.
+        """
         connection = self._reader(session)
         page = listing.find(connection, self._columns, self._with_aliases(wanted), limit, cursor)
-        return replace(page, jobs=records.with_progress(connection, self._columns, page.jobs))
+        found = records.with_steps(connection, self._columns, page.jobs) if steps else page.jobs
+        return replace(page, jobs=records.with_progress(connection, self._columns, found))
 
     @SessionMethod
     def ids(self, session: Session, **wanted: Unpack[JobFilter]) -> list[Any]:

@@ -5,7 +5,7 @@ from functools import update_wrapper
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
 
-from sqlalchemy import Column
+from sqlalchemy import Column, ColumnElement, TextClause
 from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
@@ -22,6 +22,7 @@ from sqla_queue.events.relay import DEFAULT_SIZE
 from sqla_queue.events.topic import Bus, Topic
 from sqla_queue.handling.context import AsyncContext, Context
 from sqla_queue.handling.handler import BatchHandler, Handler, HandlerOptions
+from sqla_queue.jobs import messages
 from sqla_queue.jobs.aliases import checked_aliases
 from sqla_queue.jobs.declared_hooks import DeclaredHooks
 from sqla_queue.jobs.handles import JobHandle
@@ -30,6 +31,7 @@ from sqla_queue.jobs.limits import Limit
 from sqla_queue.jobs.options import Unique
 from sqla_queue.named import NamedTask
 from sqla_queue.queries.records import JobRecord
+from sqla_queue.queries.selection import selection
 from sqla_queue.schedules import stored
 from sqla_queue.schedules.declared import Cron
 from sqla_queue.schedules.stored import ScheduleOptions
@@ -184,6 +186,18 @@ class JobQueue(BaseQueue):
     def relay(self, queue: str, broker: Broker, *, size: int = DEFAULT_SIZE) -> None:
         """Forward the jobs of the tasks declared on `queue` to a broker, to be run there."""
         self._bus.relay(queue, broker, size)
+
+    @SessionMethod
+    def send(self, session: Session, name: str, message: object = None, *, to: Any) -> int:
+        """Leave a message for `ctx.wait_for()`, and return how many live jobs it has reached.
+
+        `to` is a job, several, or a condition on the job model.
+        """
+        if to is None:
+            raise ArgumentError("to= takes a job, several, or a condition on the job model")
+        c, is_condition = self._columns, isinstance(to, ColumnElement | TextClause | bool)
+        chosen = selection(session, c, None if is_condition else to, to if is_condition else None)
+        return messages.send(session, c, name, message, chosen, self._max_payload_size)
 
     @SessionMethod
     def schedule(

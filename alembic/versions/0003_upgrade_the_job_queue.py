@@ -31,6 +31,9 @@ def upgrade() -> None:
         sa.Column("bookmarked_at", sa.DateTime(timezone=True), nullable=True),
         if_not_exists=True,
     )
+    op.add_column(
+        "jobs_signals", sa.Column("sleeper_id", sa.BigInteger(), nullable=True), if_not_exists=True
+    )
     # Works without blocking writers. The block commits what came before it, so keep that
     # safe to run twice. It fails if env.py holds a transaction of its own open.
     with op.get_context().autocommit_block():
@@ -59,6 +62,34 @@ def upgrade() -> None:
             "jobs_signals",
             ["transaction_id", "id"],
             unique=False,
+            postgresql_concurrently=True,
+        )
+
+    op.execute(
+        "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
+        "TABLE jobs_dependencies IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL"
+        " lock_timeout = '200ms'; LOCK TABLE jobs_dependencies; EXIT; EXCEPTION WHEN "
+        "lock_not_available THEN PERFORM pg_sleep(1); END; END LOOP; PERFORM "
+        "set_config('lock_timeout', usual, true); END $lock$"
+    )
+    op.add_column(
+        "jobs_dependencies", sa.Column("step", sa.BigInteger(), nullable=True), if_not_exists=True
+    )
+    # Works without blocking writers. The block commits what came before it, so keep that
+    # safe to run twice. It fails if env.py holds a transaction of its own open.
+    with op.get_context().autocommit_block():
+        op.drop_index(
+            op.f("jobs_dependencies_awaited"),
+            table_name="jobs_dependencies",
+            postgresql_concurrently=True,
+            if_exists=True,
+        )
+        op.create_index(
+            op.f("jobs_dependencies_awaited"),
+            "jobs_dependencies",
+            ["child_id", "step"],
+            unique=False,
+            postgresql_where=sa.text("step IS NOT NULL AND state = 'waiting'"),
             postgresql_concurrently=True,
         )
 
@@ -236,6 +267,25 @@ def upgrade() -> None:
         )
 
     op.create_table(
+        "jobs_messages",
+        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("job_id", sa.BigInteger(), nullable=False),
+        sa.Column(
+            "sent_at",
+            sa.DateTime(timezone=True),
+            server_default=sa.text("statement_timestamp()"),
+            nullable=False,
+        ),
+        sa.Column("name", sa.Text(collation="C"), nullable=False),
+        sa.Column("payload", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("job_id", "name", "id", name=op.f("jobs_messages_pkey")),
+    )
+    op.execute(
+        "ALTER TABLE jobs_messages SET (autovacuum_vacuum_scale_factor = 0.01, "
+        "autovacuum_vacuum_threshold = 5000, autovacuum_analyze_scale_factor = 0.05, "
+        "autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false)"
+    )
+    op.create_table(
         "jobs_schedules",
         sa.Column("name", sa.Text(collation="C"), nullable=False),
         sa.Column("task", sa.Text(), nullable=False),
@@ -263,6 +313,40 @@ def upgrade() -> None:
         "autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false)"
     )
     op.create_index(op.f("jobs_schedules_due"), "jobs_schedules", ["task", "due_at"], unique=False)
+    op.create_table(
+        "jobs_steps",
+        sa.Column("job_id", sa.BigInteger(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("claimed_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("started_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("finished_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("wake_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("message_id", sa.BigInteger(), nullable=True),
+        sa.Column("occurrence", sa.Integer(), nullable=False),
+        sa.Column("name", sa.Text(collation="C"), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("result", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("error", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("children", sa.JSON(none_as_null=True), nullable=True),
+        sa.PrimaryKeyConstraint("job_id", "name", "occurrence", name=op.f("jobs_steps_pkey")),
+    )
+    op.create_index(
+        op.f("jobs_steps_open"),
+        "jobs_steps",
+        ["job_id"],
+        unique=False,
+        postgresql_where=sa.text("finished_at IS NULL"),
+    )
+    op.alter_column(
+        "jobs", "queue", existing_type=sa.TEXT(), server_default="", existing_nullable=False
+    )
+    op.alter_column(
+        "jobs",
+        "priority",
+        existing_type=sa.SMALLINT(),
+        server_default=sa.text("-32768"),
+        existing_nullable=False,
+    )
     op.execute(
         "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
         "TABLE jobs IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL lock_timeout"
@@ -317,8 +401,29 @@ def downgrade() -> None:
             postgresql_concurrently=True,
         )
 
+    op.alter_column(
+        "jobs",
+        "priority",
+        existing_type=sa.SMALLINT(),
+        server_default=sa.text("0"),
+        existing_nullable=False,
+    )
+    op.alter_column(
+        "jobs",
+        "queue",
+        existing_type=sa.TEXT(),
+        server_default=sa.text("'default'::text"),
+        existing_nullable=False,
+    )
+    op.drop_index(
+        op.f("jobs_steps_open"),
+        table_name="jobs_steps",
+        postgresql_where=sa.text("finished_at IS NULL"),
+    )
+    op.drop_table("jobs_steps")
     op.drop_index(op.f("jobs_schedules_due"), table_name="jobs_schedules")
     op.drop_table("jobs_schedules")
+    op.drop_table("jobs_messages")
     op.execute(
         "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
         "TABLE jobs IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL lock_timeout"
@@ -343,6 +448,15 @@ def downgrade() -> None:
     op.execute("ALTER INDEX jobs_claim_next RENAME TO jobs_claim")
     op.execute(
         "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
+        "TABLE jobs_dependencies IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL"
+        " lock_timeout = '200ms'; LOCK TABLE jobs_dependencies; EXIT; EXCEPTION WHEN "
+        "lock_not_available THEN PERFORM pg_sleep(1); END; END LOOP; PERFORM "
+        "set_config('lock_timeout', usual, true); END $lock$"
+    )
+    op.drop_index(op.f("jobs_dependencies_awaited"), table_name="jobs_dependencies", if_exists=True)
+    op.drop_column("jobs_dependencies", "step")
+    op.execute(
+        "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
         "TABLE jobs_signals IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL "
         "lock_timeout = '200ms'; LOCK TABLE jobs_signals; EXIT; EXCEPTION WHEN "
         "lock_not_available THEN PERFORM pg_sleep(1); END; END LOOP; PERFORM "
@@ -350,5 +464,6 @@ def downgrade() -> None:
     )
     op.drop_index(op.f("jobs_signals_unread"), table_name="jobs_signals", if_exists=True)
     op.drop_index(op.f("jobs_signals_bookmarks"), table_name="jobs_signals", if_exists=True)
+    op.drop_column("jobs_signals", "sleeper_id")
     op.drop_column("jobs_signals", "bookmarked_at")
     op.drop_column("jobs_signals", "transaction_id")

@@ -4,10 +4,10 @@ import ast
 import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import SimpleNamespace, UnionType
+from types import FunctionType, SimpleNamespace, UnionType
 from typing import (
     Annotated,
     Any,
@@ -36,6 +36,30 @@ else:
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """A callable's parameters, whose annotations may still need `resolve()`."""
     return list(_signature(function).parameters.values())
+
+
+def return_annotation(function: Callable[..., Any]) -> Any:
+    """What a callable is annotated to return, which may still need `resolve()`."""
+    if own_code(function):
+        return _annotations(getattr(function, "__func__", function)).get("return", UNANNOTATED)
+    if inspect.isclass(function):
+        return function
+    try:
+        return _signature(function).return_annotation
+    except ValueError:  # many built-in functions have no signature
+        return UNANNOTATED
+
+
+def own_code(function: Callable[..., Any]) -> object | None:
+    """The code of a function or method that wraps no other."""
+    inner = getattr(function, "__func__", function)
+    is_plain = type(inner) is FunctionType and not hasattr(inner, "__wrapped__")
+    return inner.__code__ if is_plain else None
+
+
+def awaited(hint: Any) -> Any:
+    """`T` for `Awaitable[T]` and `Coroutine[Any, Any, T]`, and any other annotation as it is."""
+    return get_args(hint)[-1] if get_origin(hint) in (Awaitable, Coroutine) else hint
 
 
 def body_of(function: Any) -> Any:

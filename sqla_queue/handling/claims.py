@@ -12,7 +12,7 @@ from sqla_queue.db.sqlstate import is_about_a_table, is_rule
 from sqla_queue.errors import LeaseLost, Snooze
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.waiting import wait_for
-from sqla_queue.jobs import fencing, finish
+from sqla_queue.jobs import fencing, finish, steps
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.status import Status
 
@@ -64,6 +64,13 @@ class Claims:
             if position not in held:
                 self._missing(job)
                 self.refuse_cancelled()
+
+    def write_step(self, connection: Connection, step: steps.Step) -> None:
+        [job], c = self._jobs, self._columns.as_jobs
+        assert c
+        if not steps.write(connection, c, [(job, step)]):
+            job.cancelled = True
+        self.refuse_cancelled()
 
     def complete(self, connection: Connection, done: list[ClaimedJob], *, is_steered: bool) -> None:
         results = [job.result for job in done]

@@ -15,6 +15,7 @@ from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.sharing import Commit
 from sqla_queue.internals import sessions as internals
 from sqla_queue.jobs.notify import has_announced
+from sqla_queue.jobs.steps import Step
 
 if TYPE_CHECKING:
     from sqla_queue.handling.transaction import JobTransaction
@@ -23,6 +24,9 @@ _MOST_FLUSHES = 100
 
 
 class Completion:
+    step: Step | None = None
+    """The step that the commit under way has yet to write, in place of the completion."""
+
     def __init__(self, run: "JobTransaction") -> None:
         # Weak, so that both are freed without the cycle collector.
         self._run: JobTransaction = weakref.proxy(run)
@@ -44,6 +48,8 @@ class Completion:
         run = self._run
         if run.verdict:
             raise run.verdict
+        if run.steps is not None:
+            run.steps.turns.refuse_unfinished()
         if not run.is_open:
             return False
         session = run.sync_session
@@ -145,7 +151,7 @@ class Completion:
     def _prepare_own_commit(self) -> None:
         run = self._run
         session = run.sync_session
-        if not (self.has_begun or run.guards):
+        if not (self.has_begun or run.guards or self.step):
             return
         connection = connection_for(session, run.environment.columns)
         if run.rows and not self.has_begun:
@@ -153,7 +159,10 @@ class Completion:
         for guard in run.guards:
             guard.make_ready_to_commit()
         [guard] = (each for each in run.guards if each.connection is connection)
-        if guard.is_read_only:  # so it holds no writes, and the worker completes the job
+        if step := self.step:
+            self.step = None
+            run.claims.write_step(connection, step)
+        elif guard.is_read_only:  # so it holds no writes, and the worker completes the job
             self._done = []
         elif self.has_begun:
             run.claims.complete(connection, self._done, is_steered=not guard.is_borrowed)

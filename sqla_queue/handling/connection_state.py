@@ -77,6 +77,7 @@ class ConnectionState:
         self._is_borrowed = is_borrowed
         self._reset: str | None = None if is_borrowed else raw.info.get(_RESET)
         self._before: dict[str, str | None] = {}
+        self.has_settings = False
         self.is_spoiled = False
         """It may hold something that only closing it gets rid of."""
 
@@ -87,6 +88,7 @@ class ConnectionState:
         for found in _SET.finditer(statement):
             name = (found["name"] or found["called"] or "").lower()
             named = _SPELLED_OTHERWISE.get(name, [name]) if name else _names_in(parameters)
+            self.has_settings |= bool(named)
             if "synchronous_commit" in named:  # the COMMIT itself has to see this one
                 self._reset = None
             is_lasting = self._is_borrowed or not (found["local"] or found["for_now"])

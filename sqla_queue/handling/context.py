@@ -1,27 +1,37 @@
 """What a handler is told of its job."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 import msgspec
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec import jsonb
 from sqla_queue.db.sessions import connection_for
+from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, DefinitionError
-from sqla_queue.handling import own_columns
+from sqla_queue.handling import own_columns, waits
 from sqla_queue.handling.environment import NO_STATE
+from sqla_queue.handling.steps import Steps
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs import dependencies
 from sqla_queue.jobs.headers import TICK_HEADER
+from sqla_queue.jobs.steps import Kind
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.session import AsyncQueueSession, QueueSession
+from sqla_queue.task import Enqueueable, Task
 
 S = TypeVar("S", QueueSession, AsyncQueueSession)
+P = ParamSpec("P")
+T = TypeVar("T")
+Later = Coroutine[Any, Any, T]
+Calls = Iterable[Mapping[str, Any]]
 
 if TYPE_CHECKING:  # the standard TypeVar takes a default only from Python 3.13 on
     import typing_extensions
+
+    from sqla_queue.named import NamedTask
 
     class Untyped(Any):  # type: ignore[misc]
         """A real `Any` in a handler's signature would stop mypy from checking its enqueues."""
@@ -156,6 +166,20 @@ class JobContext(Generic[S]):
         for job in self._jobs:
             job.progress = encoded
 
+    @property
+    def last_checkpoint(self) -> Any:
+        """The state that the job last gave to `checkpoint()`, in any attempt, or else `None`."""
+        steps = self._steps
+        if not (steps.job.is_first_run or steps.job.checkpoint):
+            own_columns.of(self._transaction)
+        return steps.last_checkpoint()
+
+    @property
+    def _steps(self) -> Steps:
+        if self._transaction.steps is None:
+            self._transaction.steps = Steps(self._transaction)
+        return self._transaction.steps
+
     def _parent_results(self, session: Session) -> dict[int, Any]:
         c = self._transaction.environment.columns.as_jobs
         if c is None:
@@ -175,6 +199,56 @@ class Context(JobContext[QueueSession], Generic[State]):
         """The results of the jobs named in `after=`, by id, in order of id."""
         return self._parent_results(self.session)
 
+    def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call the function, and commit its result with what it wrote through `ctx.session`.
+
+        When the handler runs again, this gives that result and calls nothing.
+        """
+        result: T = self._take(name, "step", Steps.call, function, args, kwargs)
+        return result
+
+    def sleep(self, name: str, duration: Duration) -> None:
+        """Go on after this long. Meanwhile the job holds no slot and no connection."""
+        self._take(name, "sleep", waits.sleep, duration)
+
+    @overload
+    def wait_for(self, name: str, type: type[T], *, timeout: Duration | None = None) -> T: ...
+    @overload
+    def wait_for(self, name: str, type: Any = Any, *, timeout: Duration | None = None) -> Any: ...
+    def wait_for(self, name: str, type: Any = Any, *, timeout: Duration | None = None) -> Any:
+        """Sleep until `send()` brings a message of this name, or raise `TimeoutError`."""
+        return self._take(name, "wait_for", waits.wait_for, type, timeout)
+
+    @overload
+    def run(
+        self, name: str, task: Task[P, ..., Later[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    def run(self, name: str, task: Task[P, ..., T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def run(self, name: str, task: "NamedTask", /, **kwargs: Any) -> Any: ...
+    def run(self, name: str, task: Enqueueable[...], /, *args: Any, **kwargs: Any) -> Any:
+        """Enqueue a child job, sleep until it ends, and return its result or raise `JobFailed`."""
+        return self._take(name, "run", waits.run, task, args, kwargs)
+
+    @overload
+    def map(self, name: str, task: Task[..., ..., Later[T]], calls: Calls) -> list[T]: ...
+    @overload
+    def map(self, name: str, task: Task[..., ..., T], calls: Calls) -> list[T]: ...
+    @overload
+    def map(self, name: str, task: "NamedTask", calls: Calls) -> list[Any]: ...
+    def map(self, name: str, task: Enqueueable[...], calls: Calls) -> Any:
+        """Like `run()`, with one child for each dict of arguments. The results are in order."""
+        return self._take(name, "map", waits.run_many, task, calls)
+
+    def checkpoint(self, state: object) -> None:
+        """Commit `ctx.session` with this state, which a later attempt has as `last_checkpoint`."""
+        self._take("", "checkpoint", Steps.checkpoint, state)
+
+    def _take(self, name: str, kind: Kind, function: Callable[..., Any], *args: Any) -> Any:
+        steps = self._steps
+        return steps.turns.take(function, steps, steps.name(name, kind), *args)
+
 
 class AsyncContext(JobContext[AsyncQueueSession], Generic[State]):
     """The optional first parameter of an `async def` handler."""
@@ -187,3 +261,68 @@ class AsyncContext(JobContext[AsyncQueueSession], Generic[State]):
     async def parent_results(self) -> dict[int, Any]:
         """The results of the jobs named in `after=`, by id, in order of id."""
         return await self.session.run_sync(self._parent_results)
+
+    # These are not `async def`, so that steps are counted in the order in which they are written.
+
+    @overload
+    def step(
+        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Later[T]: ...
+    @overload
+    def step(
+        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Later[T]: ...
+    def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function, and commit its result with what it wrote through `ctx.session`.
+
+        When the handler runs again, this gives that result and calls nothing.
+        """
+        return self._take(name, "step", Steps.call, function, args, kwargs)
+
+    def sleep(self, name: str, duration: Duration) -> Later[None]:
+        """Go on after this long. Meanwhile the job holds no slot and no connection."""
+        return self._take(name, "sleep", waits.sleep, duration)
+
+    @overload
+    def wait_for(
+        self, name: str, type: type[T], *, timeout: Duration | None = None
+    ) -> Later[T]: ...
+    @overload
+    def wait_for(
+        self, name: str, type: Any = Any, *, timeout: Duration | None = None
+    ) -> Later[Any]: ...
+    def wait_for(self, name: str, type: Any = Any, *, timeout: Duration | None = None) -> Any:
+        """Sleep until `send()` brings a message of this name, or raise `TimeoutError`."""
+        return self._take(name, "wait_for", waits.wait_for, type, timeout)
+
+    @overload
+    def run(
+        self, name: str, task: Task[P, ..., Later[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Later[T]: ...
+    @overload
+    def run(
+        self, name: str, task: Task[P, ..., T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Later[T]: ...
+    @overload
+    def run(self, name: str, task: "NamedTask", /, **kwargs: Any) -> Later[Any]: ...
+    def run(self, name: str, task: Enqueueable[...], /, *args: Any, **kwargs: Any) -> Any:
+        """Enqueue a child job, sleep until it ends, and return its result or raise `JobFailed`."""
+        return self._take(name, "run", waits.run, task, args, kwargs)
+
+    @overload
+    def map(self, name: str, task: Task[..., ..., Later[T]], calls: Calls) -> Later[list[T]]: ...
+    @overload
+    def map(self, name: str, task: Task[..., ..., T], calls: Calls) -> Later[list[T]]: ...
+    @overload
+    def map(self, name: str, task: "NamedTask", calls: Calls) -> Later[list[Any]]: ...
+    def map(self, name: str, task: Enqueueable[...], calls: Calls) -> Any:
+        """Like `run()`, with one child for each dict of arguments. The results are in order."""
+        return self._take(name, "map", waits.run_many, task, calls)
+
+    def checkpoint(self, state: object) -> Later[None]:
+        """Commit `ctx.session` with this state, which a later attempt has as `last_checkpoint`."""
+        return self._take("", "checkpoint", Steps.checkpoint, state)
+
+    def _take(self, name: str, kind: Kind, function: Callable[..., Any], *args: Any) -> Later[Any]:
+        steps = self._steps
+        return steps.turns.take_async(function, steps, steps.name(name, kind), *args)

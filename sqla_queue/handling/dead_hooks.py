@@ -19,7 +19,7 @@ from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.internals import sessions as internals
 from sqla_queue.jobs.dead_hooks import copied_payload, copied_row
 from sqla_queue.jobs.failure_log import logger
-from sqla_queue.queries.records import JobRecord, record_of
+from sqla_queue.queries.records import JobRecord, record_of, with_steps
 from sqla_queue.schema.columns import Key
 
 _SKIPPED = "$skipped"
@@ -163,7 +163,7 @@ def _dead_job(session: Session, transaction: JobTransaction) -> JobRecord:
     found = connection_for(session, c).execute(copied_row(c), {"hook_id": transaction.jobs[0].id})
     if (row := found.mappings().first()) is None:
         raise LeaseLost("The hook's job is gone, so another worker has run it")
-    return record_of(c, row)
+    return with_steps(connection_for(session, c), c, [record_of(c, row)])[0]
 
 
 def _gone(session: Session, reference: Reference, keys: Sequence[Key]) -> set[Key]:

@@ -1,7 +1,8 @@
 """What the jobs of one queue share, in one worker or one `drain()`."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from sqla_queue.handling.transaction import JobTransaction
 
 current_job: ContextVar["JobTransaction | None"] = ContextVar("sqla_queue.job", default=None)
+
+StepHook = Callable[[str, str], AbstractContextManager[object]]
+"""Takes a step's name and kind, and encloses its work and its commit. Replays don't enter it."""
 
 
 @dataclass(eq=False)
@@ -55,6 +59,7 @@ class Environment:
     trace_headers: Collection[str]
     has_hooks: bool
     """Whether the application has `around` hooks, which enclose a job's loads and its commit."""
+    around_step: Sequence[StepHook] = ()
     activity: Activity = field(default_factory=Activity)
     sharing: Sharing | None = None
     reading_columns: set[str] = field(default_factory=set)

@@ -21,6 +21,10 @@ _COMMIT = re.compile(r"(?:^|;)\s*(?:COMMIT|END|PREPARE\s+TRANSACTION)\b", re.IGN
 _READ_ONLY = re.compile(
     r"\bSET\s+(?:TRANSACTION\b[^;]*\bREAD\s+ONLY|(?:LOCAL\s+)?transaction_read_only)", re.IGNORECASE
 )
+_WRITE = re.compile(
+    r"(?:^|[;()])\s*(?:INSERT|UPDATE|DELETE|MERGE|TRUNCATE|CALL|DO|COPY\b[^;]*\bFROM\s+STDIN)\b",
+    re.IGNORECASE,
+)
 _OF_INTEREST = re.compile("commit|end|set|prepare|listen|temp|advisory")
 _numbers = count()
 
@@ -119,7 +123,10 @@ class Guard:
     def before_statement(self, statement: str, parameters: Any) -> None:
         self.owner.note_use()
         lowered = statement.lower()
-        self.has_written |= lowered.lstrip().startswith(("insert", "update", "delete", "with"))
+        if lowered.startswith(("insert", "update", "delete")):
+            self.has_written = True
+        elif not (self.has_written or (lowered.startswith("select") and ";" not in lowered)):
+            self.has_written = _WRITE.search(_NOT_SQL.sub(" ", statement)) is not None
         if lowered.startswith(("insert into", "update ")) and ";" not in lowered:
             return
         if not _OF_INTEREST.search(lowered):

@@ -12,6 +12,7 @@ from sqla_queue import options as check
 from sqla_queue.codec import dispatch, hints, jsonb
 from sqla_queue.codec.arguments import ArgumentCodec
 from sqla_queue.codec.references import Locked, Reference, is_locked
+from sqla_queue.codec.results import ReturnCodecs
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.handling.context import AsyncContext, Context
@@ -72,6 +73,8 @@ class Handler:
         if self.commits is not None:
             check.flag(self.commits, "commits")
         self.max_payload_size = max_payload_size
+        self.return_codecs = ReturnCodecs(max_payload_size)
+        """For the functions of its steps."""
         body = hints.body_of(function)
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(body)
         if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):

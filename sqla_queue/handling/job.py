@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Self
 
 import msgspec
-from sqlalchemy import ColumnElement, Text, cast
+from sqlalchemy import ColumnElement, FromClause, Text, case, cast
 
 from sqla_queue.codec.failures import Failure
 from sqla_queue.db.expressions import epoch
@@ -30,8 +30,11 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     headers: str | None
     attempt: int
     max_attempts: int
-    has_lapsed: bool
-    """Its last attempt ended by losing its lease, so it may have killed a worker."""
+    has_lapsed: bool | None
+    """Its last attempt ended by losing its lease, so it may have killed a worker.
+
+    It is `None` on the job's first claim, which spares every claim a column for that.
+    """
 
     schema: str | None = None
     """Its tenant's, if the queue has `schemas=`."""
@@ -41,6 +44,8 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     """The values of its row arguments, if they were loaded before it started."""
     own: tuple[datetime, Mapping[str, Any]] | None = None
     """Its `enqueued_at` and the model's own columns, once they have been asked for."""
+    checkpoint: str | None = None
+    """Its latest checkpoint as it is stored, which is read along with `own`."""
     conflicts: int = 0
     """How often it has run again within this claim, because a row had changed under it."""
     has_snapshot: bool = False
@@ -81,6 +86,11 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     def id(self) -> object:
         return self.key[0] if len(self.key) == 1 else self.key
 
+    @property
+    def is_first_run(self) -> bool:
+        """If so, it is known to have no steps."""
+        return self.has_lapsed is None and not self.conflicts
+
     def fail(self, failure: Failure, delay: float, *, fatal: bool = False) -> None:
         """Use up this attempt. The job runs again in `delay` seconds, unless it is now dead."""
         self.requeue = Requeue(delay, failure, fatal=fatal)
@@ -88,6 +98,10 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     def postpone(self, delay: float, failure: Failure | None = None) -> None:
         """Have the job run again in `delay` seconds, without using up an attempt."""
         self.requeue = Requeue(delay, failure, free=True)
+
+    def sleep(self, seconds: float, *, may_be_woken: bool) -> None:
+        """Have the job wait in a step, without using up an attempt."""
+        self.requeue = Requeue(seconds, free=True, may_be_woken=may_be_woken)
 
     def hand_back(self) -> None:
         """Return the job to its old place in the queue, without using up an attempt."""
@@ -103,7 +117,9 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
         self.is_ending = False
 
 
-def claimed_columns(c: QueueColumns, task: ColumnElement[str]) -> list[ColumnElement[Any]]:
+def claimed_columns(
+    c: QueueColumns, task: ColumnElement[str], picked: FromClause
+) -> list[ColumnElement[Any]]:
     """What a claim returns: the fields of a `ClaimedJob` from `task` on, then the key."""
     return [
         task.label("task"),
@@ -112,6 +128,6 @@ def claimed_columns(c: QueueColumns, task: ColumnElement[str]) -> list[ColumnEle
         cast(c.headers, Text).label("headers"),
         c.attempts.label("attempt"),
         c.max_attempts.label("max_attempts"),
-        c.lease_lapsed.label("has_lapsed"),
+        case((picked.c.has_run | c.lease_lapsed, c.lease_lapsed)).label("has_lapsed"),
         *labelled_keys(c),
     ]

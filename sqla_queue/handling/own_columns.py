@@ -8,7 +8,7 @@ from datetime import datetime
 from types import MappingProxyType
 from typing import Any
 
-from sqlalchemy import Column, Connection, Table, select
+from sqlalchemy import Column, Connection, Table, null, select
 
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect
@@ -17,6 +17,7 @@ from sqla_queue.errors import JobNotFound
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.sharing import Read
 from sqla_queue.handling.transaction import JobTransaction
+from sqla_queue.jobs import steps
 from sqla_queue.queries.filters import own_columns
 from sqla_queue.schema.columns import QueueColumns, per_model
 
@@ -59,12 +60,15 @@ def _ask(transaction: JobTransaction, *, is_async: bool) -> Read:
 
 
 def read(connection: Connection, c: QueueColumns, jobs: Sequence[ClaimedJob]) -> None:
-    """Give each job its `own`. A hook may ask after the commit, when the job is in history."""
+    """Give jobs their `own` and `checkpoint`. A hook may ask when its job is in history."""
     for table in dict.fromkeys([c.table, c.finished_table]):
         if missing := [job for job in jobs if job.own is None]:
             keys = key_parameters("own", c, [job.key for job in missing])
-            for position, enqueued_at, *values in connection.execute(_select(c, table), keys):
+            for position, state, enqueued_at, *values in connection.execute(
+                _select(c, table), keys
+            ):
                 columns = dict(zip(_by_attribute(c), values, strict=True))
+                missing[position - 1].checkpoint = state
                 missing[position - 1].own = enqueued_at, MappingProxyType(columns)
 
 
@@ -80,4 +84,5 @@ def _select(c: QueueColumns, table: Table) -> AnySelect:
     wanted = unnest("own", key_types(c))
     columns = (table.c[each.key] for each in (c.enqueued_at, *_by_attribute(c).values()))
     is_wanted = map(looks_up, (table.c[each.key] for each in c.keys), keys_in(c, wanted))
-    return select(wanted.c.position, *columns).where(*is_wanted)
+    checkpoint = steps.checkpoint_of(c.as_jobs, table.c.id) if c.as_jobs else null()
+    return select(wanted.c.position, checkpoint, *columns).where(*is_wanted)

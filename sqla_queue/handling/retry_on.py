@@ -29,6 +29,8 @@ class RetryOn:
 
     def is_fatal(self, error: BaseException, transaction: "JobTransaction | None") -> bool:
         """Like `excludes()`, but a run that the worker or the database cut short is retried."""
+        if transaction is not None and error is transaction.fatal_error:
+            return True
         if transaction is None or ends_any_job(error) or not self.excludes(error):
             return self.excludes(error)
         return not (error is transaction.verdict or is_database_trouble(error, transaction))

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from sqla_queue.errors import DefinitionError
 
+NOT_KEPT = "result_not_kept"
+"""The only key of what is stored in place of a result that cannot be."""
+
 
 def check_has_run(result: object, handler: str) -> None:
     """A wrapper hides a coroutine or a generator function from the checks at definition."""

@@ -1,6 +1,6 @@
 """The rows that a handler is given: loading them, locking them, and checking them at each flush."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -93,6 +93,12 @@ class RowArguments:
         for call, parameter, reference, rows in self._places:
             call[parameter] = reference.argument(call[parameter], [row.instance for row in rows])
 
+    def add(self, more: "RowArguments") -> None:
+        """Guard other loaded rows of the same session too."""
+        known = {row.state for row in self.rows}
+        self.rows += [row for row in more.rows if row.state not in known]
+        self.rows.sort(key=attrgetter("name"))
+
     def lock(self, connection: Connection | None = None) -> None:
         """Lock the rows that want it, or only those of them that are behind `connection`."""
         for model, rows in _by_model([row for row in self.rows if row.wants_lock]):
@@ -130,6 +136,13 @@ class RowArguments:
                 if key in written[row]:
                     row.reads.note(key, value)
         self._written.clear()
+
+    def note_written(self, writes: Iterable[tuple[InstanceState[Any], Mapping[str, Any]]]) -> None:
+        """Like `note_commit()`, for values that were committed outside the session."""
+        for state, values in writes:
+            if isinstance(reads := state.dict, Reads):
+                for key in reads.seen.keys() & values.keys():
+                    reads.note(key, values[key])
 
     def note_rollback(self, savepoint: SessionTransaction | None) -> None:
         """Forget the writes that a rollback undid: those since `savepoint`, or all if it is `None`.

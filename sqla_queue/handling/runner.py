@@ -24,6 +24,7 @@ from sqla_queue.handling.loading import Loader
 from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.retry_on import ends_any_job
 from sqla_queue.handling.shared_loads import Wanted
+from sqla_queue.handling.steps import Suspended
 from sqla_queue.handling.timeout import Timeout
 from sqla_queue.handling.transaction import JobTransaction
 from sqla_queue.jobs.backoff import delay_after
@@ -121,7 +122,7 @@ class Runner:
             timeout,
             self._loader,
             commits=self._commits,
-            retry_on=self.handler.retry_on,
+            handler=self.handler,
         )
 
     def _call(self, transaction: JobTransaction, is_last: bool) -> None:
@@ -174,6 +175,7 @@ class Runner:
         else:
             arguments = self._arguments(transaction)
         first = (context,) if self.handler.takes_context else ()
+        transaction.task = asyncio.current_task()
         return await self.handler.function(*first, **arguments)
 
     def _arguments(self, transaction: JobTransaction) -> dict[str, Any]:
@@ -220,7 +222,7 @@ class Runner:
         except jsonb.Unstorable as error:
             # The work is done. Failing the job would only do it again.
             logger.warning("The result of %s was not kept: it %s", self.handler.name, error)
-            return jsonb.encode({"result_not_kept": Failure.of(f"It {error}").message}).decode()
+            return jsonb.encode({returned.NOT_KEPT: Failure.of(f"It {error}").message}).decode()
 
     def _raised(
         self, jobs: Jobs, error: BaseException, transaction: JobTransaction | None
@@ -242,6 +244,9 @@ class Runner:
             return ()
         for job in jobs:
             job.forget_outcome()
+        if isinstance(error, Suspended):
+            jobs[0].sleep(error.seconds, may_be_woken=error.may_be_woken)
+            return ()
         timed_out = bool(
             transaction and transaction.timeout.has_passed and not transaction.completion.has_begun
         )

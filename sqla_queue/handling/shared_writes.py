@@ -33,7 +33,7 @@ from sqla_queue.handling import lost_updates
 from sqla_queue.handling.changes import Changes, Kind, Write
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.models import ConvertedByJob, Model, key_arrays
-from sqla_queue.jobs import buffer, finish
+from sqla_queue.jobs import buffer, finish, steps
 from sqla_queue.schema.columns import QueueColumns
 
 _ARRAY_TYPES: dict[type, TypeEngine[Any] | None] = {
@@ -77,9 +77,13 @@ def check(connection: Connection, all_changes: Sequence[Changes]) -> set[Changes
 
 
 def write(
-    connection: Connection, c: QueueColumns, all_changes: Sequence[Changes], jobs: list[ClaimedJob]
+    connection: Connection,
+    c: QueueColumns,
+    all_changes: Sequence[Changes],
+    jobs: list[ClaimedJob],
+    entries: Sequence[steps.Entry],
 ) -> None:
-    """Write the changes and complete the jobs."""
+    """Write the changes, complete the jobs, and store the steps of others."""
     in_order = _statements(all_changes)
     for (kind, model, keys), writes in in_order:
         if kind == "update":
@@ -90,7 +94,9 @@ def write(
         # The session never connects. It notes that this transaction has told the workers.
         buffer.write(Session(), lambda _: connection, enqueued)
     results = [job.result for job in jobs]
-    if finish.complete_and_count(connection, c, jobs, results, only_done=True) < len(jobs):
+    if jobs and finish.complete_and_count(connection, c, jobs, results, only_done=True) < len(jobs):
+        raise Refused
+    if entries and c.as_jobs and len(steps.write(connection, c.as_jobs, entries)) < len(entries):
         raise Refused
     # Last, since a row that is its own job has to be there for the completion to be fenced.
     for (kind, model, _), writes in reversed(in_order):

@@ -6,8 +6,9 @@ A job shares only where nobody could tell. Otherwise it uses a transaction of it
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from sqlalchemy import Engine
 from sqlalchemy.orm import Mapper, Session
@@ -21,6 +22,7 @@ from sqla_queue.handling.models import Model
 from sqla_queue.handling.row_arguments import RowArgument
 from sqla_queue.handling.shared_loads import Found, Wanted
 from sqla_queue.handling.waiting import Waiter, wake
+from sqla_queue.jobs.steps import Entry, Step
 from sqla_queue.schema.columns import QueueColumns
 
 _ENGINE_EVENTS = (
@@ -29,6 +31,7 @@ _ENGINE_EVENTS = (
 )
 
 _AVOIDED_FOR = 60.0
+NO_CHANGES = Changes([], (), Context())
 
 Then = Waiter | Callable[[], None]
 """Who waits for a request to be served or declined, or what to call then."""
@@ -50,10 +53,16 @@ class Load:
 class Commit:
     jobs: list[ClaimedJob]
     changes: Changes
+    step: Entry | None = None
+    """The step that the changes commit with, if they complete no job."""
     is_committed: bool = False
     lost_reply: BaseException | None = None
     """The error that came in place of the answer to COMMIT, which may or may not have happened."""
     then: Then | None = None
+
+    @classmethod
+    def of_step(cls, job: ClaimedJob, step: Step) -> Self:
+        return cls([], NO_CHANGES, (job, step))
 
     @property
     def models(self) -> set[Model]:

@@ -6,7 +6,7 @@ job's rows and writes its changes, together with those of other jobs.
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import SessionTransaction
@@ -29,14 +29,24 @@ from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.job_session import JobSession, refuse_use
 from sqla_queue.handling.loading import Loader
 from sqla_queue.handling.lost_updates import RowChanged
-from sqla_queue.handling.retry_on import RetryOn
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
 from sqla_queue.handling.timeout import Timeout
 from sqla_queue.internals import sessions as internals
 from sqla_queue.queries.records import JobRecord
 
+if TYPE_CHECKING:
+    from sqla_queue.handling.handler import Handler
+    from sqla_queue.handling.steps import Steps
+
 
 class JobTransaction:
+    steps: "Steps | None" = None
+    """Made when the handler first uses one."""
+    task: "asyncio.Task[Any] | None" = None
+    """The one in which an async handler runs."""
+    fatal_error: BaseException | None = None
+    """An error that every attempt would meet again, so that it makes the job dead."""
+
     def __init__(
         self,
         environment: Environment,
@@ -45,13 +55,14 @@ class JobTransaction:
         loader: Loader,
         *,
         commits: bool,
-        retry_on: RetryOn,
+        handler: "Handler",
     ) -> None:
         self.environment = environment
         self.jobs = jobs
         self.timeout = timeout
         self.commits = commits
-        self.retry_on = retry_on
+        self.handler = handler
+        self.retry_on = handler.retry_on
         self.guards: list[Guard] = []
         """One for each connection that the session holds."""
         self.engine: Engine | None = None
@@ -130,6 +141,10 @@ class JobTransaction:
         for name in () if self.guards or self._turns else dict.fromkeys(row.name for row in rows):
             self.environment.activity.turns.take(name, is_async=self.environment.is_async)
             self._turns.append(name)
+
+    def pass_on_turns(self) -> None:
+        while self._turns:
+            self.environment.activity.turns.pass_on(self._turns.pop())
 
     def after_flush(self, *_: object) -> None:
         if self.rows:
@@ -226,16 +241,19 @@ class JobTransaction:
 
     # Committing
 
+    @property
+    def _may_commit(self) -> bool:
+        return self.completion.has_begun or self.commits or self.completion.step is not None
+
     def refuse_commit(self) -> NoReturn:
         raise commit_refusal(may_commit_session=self.commits)
 
     def refuse_early_commit(self) -> None:
-        may_commit = self.completion.has_begun or self.commits
-        if not (may_commit or self.sync_session.in_nested_transaction()):
+        if not (self._may_commit or self.sync_session.in_nested_transaction()):
             self.refuse_commit()
 
     def prepare_commit(self) -> None:
-        if not (self.completion.has_begun or self.commits):
+        if not self._may_commit:
             self.refuse_commit()
         self.sync_session.listen_last("before_commit")
 
@@ -262,11 +280,12 @@ class JobTransaction:
                 guard.connection.close()
             self.claims.unpin()
             self.environment.activity.connected.discard(self)
-            self.rows = None
-            while self._turns:
-                self.environment.activity.turns.pass_on(self._turns.pop())
+            self.rows = self.task = None
+            self.pass_on_turns()
 
     async def close_async(self) -> None:
+        if self.steps is not None:
+            await self.steps.turns.close()
         if self.guards or (self.branches and not self.has_ended):
             await asyncio.shield(self._close_after_branches())
         else:

@@ -130,6 +130,7 @@ def pick(
     locked = (
         due_in_lane(c, lanes, [*where, *is_in_turn(c)])
         .add_columns(*(system_column(c.table, name).label(f"at_{name}") for name in _ADDRESS))
+        .add_columns(c.started_at.is_not(None).label("has_run"))
         .add_columns(*[_payload_size(jobs).label("size")] if jobs else ())
         .limit(limit)
         .with_for_update(of=c.table, skip_locked=True, key_share=despite_duplicates)

@@ -68,6 +68,8 @@ class Link(NamedTuple):
     """Whether the parent is done."""
     is_large: bool
     """Whether the parent's result is too large to copy."""
+    is_in_step: bool
+    """Whether the job waits in a step, as for `ctx.run()`, and so may have to be woken."""
 
 
 def lock_unwatched(connection: Connection, c: JobColumns, parents: list[int]) -> list[int]:
@@ -105,7 +107,7 @@ def _links(c: JobColumns) -> Executable:
     # A child that died of this parent has nothing to learn, until it is retried.
     is_news = or_(edge.state != outcomes.c.status, child.c.status == constant("waiting"))
     untold = (
-        select(edge.child_id)
+        select(edge.child_id, edge.step)
         .join_from(c.dependencies, child, is_child)
         .where(*_is_unsettled(c, outcomes), is_news)
         .offset(constant(0))
@@ -123,10 +125,11 @@ def _links(c: JobColumns) -> Executable:
     is_large = stored_results.is_large(outcomes.c.result).is_(true())
     children = (
         select(outcomes.c.id, untold.c.child_id, locked.c.id.is_not(None), is_done, is_large)
+        .add_columns(untold.c.step.is_not(None))
         .join_from(outcomes, untold, true())
         .outerjoin(locked, true())
     )
-    unwatched = select(outcomes.c.id, outcomes.c.id.label("job"), false(), false(), false())
+    unwatched = select(outcomes.c.id, outcomes.c.id.label("job"), *[false()] * 4)
     # PostgreSQL allows no row locks directly in a UNION.
     return union_all(select(children.cte("_locking")), unwatched.where(~outcomes.c.watched))
 
@@ -206,7 +209,7 @@ def _children(c: JobColumns, outcomes: CTE) -> CTE:
         .values(state=outcomes.c.status, result=outcomes.c.result)
         # `IS true` makes this a lookup in a hash table, where a join could be a nested loop.
         .where(*_is_unsettled(c, outcomes), edge.child_id.in_(select(locked.c.id)).is_(true()))
-        .returning(edge.child_id, edge.parent_id, edge.state)
+        .returning(edge.child_id, edge.parent_id, edge.state, edge.step)
         .cte("_settled")
     )
     is_done = edges.c.state == constant("done")
@@ -219,6 +222,7 @@ def _children(c: JobColumns, outcomes: CTE) -> CTE:
             func.count().filter(is_done).label("done"),
             func.min(reason).filter(~is_done).label("reason"),
         )
+        .where(edges.c.step.is_(None))
         .group_by(edges.c.child_id)
         .subquery("_tally")
     )
@@ -244,5 +248,5 @@ def parent_results(connection: Connection, c: JobColumns, job_id: int) -> dict[i
     edge = c.dependencies.c
     stored = stored_results.of_parent(c, edge.parent_id).scalar_subquery()
     result = func.coalesce(edge.result, stored).label("result")
-    edges = select(edge.parent_id, result).where(edge.child_id == job_id)
+    edges = select(edge.parent_id, result).where(edge.child_id == job_id, edge.step.is_(None))
     return {row.parent_id: row.result for row in connection.execute(edges.order_by(edge.parent_id))}

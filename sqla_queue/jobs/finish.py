@@ -112,18 +112,29 @@ def _complete_returning_count(c: QueueColumns, only_done: bool) -> AnySelect:
     return count.where(done.rows.c.outcome == constant("done")) if only_done else count
 
 
-def finish_cancelled(connection: Connection, c: QueueColumns, keys: Sequence[Key]) -> None:
-    """Finish rows that this transaction has locked, and that nobody runs, as cancelled."""
-    if keys:
-        finished = connection.execute(_finish_cancelled(c), key_parameters("rows", c, keys)).all()
-        count_lost(connection, c, keys, len(finished))
+def finish_cancelled(connection: Connection, c: QueueColumns, keys: Sequence[Key]) -> list[int]:
+    """Finish rows that this transaction has locked, and that nobody runs, as cancelled.
+
+    Returns the unfinished jobs that their steps have started.
+    """
+    if not keys:
+        return []
+    finished = connection.scalars(_finish_cancelled(c), key_parameters("rows", c, keys)).all()
+    count_lost(connection, c, keys, len(finished))
+    return [child for children in finished for child in children or ()]
 
 
 @per_model
 def _finish_cancelled(c: QueueColumns) -> AnySelect:
     given = same_row(c, unnest("rows", key_types(c)))
     cancelled = Finish(c, [given], constant("cancelled"), c.result)
-    return cancelled.select(cancelled.rows.c.outcome)
+    if not (jobs := c.as_jobs):
+        return cancelled.select(null())
+    edge, rows = jobs.dependencies.c, cancelled.rows.c
+    children = select(func.array_agg(edge.parent_id)).where(
+        rows.parents_left.is_not(None), edge.child_id == rows.key0, edge.step.is_not(None)
+    )
+    return cancelled.select(children.where(edge.state != constant("done")).scalar_subquery())
 
 
 def count_lost(connection: Connection, c: QueueColumns, tried: Sized, finished: int) -> int:

@@ -25,6 +25,7 @@ from sqla_queue.jobs import (
     serial,
     signal_reader,
     stored_results,
+    waking,
 )
 from sqla_queue.jobs.failure_log import log_deaths
 from sqla_queue.jobs.fencing import Claim, HeldClaim
@@ -37,6 +38,9 @@ from sqla_queue.status import Status
 
 _FORGOTTEN_AFTER = 60.0
 """A refused job that has not been tried for this long has gone, or was released elsewhere."""
+
+_Subject = str | int | tuple[int | None] | None
+"""A serial key, a parent's id, or a sleeper's id in a tuple."""
 
 
 @dataclass
@@ -73,8 +77,8 @@ class Batch:
         self.keys: set[str] = set()
         """The serial keys that it looked at."""
         self._refusals = refusals
-        self._unfinished: dict[str | int | None, bool] = {}
-        """The keys and parents that need another try, and whether a refusal is the reason."""
+        self._unfinished: dict[_Subject, bool] = {}
+        """What needs another try, and whether a refusal is the reason."""
 
     def run(self, again: list[int] | None) -> None:
         connection, c, memory = self._connection, self._columns, self._memory
@@ -94,6 +98,9 @@ class Batch:
             self._tell_children(parents)
         if keyed := [each for each in ours if each.serial_key is not None]:
             self._move_lines(keyed)
+        if sleepers := {each.sleeper_id for each in ours if each.sleeper_id}:
+            for job, is_ours in self._wake(sleepers).items():
+                self._put_off((job,), job, is_ours)
         self._delete_or_leave(batch)
         if snapshot is None:
             self.position = self.position.passing(self.left, instead_of=again or ())
@@ -104,7 +111,11 @@ class Batch:
         kept = {
             subject: each.id
             for each in ours
-            for subject in (each.serial_key, each.job_id if each.is_parent else None)
+            for subject in (
+                each.serial_key,
+                each.job_id if each.is_parent else None,
+                (each.sleeper_id,),
+            )
             if subject in self._unfinished
         }
         spent = {each.id for each in ours} - set(kept.values())
@@ -130,6 +141,17 @@ class Batch:
         untold = [each for each in links if self._put_off(each.parent, each.job, each.is_ours)]
         # History may have dropped the parent by the time that these children can be told.
         stored_results.store(connection, c, {each.parent for each in untold if each.is_done})
+        if told := [each for each in links if each.is_in_step and each.is_ours]:
+            ready = self._wake({each.job for each in told})
+            if left := [job for job in ready if self._put_off((job,), job, ready[job])]:
+                waking.signal(connection, c, left)
+
+    def _wake(self, sleepers: set[int]) -> dict[int, bool]:
+        """Wake those that are ready. Return these, and whether each could be locked."""
+        ready = waking.lock_ready(self._connection, self._columns, sorted(sleepers))
+        ours = [job for job, is_ours in ready.items() if is_ours]
+        self._write(ours, partial(waking.wake, self._connection, self._columns))
+        return ready
 
     def _move_lines(self, keyed: list[Signal]) -> None:
         connection, c, memory = self._connection, self._columns, self._memory
@@ -188,7 +210,7 @@ class Batch:
             self.written += jobs
         self.has_progressed |= len(jobs) > refused
 
-    def _put_off(self, subject: str | int, job: int, is_ours: bool) -> bool:
+    def _put_off(self, subject: _Subject, job: int, is_ours: bool) -> bool:
         """If the job could not be written, note that its key or parent needs another try."""
         is_refused = self._narrows and _as_claim(job) in self._refusals
         if is_refused or not is_ours:

@@ -47,11 +47,11 @@ from sqla_queue.db.expressions import (
 from sqla_queue.db.keys import keys_in, labelled_keys, looks_up
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.durations import LONGEST
-from sqla_queue.jobs import dead_hooks, notify
+from sqla_queue.errors import ArgumentError
+from sqla_queue.jobs import cancel, dead_hooks, notify, rewinding, waking
 from sqla_queue.jobs.backoff import DEFAULT_MAX_ATTEMPTS
 from sqla_queue.jobs.fencing import Claim, claim_parameters, fenced, held_claims
 from sqla_queue.jobs.finish import (
-    finish_cancelled,
     flow_columns,
     signal_ended,
     starting_over_if_asked,
@@ -77,6 +77,8 @@ class Requeue:
     """The job is dead, however many attempts it has left."""
     unrun: bool = False
     """The handler was not called, so a job that had not started before may still expire."""
+    may_be_woken: bool = False
+    """It waits for a message or for children, and the delay is only its timeout."""
 
 
 HANDED_BACK = Requeue(free=True)
@@ -98,9 +100,11 @@ def requeue_all(
         error=[failure and failure.message for failure in failures],
         traceback=[failure and failure.traceback for failure in failures],
     )
-    return statuses_after_requeue(
-        connection, c, connection.execute(_requeue_claimed(c), parameters).all()
-    )
+    rows = connection.execute(_requeue_claimed(c), parameters).all()
+    pairs = zip(claims, requeues, strict=True)
+    if c.as_jobs and (sleepers := [claim.key[0] for claim, each in pairs if each.may_be_woken]):
+        waking.signal(connection, c.as_jobs, sleepers)
+    return statuses_after_requeue(connection, c, rows)
 
 
 @per_model
@@ -165,7 +169,7 @@ def statuses_after_requeue(
 ) -> dict[Key, Status]:
     """Read the rows of `requeueing()`, finish jobs that were asked to cancel, and hook deaths."""
     cancelled = [tuple(key) for *key, _, is_cancelled in rows if is_cancelled]
-    finish_cancelled(connection, c, cancelled)
+    cancel.end(connection, c, cancelled)
     statuses = {tuple(key): Status(outcome) for *key, outcome, _ in rows}
     statuses |= dict.fromkeys(cancelled, Status.CANCELLED)
     dead_hooks.died(connection, c, statuses)
@@ -195,10 +199,20 @@ def is_last_attempt(c: QueueColumns) -> Condition:
     return c.attempts >= func.coalesce(c.max_attempts, constant(DEFAULT_MAX_ATTEMPTS))
 
 
-def retry(session: Session, c: QueueColumns, where: Sequence[Condition]) -> int:
-    connection = connection_for(session, c)
+def retry(
+    session: Session, c: QueueColumns, where: Sequence[Condition], from_step: str | None = None
+) -> int:
+    connection, jobs, children = connection_for(session, c), c.as_jobs, []
+    if from_step is not None:
+        if jobs is None:
+            raise ArgumentError(f"The rows of {c.table.name} have no steps: leave out from_step")
+        where = [rewinding.forget_from(connection, jobs, where, from_step)]
+    elif jobs:
+        children = rewinding.reopen_failed(connection, jobs, where)
     dead_hooks.enqueue_missed(connection, c, where)
     count: int = connection.execute(_retry(c, *where)).scalar_one()
+    if jobs and children:
+        retry(session, c, [rewinding.among(jobs, children)])
     if count:
         notify.announce(session, c)
     return count

@@ -50,6 +50,7 @@ class Signal(NamedTuple):
     id: int
     job_id: int | None
     serial_key: str | None
+    sleeper_id: int | None
     is_parent: bool
     is_ours: bool
     """Whether this transaction holds the locks of its key and parent, and so may act on it."""
@@ -115,7 +116,7 @@ def unread(c: JobColumns, limit: int) -> AnySelect:
     end = cast(cast(func.pg_snapshot_xmax(func.pg_current_snapshot()), Text), BigInteger)
     order = (signal.transaction_id, signal.id)
     in_span = (
-        select(*order, signal.job_id, signal.serial_key)
+        select(*order, signal.job_id, signal.serial_key, signal.sleeper_id)
         .where(tuple_(*order) > tuple_(spans.c.first, func.coalesce(spans.c.after, constant(0))))
         .where(signal.transaction_id <= func.coalesce(spans.c.last, end - constant(1)))
         .where(signal.id != all_(array("unread_except", BigInteger(), Position().parameters)))
@@ -150,7 +151,8 @@ def _take(c: JobColumns, is_unread: bool, as_worker: bool, on_citus: bool) -> An
     snapshot = cast(null() if on_citus else func.pg_current_snapshot(), Text)
     state = select(snapshot.label("snapshot"), has_turn.label("has_turn")).cte("_state")
     row = c.signals.c
-    chosen = select(row.transaction_id, row.id, row.job_id, row.serial_key).where(_is_chosen(c))
+    named = (row.job_id, row.serial_key, row.sleeper_id)
+    chosen = select(row.transaction_id, row.id, *named).where(_is_chosen(c))
     batch = (unread(c, BATCH) if is_unread else chosen).subquery("_batch")
     child = select(true()).where(c.dependencies.c.parent_id == batch.c.job_id).limit(constant(1))
     # Others cannot see yet that this transaction ended a job, and may still give that job children.
@@ -168,7 +170,7 @@ def _take(c: JobColumns, is_unread: bool, as_worker: bool, on_citus: bool) -> An
 def peek(connection: Connection, c: JobColumns, position: Position) -> list[tuple[str, int]] | None:
     """The key and job of each unread signal, or `None` if there are too many."""
     rows = fetch(connection, _peek(c), position.parameters)
-    return None if len(rows) == BATCH else [(key, job or 0) for *_, job, key in rows]
+    return None if len(rows) == BATCH else [(key, job or 0) for *_, job, key, _ in rows]
 
 
 @per_model

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -13,6 +13,8 @@ from sqla_queue.jobs import progress
 from sqla_queue.jobs.dead_hooks import abridged
 from sqla_queue.jobs.fencing import HeldClaim
 from sqla_queue.options import NO_PRIORITY
+from sqla_queue.queries import steps
+from sqla_queue.queries.steps import StepRecord
 from sqla_queue.queries.stored_json import whole_rows
 from sqla_queue.schema.checks import within_range
 from sqla_queue.schema.columns import Key, QueueColumns
@@ -54,6 +56,15 @@ class JobRecord:
     progress: dict[str, Any] | None
     columns: Mapping[str, Any]
     """The whole row."""
+    steps: list[StepRecord] = field(default_factory=list)
+    """Its steps and waits, in the order in which they began."""
+
+    @property
+    def waits_for(self) -> StepRecord | None:
+        """The step that the job sleeps in."""
+        is_asleep = self.status == Status.PENDING
+        waits = (step for step in reversed(self.steps) if is_asleep and step.status == "waiting")
+        return next((step for step in waits if step.claimed_at == self.started_at), None)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -112,6 +123,14 @@ def get(connection: Connection, c: QueueColumns, key: Key) -> JobRecord | None:
         past = whole_rows(c, c.finished_table).where(c.finished_table.c.id == key[0])
         row = connection.execute(past).mappings().first()
     return None if row is None else record_of(c, row)
+
+
+def with_steps(
+    connection: Connection, c: QueueColumns, jobs: Sequence[JobRecord]
+) -> list[JobRecord]:
+    started = [job.id for job in jobs if job.started_at]
+    found = steps.of_jobs(connection, c.as_jobs, started) if c.as_jobs and started else {}
+    return [replace(job, steps=found[job.id]) if job.id in found else job for job in jobs]
 
 
 def with_progress(

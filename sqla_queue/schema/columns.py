@@ -210,9 +210,18 @@ class JobColumns(QueueColumns):
     def schedules(self) -> Table:
         return companions.schedules_table(self.table)
 
+    @cached_property
+    def steps(self) -> Table:
+        return companions.steps_table(self.table)
+
+    @cached_property
+    def messages(self) -> Table:
+        return companions.messages_table(self.table)
+
     @property
     def tables(self) -> tuple[Table, ...]:
-        return (*super().tables, self.history, self.signals, self.dependencies, self.schedules)
+        flow = (self.signals, self.dependencies, self.schedules, self.steps, self.messages)
+        return (*super().tables, self.history, *flow)
 
     @property
     def as_jobs(self) -> Self:

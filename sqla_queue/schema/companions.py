@@ -5,12 +5,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import (
+    JSON,
     BigInteger,
     Column,
     DateTime,
     Double,
     Identity,
     Index,
+    Integer,
     MetaData,
     PrimaryKeyConstraint,
     Table,
@@ -25,7 +27,7 @@ from sqlalchemy.types import NullType
 MAX_IDENTIFIER_BYTES = 63
 
 ROLE = "sqla_queue.role"
-"""Key in `Table.info`: jobs, rows, history, registry, signals, dependencies or schedules."""
+"""Key in `Table.info`: jobs, rows, or the suffix of a companion, such as history."""
 
 _HISTORY = "sqla_queue.history"
 _job_tables: WeakKeyDictionary[MetaData, set[str]] = WeakKeyDictionary()
@@ -85,6 +87,7 @@ def signals_table(jobs: Table) -> Table:
             "transaction_id", BigInteger, server_default=text("pg_current_xact_id()::text::bigint")
         ),
         Column("bookmarked_at", DateTime(timezone=True)),  # see `jobs/bookmarks.py`
+        Column("sleeper_id", BigInteger),  # see `jobs/waking.py`
         Index(conv(suffixed(name, "unread")), "transaction_id", "id"),
         Index(
             conv(suffixed(name, "bookmarks")),
@@ -106,7 +109,14 @@ def dependencies_table(jobs: Table) -> Table:
         Column("parent_id", BigInteger, nullable=False),
         Column("state", Text, nullable=False, server_default="waiting"),
         Column("result", JSONB(none_as_null=True)),
+        Column("step", BigInteger),  # see `jobs/children.py`
         Index(conv(suffixed(name, "parent")), "parent_id"),
+        Index(
+            conv(suffixed(name, "awaited")),
+            "child_id",
+            "step",
+            postgresql_where=text("step IS NOT NULL AND state = 'waiting'"),
+        ),
         key=("child_id", "parent_id"),
     )
 
@@ -134,6 +144,50 @@ def schedules_table(jobs: Table) -> Table:
         Column("job_ids", ARRAY(BigInteger)),  # see `schedules/runs.py`
         Index(conv(suffixed(suffixed(jobs.name, "schedules"), "due")), "task", "due_at"),
         key=("name",),
+    )
+
+
+def steps_table(jobs: Table) -> Table:
+    """The steps of jobs, live or in history. `jobs/steps.py` explains them."""
+    time = DateTime(timezone=True)
+    return _companion(
+        jobs,
+        "steps",
+        Column("job_id", BigInteger, nullable=False),
+        Column("number", BigInteger, nullable=False),
+        Column("claimed_at", time, nullable=False),  # the job's `started_at` when it was written
+        Column("started_at", time, nullable=False),
+        Column("finished_at", time),
+        Column("wake_at", time),
+        Column("message_id", BigInteger),
+        Column("occurrence", Integer, nullable=False),
+        Column("name", Text(collation="C"), nullable=False),
+        Column("kind", Text, nullable=False),
+        # JSONB would sort a dict's keys, and a replay has to see them in the same order.
+        Column("result", JSON(none_as_null=True)),
+        Column("error", JSON(none_as_null=True)),
+        Column("children", JSON(none_as_null=True)),
+        Index(
+            conv(suffixed(suffixed(jobs.name, "steps"), "open")),
+            "job_id",
+            postgresql_where=text("finished_at IS NULL"),
+        ),
+        key=("job_id", "name", "occurrence"),
+    )
+
+
+def messages_table(jobs: Table) -> Table:
+    """The messages that jobs have been sent, and have not taken yet."""
+    now = text("statement_timestamp()")
+    return _companion(
+        jobs,
+        "messages",
+        Column("id", BigInteger, Identity(), nullable=False),
+        Column("job_id", BigInteger, nullable=False),
+        Column("sent_at", DateTime(timezone=True), nullable=False, server_default=now),
+        Column("name", Text(collation="C"), nullable=False),
+        Column("payload", JSON, nullable=False),
+        key=("job_id", "name", "id"),
     )
 
 

@@ -19,7 +19,7 @@ _CHURNING = {
     # Truncating takes an exclusive lock, only for the table to grow again.
     "vacuum_truncate": "false",
 }
-_SETTINGS = dict.fromkeys(("jobs", "signals", "dependencies", "schedules"), _CHURNING)
+_SETTINGS = dict.fromkeys(("jobs", "signals", "dependencies", "schedules", "messages"), _CHURNING)
 HOLD_PAYLOADS = ("jobs", "history")
 
 

@@ -37,6 +37,7 @@ from sqla_queue.handling.job import ClaimedJob, claimed_columns
 from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.runner import Runner
 from sqla_queue.handling.sessions import session_factory
+from sqla_queue.handling.steps import Suspended
 from sqla_queue.jobs import claim, dead_hooks, expiry, outcomes
 from sqla_queue.jobs.adoption import adopt
 from sqla_queue.jobs.claim import pick_in_order
@@ -51,6 +52,7 @@ from sqla_queue.schema.columns import Key
 from sqla_queue.testing.hosting import hosting, run_async
 from sqla_queue.testing.own_sessions import sessions_kept_apart
 from sqla_queue.testing.schedule_clock import ScheduleClock
+from sqla_queue.testing.step_clock import StepClock
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.router import Router
 
@@ -129,6 +131,7 @@ class _Drain:
         self._task = c.task_or(constant("".join(names)))
         self._is_ours = one_of(self._task, names)
         self._router = Router(c.as_jobs, self._definition, ()) if c.as_jobs else None
+        self._steps = StepClock(c.as_jobs) if c.as_jobs else None
         self._expiries = self._definition.expiries
         # These last as long as a worker's, since a job's free retries are counted for each.
         self._environments = {
@@ -182,7 +185,10 @@ class _Drain:
         )
         if self._errors and self._raise_errors:
             raise self._errors[0]
-        return [record for job in jobs if (record := records.get(self.connection, c, job.key))]
+        found = [record for job in jobs if (record := records.get(self.connection, c, job.key))]
+        if self._steps and handler.takes_context:
+            return [self._steps.with_steps(self.connection, record) for record in found]
+        return found
 
     def tick(self, clock: ScheduleClock, *, crons: bool) -> Sequence[timedelta]:
         return clock.tick(self.connection, self._definition, crons=crons)
@@ -208,6 +214,8 @@ class _Drain:
 
         waiting = select(*c.keys).where(one_of(c.status, ["pending", "waiting"]))
         narrow([tuple(key) for key in self.connection.execute(waiting)], move, is_refusal)
+        if self._steps:
+            self._steps.let_pass(self.connection, passed)
 
     def _block(self) -> AbstractContextManager[Connection]:
         return savepoint(self.connection)
@@ -227,7 +235,7 @@ class _Drain:
         claimable = [where, is_not_among(c, "passed_over"), *expiry.in_time(c, self._expiries)]
         picked = pick_in_order(c, claimable, limit)
         claimed = claim.lease(c, picked, caps).returning(
-            c.queue_in(c.table), *claimed_columns(c, self._task), lane.label("lane")
+            c.queue_in(c.table), *claimed_columns(c, self._task, picked), lane.label("lane")
         )
 
         def execute(statement: Executable) -> Sequence[AnyRow]:
@@ -262,7 +270,7 @@ class _Drain:
         try:
             yield
         except BaseException as error:
-            if not isinstance(error, Snooze | RowChanged):
+            if not isinstance(error, Snooze | RowChanged | Suspended):
                 self._errors.append(error)
             raise
 

@@ -21,7 +21,8 @@ from sqla_queue.db.narrowing import narrow
 from sqla_queue.db.settings import FRESH_PLANS, configure
 from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, is_refusal, sqlstate
 from sqla_queue.handling import own_columns, shared_loads, shared_writes
-from sqla_queue.handling.sharing import Commit, Load, Read, Sharing, answer
+from sqla_queue.handling.sharing import NO_CHANGES, Commit, Load, Read, Sharing, answer
+from sqla_queue.jobs import steps
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.service import Service, logger
 
@@ -89,6 +90,9 @@ class Committer(Service):
         if reads := [each for each in requests if isinstance(each, Read)]:
             self._serve_all(self._read, reads)
         commits = [each for each in requests if isinstance(each, Commit)]
+        if commits and all(each.changes is NO_CHANGES for each in commits):
+            self._serve_all(self._store_steps, commits)
+            commits = []
         while commits:
             together, commits = _one_for_each_row(commits)
             self._serve_all(self._commit, together)
@@ -141,19 +145,37 @@ class Committer(Service):
                     return
                 changes = [each.changes for each in passed]
                 jobs = [job for each in passed for job in each.jobs]
+                entries = [each.step for each in passed if each.step]
                 began = time.monotonic()
-                shared_writes.write(connection, self._columns, changes, jobs)
+                shared_writes.write(connection, self._columns, changes, jobs, entries)
                 self._note_duration(passed, time.monotonic() - began)
                 written = passed
         except Exception as error:
-            is_answer = isinstance(error, DBAPIError) and not error.connection_invalidated
-            if not written or (is_answer and sqlstate(error)):
+            if not written or _is_answer(error):
                 raise
             for each in written:
                 each.lost_reply = error
             return
         for each in written:
             each.is_committed = True
+
+    def _store_steps(self, commits: list[Commit]) -> None:
+        """Steps that have written nothing take one statement, and need no BEGIN or COMMIT."""
+        c, entries = self._columns.as_jobs, [each.step for each in commits if each.step]
+        assert c
+        is_sent = False
+        try:
+            with self._database.statement() as connection:
+                is_sent = True
+                written = steps.write(connection, c, entries)
+        except Exception as error:
+            if not is_sent or _is_answer(error):
+                raise
+            for each in commits:
+                each.lost_reply = error
+            return
+        for index in written:
+            commits[index].is_committed = True
 
     def _note_duration(self, commits: list[Commit], seconds: float) -> None:
         """Writes that are slow, as with a heavy trigger, are better off side by side."""
@@ -162,6 +184,12 @@ class Committer(Service):
         self._slow_in_a_row = self._slow_in_a_row + 1 if is_slow else 0
         if self._slow_in_a_row >= _SLOW_TIMES:
             self._served.avoid(commits)
+
+
+def _is_answer(error: Exception) -> bool:
+    """Did the server send this error, so that nothing is known to have committed?"""
+    is_connected = isinstance(error, DBAPIError) and not error.connection_invalidated
+    return is_connected and bool(sqlstate(error))
 
 
 def _is_no_outage(error: Exception) -> bool:

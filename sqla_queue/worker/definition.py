@@ -16,7 +16,7 @@ from sqla_queue.connections.translated import TranslatedConnection
 from sqla_queue.db.expressions import Condition
 from sqla_queue.db.tenancy import Tenancy
 from sqla_queue.handling.around import AroundHook
-from sqla_queue.handling.environment import Environment, Host
+from sqla_queue.handling.environment import Environment, Host, StepHook
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.managers import Manager
 from sqla_queue.jobs.declared_hooks import DeclaredHooks
@@ -67,6 +67,7 @@ class QueueDefinition:
     aging: float | None = None
     handlers: dict[str, Handler] = field(default_factory=dict)
     around: list[AroundHook] = field(default_factory=list)
+    around_step: list[StepHook] = field(default_factory=list)
     lifespan: Lifespan | None = None
     periodic: list[PeriodicCall] = field(default_factory=list)
     tasks: dict[str, Task[..., ..., Any]] = field(default_factory=dict)
@@ -126,5 +127,6 @@ class QueueDefinition:
             commits=self.commits,
             scoped=self.binds.scoped if self.scoped else (),
             trace_headers=self.trace_headers,
+            around_step=self.around_step,
             has_hooks=bool(self.around),
         )

@@ -63,7 +63,7 @@ class Isolation:
 
 
 def must_run_alone(job: ClaimedJob) -> bool:
-    return job.has_lapsed and job.attempt >= job.max_attempts
+    return bool(job.has_lapsed) and job.attempt >= job.max_attempts
 
 
 def _must_run_alone(run: Run) -> bool:

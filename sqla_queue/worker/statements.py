@@ -90,7 +90,7 @@ class WorkStatements:
     @cached_property
     def claim(self) -> Update:
         """Claim from the given lanes. Rows come as they were picked: lane by lane, oldest first."""
-        columns = claimed_columns(self._c, self._task)
+        columns = claimed_columns(self._c, self._task, self._picked)
         return self._lease(self._picked).returning(self._picked.c.position, *columns)
 
     @cached_property

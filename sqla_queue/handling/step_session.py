@@ -1,0 +1,164 @@
+"""What steps do with `ctx.session`: commit it with a step's row, undo it, and keep it current.
+
+As with a completion, the worker's committer writes a step together with those of other jobs unless
+the step has run SQL of its own. A step's commit expires nothing, since an async handler could not
+then read its rows, and a `def` handler would hold a connection for having read them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from sqla_queue.codec.references import Reference, load_one
+from sqla_queue.db.sqlstate import sqlstate
+from sqla_queue.handling import listeners
+from sqla_queue.handling.row_arguments import RowArguments
+from sqla_queue.handling.sharing import Commit
+from sqla_queue.internals import sessions as internals
+from sqla_queue.jobs import buffer
+from sqla_queue.jobs.steps import Step
+from sqla_queue.schema.columns import JobColumns
+
+if TYPE_CHECKING:
+    from sqla_queue.handling.transaction import JobTransaction
+
+_LARGEST_SHARED = 64 * 1024
+"""A larger result would hold up the jobs that share its commit."""
+
+
+class StepSession:
+    def __init__(self, run: "JobTransaction", c: JobColumns) -> None:
+        self._run = run
+        self._columns = c
+
+    def uncommitted(self) -> str | None:
+        """What the handler has written since the last commit, in words, if anything."""
+        session = self._run.sync_session
+        if any(guard.has_written for guard in self._run.guards):
+            return "wrote through ctx.session"
+        if internals.is_clean(session):
+            return None
+        changed = filter(session.is_modified, session.dirty)
+        for verb, instances in (("added", session.new), ("deleted", session.deleted)):
+            for instance in instances:
+                return f"{verb} a row of {type(instance).__name__}"
+        for instance in changed:
+            return f"changed a row of {type(instance).__name__}"
+        return "enqueued or published" if buffer.entries(session) else None
+
+    def has_settings(self) -> bool:
+        """Would a commit end settings that no listener makes again, such as a tenant's?"""
+        has_any = any(guard.state.has_settings for guard in self._run.guards)
+        return has_any and "after_begin" not in listeners.observed(self._run.sync_session)
+
+    def commit(self, step: Step) -> None:
+        """Commit the session's writes with the step's row, if the job's claim still holds."""
+        run = self._run
+        if not ((request := self._shared(step)) and self._ask(request)):
+            self._commit_alone(step)
+        run.pass_on_turns()
+        if run.completion.has_enqueued:
+            run.completion.has_enqueued = False
+            run.environment.on_enqueue()
+
+    def undo(self) -> None:
+        run = self._run
+        if run.is_open and (run.guards or not run.sync_session.is_active or self.uncommitted()):
+            run.sync_session.rollback()
+
+    def load(self, reference: Reference, stored: Any) -> object:
+        """The rows in a step's result, which are then guarded as the handler's arguments are."""
+        run, call = self._run, {"result": stored}
+        rows = RowArguments(run.sync_session, [call], {"result": reference})
+        with self.reading():
+            rows.lock()
+            rows.load_rest()
+            rows.hand_over()
+            if run.rows:
+                run.rows.add(rows)
+            else:
+                run.rows = rows
+        return call["result"]
+
+    def lock_again(self) -> None:
+        """A commit has let go of the rows that the handler wants locked."""
+        if self._run.rows and any(row.wants_lock for row in self._run.rows.rows):
+            try:
+                self.reload()
+            except BaseException as error:
+                self._run.verdict = self._run.verdict or error
+                raise
+
+    def reload(self) -> None:
+        """Load the handler's rows afresh, as a run that started now would have them."""
+        run = self._run
+        if not (run.rows and (rows := [row for row in run.rows.rows if row.state.persistent])):
+            return
+        with run.timeout.paused(), self.reading():
+            run.take_turns([row for row in rows if row.wants_lock])
+            for row in rows:  # the transaction takes their locks as it begins
+                load_one(run.sync_session, row.model.mapper, row.key)
+                row.is_locked = row.wants_lock
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Give back the connection that the block takes, unless it holds the locks of rows."""
+        run = self._run
+        had_connection = bool(run.guards)
+        yield
+        wants_locks = run.rows and any(row.wants_lock for row in run.rows.rows)
+        if not (had_connection or wants_locks) and internals.is_clean(run.sync_session):
+            run.release_connection()
+
+    def _shared(self, step: Step) -> Commit | None:
+        run, sharing = self._run, self._run.environment.sharing
+        if sharing is None or run.guards or len(step.result or "") > _LARGEST_SHARED:
+            return None
+        if not run.is_open or internals.is_clean(run.sync_session):
+            return Commit.of_step(run.jobs[0], step)
+        session = run.sync_session
+        if not listeners.observed(session).isdisjoint(listeners.FLUSH | listeners.COMMIT):
+            return None
+        request = sharing.commit_of(session, [], run.rows.rows if run.rows else ())
+        if request:
+            request.step = run.jobs[0], step
+        return request
+
+    def _ask(self, request: Commit) -> bool:
+        run = self._run
+        assert run.environment.sharing
+        try:
+            run.environment.sharing.ask(request, is_async=run.environment.is_async)
+            if request.lost_reply:
+                run.connect_error = ConnectionError("No answer came to the commit of a step")
+                raise run.connect_error from request.lost_reply
+        except BaseException as error:  # only the next run can tell whether it has committed
+            run.verdict = error
+            raise
+        changes = request.changes
+        if not (changes.writes or changes.enqueued):
+            return request.is_committed
+        if not request.is_committed:
+            changes.keep_defaults()
+            return False
+        changes.mark_flushed(run.sync_session)
+        if run.rows:
+            run.rows.note_written((write.state, write.values) for write in changes.writes)
+        run.completion.has_enqueued |= bool(changes.enqueued)
+        run.release_connection()
+        return True
+
+    def _commit_alone(self, step: Step) -> None:
+        run, session = self._run, self._run.sync_session
+        expires, session.expire_on_commit = session.expire_on_commit, False
+        run.completion.step = step
+        try:
+            session.commit()
+        except BaseException as error:
+            # Unless the step's own writes were refused, it may have committed or lost its claim.
+            is_its_own = run.completion.step is step or (sqlstate(error) or "").startswith("23")
+            if not (is_its_own and isinstance(error, Exception)):
+                run.verdict = run.verdict or error
+            raise
+        finally:
+            run.completion.step, session.expire_on_commit = None, expires

@@ -1,0 +1,113 @@
+"""Steps share one session, so they run one at a time. Those under `asyncio.gather()` take turns.
+
+A later run replays finished steps without pausing, so its tasks may reach them in another order.
+Whatever would then depend on that order is refused.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from sqlalchemy.util import greenlet_spawn
+
+from sqla_queue.errors import DefinitionError, TransactionError
+from sqla_queue.jobs.steps import Step
+
+if TYPE_CHECKING:
+    from sqla_queue.handling.transaction import JobTransaction
+
+_END_WITHIN = 5.0
+
+_inside: ContextVar["Turns | None"] = ContextVar("sqla_queue.step", default=None)
+
+
+class Turns:
+    def __init__(self, run: "JobTransaction") -> None:
+        self._run = run
+        self._is_async = run.environment.is_async
+        self.handler = run.task
+        """The task of an async handler."""
+        self.is_closing = False
+        self._callers: dict[Step, object] = {}
+        """The steps that have been named and have not ended, with the task that named each."""
+        self._owners: dict[str, object] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._lock: Any = asyncio.Lock() if self._is_async else threading.Lock()
+
+    def admit(self, step: Step) -> object:
+        """Note who has named a step, and return that task."""
+        caller = asyncio.current_task() if self._is_async else None
+        if _inside.get() is self if self._is_async else self._lock.locked():
+            self._refuse_nested(step)
+        if caller and self._owners.setdefault(step.name, caller) is not caller:
+            self._refuse(
+                f"Step {step.name!r} comes up in two asyncio tasks, whose order may differ when "
+                f'the job resumes. Give each its own name, as in f"{step.name} {{item.id}}"'
+            )
+        self._callers[step] = caller
+        return caller
+
+    def caller_of(self, step: Step) -> object:
+        return self._callers.get(step)
+
+    def take(self, function: Callable[..., Any], steps: object, step: Step, *args: Any) -> Any:
+        """Call the function for a `def` handler."""
+        if not self._lock.acquire(blocking=False):
+            self._refuse_nested(step)
+        try:
+            return function(steps, step, *args)
+        finally:
+            del self._callers[step]
+            self._lock.release()
+
+    async def take_async(
+        self, function: Callable[..., Any], steps: object, step: Step, *args: Any
+    ) -> Any:
+        """Call the function in a greenlet, once the steps ahead of it have ended."""
+        task = asyncio.current_task()
+        if task is not self.handler:
+            if step.kind != "step":
+                self._refuse(
+                    f"ctx.{step.kind}() acts on the whole job, so await it in the handler itself "
+                    "and not under gather() or in another task. To run jobs side by side, use "
+                    "ctx.map()"
+                )
+            assert task
+            self._tasks.add(task)
+        try:
+            async with self._lock:
+                outside = _inside.set(self)
+                try:
+                    return await greenlet_spawn(function, steps, step, *args)
+                finally:
+                    _inside.reset(outside)
+        finally:
+            del self._callers[step]
+            self._tasks.discard(task)
+
+    def refuse_unfinished(self) -> None:
+        """The completion would leave such a step out, or commit a part of its writes."""
+        for step in self._callers:
+            raise TransactionError(
+                f"The handler returned before its step {step.name!r} had ended. Await each step"
+            )
+
+    async def close(self) -> None:
+        """Cancel the steps that the handler has left behind, as when one of a `gather()` fails."""
+        self.is_closing = True
+        if tasks := list(self._tasks):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=_END_WITHIN)
+
+    def _refuse_nested(self, step: Step) -> NoReturn:
+        self._refuse(
+            f"{step.name!r} comes up while another step is running, but steps commit one at a "
+            "time, and a finished one is not entered again. Call it from the handler itself"
+        )
+
+    def _refuse(self, message: str) -> NoReturn:
+        self._run.verdict = self._run.fatal_error = DefinitionError(message)
+        raise self._run.verdict

@@ -1,0 +1,68 @@
+"""Deleting the steps and messages of jobs that are neither live nor in history any more.
+
+History loses whole partitions at once, so nothing can delete them along with their jobs. The same
+search wakes a job whose message has come, if an older worker has dropped the signal for that.
+"""
+
+from sqlalchemy import BigInteger, Connection, Double, Table, bindparam, exists, func, select
+
+from sqla_queue.db.arrays import unnest
+from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch
+from sqla_queue.db.keys import looks_up
+from sqla_queue.jobs import steps, waking
+from sqla_queue.schema.columns import JobColumns, per_model
+
+BATCH = 5_000
+"""The index entries that one call reads in each table."""
+
+
+class Search:
+    """Goes through the jobs that have steps or messages by id, a bounded batch at a time."""
+
+    def __init__(self, c: JobColumns) -> None:
+        self._columns = c
+        self._positions: dict[Table, int] = {}
+        """Where this round goes on in each table, unless it has reached the end."""
+        self.deleted = 0
+        """For how many jobs the latest call deleted something."""
+
+    def step(self, connection: Connection, period: float) -> bool:
+        """Search one batch, and return whether this round has more. `period` is history's."""
+        c, going_on, gone, ready = self._columns, {}, set(), set()
+        for table, after in (self._positions or dict.fromkeys((c.steps, c.messages), 0)).items():
+            rows = connection.execute(_next_jobs(c, table), {"after": after}).all()
+            gone |= {row.id for row in rows if row.age is None}
+            ready |= {row.id for row in rows if row.is_ready}
+            # Ids rise with time, so no job after these is old enough to have left history.
+            are_young = table is c.steps and all(row.age and row.age < period for row in rows)
+            if sum(row.entries for row in rows) == BATCH and not are_young:
+                going_on[table] = rows[-1].id
+        if gone:
+            connection.execute(_forget(c), {"gone_id": sorted(gone)})
+        if ready:
+            waking.signal(connection, c, sorted(ready))
+        self._positions, self.deleted = going_on, len(gone)
+        return bool(going_on)
+
+
+@per_model
+def _next_jobs(c: JobColumns, table: Table) -> AnySelect:
+    """Select the next job ids in `table`, each with the job's age, which is NULL if it is gone."""
+    job_id, past = table.c.job_id, c.history.c
+    is_next = job_id > bindparam("after", type_=BigInteger)
+    entries = select(job_id).where(is_next).order_by(job_id).limit(constant(BATCH)).subquery()
+    jobs = select(entries.c.job_id.label("id"), func.count().label("entries"))
+    found = jobs.group_by(entries.c.job_id).subquery("_jobs")
+    live = select(c.enqueued_at).where(looks_up(c.id, found.c.id))
+    # A row that plain SQL has put in history may lack the first time.
+    ended = select(func.coalesce(past.enqueued_at, past.finished_at)).where(past.id == found.c.id)
+    enqueued_at = func.coalesce(live.scalar_subquery(), ended.limit(constant(1)).scalar_subquery())
+    age = (epoch(NOW) - epoch(enqueued_at)).cast(Double).label("age")
+    is_ready = exists(live.where(waking.is_ready(c)).offset(constant(0))).label("is_ready")
+    return select(found, age, is_ready).order_by(found.c.id)
+
+
+@per_model
+def _forget(c: JobColumns) -> AnySelect:
+    gone = select(unnest("gone", {"id": BigInteger()}).c.id).cte("_gone_jobs")
+    return select(func.count()).select_from(gone).add_cte(*steps.forgetting(c, gone.c.id))
