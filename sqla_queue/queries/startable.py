@@ -191,7 +191,8 @@ def _first_in_lanes(c: QueueColumns, is_late: ColumnElement[bool]) -> AnySelect:
 @per_model
 def _whose_turn_has_come(c: JobColumns) -> AnySelect:
     """Select waiting jobs that have neither a job of their key nor an unfinished parent ahead."""
-    edge, other = c.dependencies.c, c.table.alias("other").c
+    others = c.table.alias("other")
+    edge, other = c.dependencies.c, others.c
     first = (
         select(other.serial_key, other.id)
         .where(other.serial_key.is_not(None), other.status != constant("dead"))
@@ -207,8 +208,12 @@ def _whose_turn_has_come(c: JobColumns) -> AnySelect:
         select(edge.child_id).order_by(edge.child_id),
         select(other.id).order_by(other.id),
     )
-    ids = union(*(each.limit(constant(_MOST_WAITING)) for each in sources)).subquery("candidates")
-    first_of_key = first.with_only_columns(other.id).where(other.serial_key == c.serial_key)
+    ids = union(*(each.limit(constant(_MOST_WAITING)) for each in sources)).cte("candidates")
+    # Behind an old snapshot a line is dear to search, so each is searched once for all its jobs.
+    keyed = select(other.serial_key).join_from(ids, others, looks_up(other.id, ids.c.id))
+    keys = keyed.distinct().subquery("keys")
+    first_of_key = first.with_only_columns(other.id).where(other.serial_key == keys.c.serial_key)
+    firsts = select(first_of_key.correlate(keys).scalar_subquery()).select_from(keys)
     has_parent = exists().where(
         looks_up(edge.child_id, c.id),
         edge.state != constant("done"),
@@ -218,7 +223,7 @@ def _whose_turn_has_come(c: JobColumns) -> AnySelect:
         select(*_described(c))
         .join_from(ids, c.table, looks_up(c.id, ids.c.id))
         .where(still_has_status(c, "waiting"), is_open(c, c.table), *own_rows(c, c.table))
-        .where(or_(c.serial_key.is_(None), first_of_key.scalar_subquery() == c.id))
+        .where(or_(c.serial_key.is_(None), c.id.in_(firsts)))
         .where(has_parent.is_(false()))
     )
 
