@@ -25,7 +25,8 @@ _LONGEST_LEASE = 86_400
 _BLOCKED_HANDLERS = text("""
 SELECT count(*), min(blocker) FROM pg_locks JOIN pg_stat_activity USING (pid),
      LATERAL (SELECT (pg_blocking_pids(pid))[1] AS blocker) AS blocking
-WHERE NOT granted AND application_name = :name AND blocker IS NOT NULL
+WHERE NOT granted AND blocker IS NOT NULL
+  AND starts_with(application_name || ' ', :name || ' ')  -- behind a pooler, a number follows
   AND waitstart <= clock_timestamp() - CAST(:seconds AS float8) * interval '1 second'""")
 
 
