@@ -146,18 +146,18 @@ def _numbers_are_causes(numbers: set[str], before: str) -> bool:
 def particulars(pattern: str, lines: Iterable[str]) -> list[list[str]]:
     """For each # of `pattern` at which these lines differ, what they have there."""
     fixed = re.split("#+", pattern)
-    read = (_between(fixed, passwords.without_passwords(line)) for line in lines)
-    distinct = (list(dict.fromkeys(values)) for values in zip(*filter(None, read), strict=True))
-    return [values for values in distinct if len(values) > 1]
+    shown = (passwords.masked_start(line, _LONGEST - passwords.SPARE_LENGTH) for line in lines)
+    columns = zip(*(_between(fixed, line) for line in shown), strict=False)
+    return [values for each in columns if len(values := list(dict.fromkeys(each))) > 1]
 
 
-def _between(fixed: Sequence[str], line: str) -> list[str] | None:
+def _between(fixed: Sequence[str], line: str) -> Iterator[str]:
     """The text of `line` between the `fixed` parts. A regular expression could take very long."""
-    values, start = [], len(fixed[0])
+    start = len(fixed[0])
     for part in fixed[1:]:
-        end = line.find(part, start + 1) if part else len(line)
-        if end < 0:
-            return None
-        values.append(line[start:end])
+        # The start of a part is enough, and a line that was cut may have no more.
+        end = line.find(part[:20], start + 1) if part else len(line)
+        if end <= start:
+            return
+        yield line[start:end]
         start = end + len(part)
-    return values

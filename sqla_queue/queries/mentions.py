@@ -10,8 +10,8 @@ import unicodedata
 from typing import Any
 
 from sqlalchemy import Column, ColumnElement, Text, and_, cast, func, literal
-from sqlalchemy.dialects.postgresql import JSONB, JSONPATH
-from sqlalchemy.types import JSON
+from sqlalchemy.dialects.postgresql import JSONB, JSONPATH, array
+from sqlalchemy.types import JSON, TypeDecorator, TypeEngine
 
 from sqla_queue import passwords
 from sqla_queue.db.expressions import Condition, constant
@@ -29,13 +29,18 @@ _SECRETS = (
 def mentions(columns: list[Column[Any]], typed: str) -> Condition:
     """Whether the columns hold `typed` as whole words, in any letter case."""
     word = _as_regex(typed.strip())
-    text = func.concat_ws(constant(" "), *columns, type_=Text)
-    documents = [cast(each, JSONB) for each in columns if isinstance(each.type, JSON)]
+    # An array, because a function takes at most 100 arguments.
+    text = func.array_to_string(array([cast(each, Text) for each in columns]), constant(" "))
+    documents = [cast(each, JSONB) for each in columns if _is_json(each.type)]
     # Secrets are masked wherever a job is shown, and a search must not confirm a guess at one.
     secrets = func.jsonb_path_query_array(
         func.jsonb_build_array(*documents), cast(constant(_SECRETS), JSONPATH)
     )
     return and_(text.regexp_match(word), _times(word, text) > _times(word, cast(secrets, Text)))
+
+
+def _is_json(type_: TypeEngine[Any]) -> bool:
+    return isinstance(type_.impl_instance if isinstance(type_, TypeDecorator) else type_, JSON)
 
 
 def _times(word: str, text: ColumnElement[str]) -> ColumnElement[int]:

@@ -56,7 +56,13 @@ def test_a_group_shows_what_varies_and_no_password(app, session):
 
 def test_long_errors_are_not_split_by_the_length_of_their_ids(app, session):
     die_of(session, [f"Order {10**n} failed" + " and so on" * 100 for n in range(8)])
-    assert [group.count for group in app.jobs.dead_letters(session)] == [8]
+    assert [(g.count, len(g.varying)) for g in app.jobs.dead_letters(session)] == [(8, 1)]
+
+
+def test_a_password_that_a_cut_splits_is_not_shown(app, session):
+    die_of(session, [f"At {n}{'0' * 666} or amqp://me:hunter2-{n}-hunter2@mq" for n in (1, 2)])
+    [group] = app.jobs.dead_letters(session)
+    assert "hunter" not in f"{group.error_pattern} {group.varying}"
 
 
 def test_groups_come_in_pages(app, session):

@@ -13,7 +13,6 @@ from tests.dashboard.browser.support import follow, press, refresh_now, statuses
 from tests.dashboard.support import HOSTILE, dead_jobs
 from tests.monitoring.test_reading import add
 from tests.support.flows import fan_in
-from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("traffic")
 
@@ -117,7 +116,8 @@ def test_discarded_jobs_stay_in_the_chart_of_failures(app, page):
     page.goto("jobs/dead")
     press(page.locator(".group", has_text="Abort: a"), "Discard")
     confirm(page)
-    wait_until(lambda: statuses(app, ids) == [None] * 3)
+    expect(page.get_by_role("status")).to_contain_text("Discarded 3 jobs")
+    assert statuses(app, ids) == [None] * 3
     page.goto("jobs/?task=fail")
     expect(page.get_by_text("3 failed", exact=True)).to_be_visible()
 
