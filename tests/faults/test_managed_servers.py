@@ -155,6 +155,16 @@ def test_transactions_of_another_login_are_ended_given_the_right(app, admin, log
     assert end_transaction(admin.engine, login("second")) == (0, {"postgres"})
 
 
+def test_worker_says_which_right_it_lacks(app, make_queue, login, caplog):
+    app.sql(
+        "INSERT INTO jobs_registry VALUES ('worker', 'silent', :data, now() - interval '1 minute')",
+        data=json.dumps({"lease": 1, "application_name": "its handlers"}),
+    )
+    with open_transaction(login("first"), "SET application_name = 'its handlers'"):
+        make_queue(app.url).worker(burst=True).run()
+    assert caplog.text.count("those of first: GRANT pg_signal_backend") == 1
+
+
 @pytest.mark.parametrize("way", ["set role", pytest.param("pooler", marks=pytest.mark.slow)])
 def test_locks_of_a_stopped_worker_are_released(app, tasks, run, traces, open_gate, way):
     url = app.url.set(username="first").update_query_dict({"options": "-c role=owner"})

@@ -150,6 +150,9 @@ def tls():
             server.port = free.getsockname()[1]
         server.stop()
         server.settings |= {"ssl": "on", "listen_addresses": "127.0.0.1"}
+        server.settings["ssl_ca_file"] = certificate.name
+        rules = server.data_directory / "pg_hba.conf"
+        rules.write_text(f"hostssl all certified 127.0.0.1/32 cert\n{rules.read_text()}")
         server.start()
         app = App(server.url.set(host="127.0.0.1", port=server.port, query={}))
         Base.metadata.create_all(app.engine)
@@ -200,4 +203,13 @@ def test_no_more_is_trusted_than_asyncpg_trusts(tls, trust, tmp_path, roots):
     trust(certify(tmp_path, "stranger"))
     jobs = over_tls(tls[0], ssl.create_default_context() if roots == "context" else True)
     with open_session(jobs) as session, pytest.raises(OperationalError, match="verify failed"):
+        session.connection()
+
+
+def test_a_client_certificate_that_cannot_be_carried_over_is_named(tls):
+    app, certificate = tls
+    context = ssl.create_default_context(cafile=certificate)
+    context.load_cert_chain(certificate, certificate.with_suffix(".key"))
+    jobs = over_tls(App(app.url.set(username="certified")), context)
+    with open_session(jobs) as session, pytest.raises(DefinitionError, match="client certificate"):
         session.connection()
