@@ -5,7 +5,7 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -61,6 +61,17 @@ def delayed(url: URL, round_trip: float) -> Iterator[URL]:
             yield _through(url, folder)
 
 
+@contextmanager
+def counting(url: URL) -> Iterator[tuple[URL, Callable[[], int]]]:
+    """A link that counts the statements which the server completes, BEGIN and COMMIT included."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, tally = Path(folder, SOCKET), Path(folder, "tally")
+        tally.touch()
+        with spawn(partial(_relay, path, *_server_address(url), 0, tally)) as child:
+            child.wait_until(path.exists)
+            yield _through(url, folder), lambda: tally.stat().st_size
+
+
 def _server_address(url: URL) -> tuple[str, int]:
     with database.connect(url) as connection:
         return connection.info.host, connection.info.port
@@ -71,7 +82,7 @@ def _through(url: URL, folder: str) -> URL:
     return URL.create(url.drivername, url.username, url.password, None, None, url.database, address)
 
 
-def _relay(path: Path, host: str, port: int, delay: float) -> None:
+def _relay(path: Path, host: str, port: int, delay: float, tally: Path | None = None) -> None:
     listener = socket.create_server(str(path), family=socket.AF_UNIX)
     while True:
         client, _ = listener.accept()
@@ -84,7 +95,10 @@ def _relay(path: Path, host: str, port: int, delay: float) -> None:
         for source, target in ((client, server), (server, client)):
             # Threads, because an event loop's timers round to a whole millisecond.
             in_flight: SimpleQueue[tuple[float, bytes]] = SimpleQueue()
-            Thread(target=_receive, args=(source, in_flight, delay)).start()
+            if tally and source is server:
+                Thread(target=_count, args=(source, in_flight, tally)).start()
+            else:
+                Thread(target=_receive, args=(source, in_flight, delay)).start()
             Thread(target=_deliver, args=(target, in_flight)).start()
 
 
@@ -94,6 +108,16 @@ def _receive(
     with suppress(OSError):
         while data := source.recv(1 << 20):
             in_flight.put((time.monotonic() + delay, data))
+    in_flight.put((0, b""))
+
+
+def _count(server: socket.socket, in_flight: SimpleQueue[tuple[float, bytes]], tally: Path) -> None:
+    """Pass the server's messages on, and add a byte to the file for each CommandComplete."""
+    with suppress(OSError), server.makefile("rb") as stream, tally.open("ab", buffering=0) as file:
+        while head := stream.read(5):
+            in_flight.put((0, head + stream.read(int.from_bytes(head[1:]) - 4)))
+            if head.startswith(b"C"):
+                file.write(b".")
     in_flight.put((0, b""))
 
 

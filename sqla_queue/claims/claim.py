@@ -161,7 +161,9 @@ class _Claim:
         self._limit = limit
         self._parameters = parameters
         by_pool, pool = _refused_rows(c), connection.engine.pool
-        self._refused = by_pool.get(pool) or by_pool.setdefault(pool, RefusedRows(c))
+        # Tenants share a pool, and their rows have the same keys.
+        by_schema, schema = by_pool.setdefault(pool, {}), connection.schema_for_object(c.table)
+        self._refused = by_schema.get(schema) or by_schema.setdefault(schema, RefusedRows(c))
 
     def rows(self, *, loads: bool) -> Sequence[AnyRow]:
         c = self._columns
@@ -215,7 +217,7 @@ class _Claim:
 
 
 @per_model
-def _refused_rows(_: QueueColumns) -> WeakKeyDictionary[Pool, RefusedRows]:
+def _refused_rows(_: QueueColumns) -> WeakKeyDictionary[Pool, dict[str | None, RefusedRows]]:
     """What this process passes over, in each database that has the table."""
     return WeakKeyDictionary()
 

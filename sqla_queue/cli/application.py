@@ -6,13 +6,16 @@ import sys
 import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from sqla_queue.base_queue import BaseQueue
+from sqla_queue.cli import targets
 from sqla_queue.cli.importing import import_queues, names_a_queue, search_in
+from sqla_queue.monitoring.sessions import label_of
 
 VARIABLE = "SQLA_QUEUE_APP"
 
@@ -34,25 +37,32 @@ def load_queues(names: Sequence[str] = ()) -> list[BaseQueue]:
 def _load_quietly(names: Sequence[str]) -> list[BaseQueue]:
     """Import the application with its stdout sent to stderr, to keep a command's output clean."""
     with redirect_stdout(sys.stderr):
-        return load_queues(names)
+        return targets.chosen(load_queues(names))
 
 
-def load_queue(name: str | None = None) -> BaseQueue:
-    """Like `load_queues`, for commands that act on one table."""
-    queue, *others = queues = _load_quietly([name] if name else [])
-    if others:
-        tables = ", ".join(each.table.name for each in queues)
+def load_queue(name: str | None = None, words: Sequence[str] = ()) -> BaseQueue:
+    """Like `load_queues`, for commands that act on one table. `words` are those after APP."""
+    if current := targets.current():
+        return current
+    queues = _load_quietly([name] if name else [])
+    if len({each.table.name for each in queues}) > 1:
+        tables = ", ".join(dict.fromkeys(label_of(each, with_schema=False) for each in queues))
         raise click.UsageError(
-            f"The application has several queues ({tables}): name one, as in module:attribute"
+            f"The application has several queues ({tables}): name one, as in module:attribute, "
+            "or with --table"
         )
-    return queue
+    if not (queues := targets.by_tenant(queues)):
+        raise click.ClickException("The queue has no schema that can be used")
+    if len(queues) > 1 or targets.has_skipped():
+        raise targets.Several(queues, words)
+    return queues[0]
 
 
 def split_off_queue(words: Sequence[str]) -> tuple[BaseQueue, Sequence[str]]:
     """For commands that take more than APP: the queue, and the words that follow its name."""
     if _starts_with_app(words):
-        return load_queue(words[0]), words[1:]
-    return load_queue(), words
+        return load_queue(words[0], words[1:]), words[1:]
+    return load_queue(None, words), words
 
 
 def split_off_queues(words: Sequence[str]) -> tuple[list[BaseQueue], Sequence[str]]:
@@ -106,14 +116,28 @@ def _split(names: str) -> list[str]:
     return names.replace(",", " ").split()
 
 
-queues_argument = click.argument(
-    "queues", nargs=-1, metavar="[APP]...", callback=lambda _, __, names: _load_quietly(names)
-)
-"""Gives the command `queues`, a list of one or more."""
+def _loading(name: str, load: Callable[[Any], object], **how: Any) -> Callable[[Command], Command]:
+    """APP is loaded as the command is called, when `--schema` and `--table` are known too."""
 
-queue_argument = click.argument(
-    "queue", required=False, metavar="[APP]", callback=lambda _, __, name: load_queue(name)
+    def decorate(command: Any) -> Any:
+        @wraps(command)
+        def loaded(**given: Any) -> None:
+            command(**given | {name: load(given[name])})
+
+        return click.argument(name, **how)(loaded)
+
+    return decorate
+
+
+queues_argument = _loading(
+    "queues", lambda names: targets.by_tenant(_load_quietly(names)), nargs=-1, metavar="[APP]..."
 )
+"""Gives the command `queues`, in which each tenant of a queue with `schemas=` counts as one."""
+
+whole_queues_argument = _loading("queues", _load_quietly, nargs=-1, metavar="[APP]...")
+"""Gives the command `queues`, which are split by tenant only if `--schema` is given."""
+
+queue_argument = _loading("queue", load_queue, required=False, metavar="[APP]")
 """Gives the command `queue`, exactly one."""
 
 names_argument = click.argument("names", nargs=-1, metavar="[APP]...")

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from sqla_queue.cli.spelling import closest
+from sqla_queue.cli.targets import with_choice
 from sqla_queue.errors import ArgumentError
 from sqla_queue.monitoring.formatting import describe_error, printable
 from sqla_queue.passwords import without_passwords
@@ -52,7 +53,7 @@ class Commands(click.Group):
             return None
         module = importlib.import_module(f"sqla_queue.cli.commands.{MODULES[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
-        return command
+        return with_choice(cmd_name, command)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

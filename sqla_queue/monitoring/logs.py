@@ -17,7 +17,7 @@ from sqla_queue.passwords import without_passwords
 
 __all__ = ["JobFields", "JsonFormatter", "instrument"]
 
-FIELDS = ("job_id", "task", "queue", "attempt")
+FIELDS = ("job_id", "task", "queue", "attempt", "schema")
 
 _current: ContextVar[JobContext[Any] | None] = ContextVar("sqla_queue.job", default=None)
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}

@@ -1,14 +1,11 @@
 """Prometheus metrics: the queue's state from the database, and a worker's own attempts."""
 
 import time
-from collections import Counter as Tally
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
-
-from sqlalchemy.exc import SQLAlchemyError
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.extras import needs_extra
@@ -17,6 +14,7 @@ from sqla_queue.loggers import get_logger
 from sqla_queue.monitoring import scrape
 from sqla_queue.monitoring.attempts import outcomes, wrap_once
 from sqla_queue.monitoring.formatting import describe_error
+from sqla_queue.monitoring.sessions import each_schema, has_schemas, label_of, told_apart
 
 with needs_extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
@@ -35,12 +33,7 @@ class QueueCollector(Collector):
     """Reads the queues' state at each scrape. Register it in one process, not in every worker."""
 
     def __init__(self, *queues: BaseQueue) -> None:
-        self._queues: dict[str, BaseQueue] = {}
-        seen: Tally[str] = Tally()
-        for queue in dict.fromkeys(queues):
-            table = queue.table.fullname
-            seen[table] += 1  # two databases may each have a table of this name
-            self._queues[table if seen[table] == 1 else f"{table}-{seen[table]}"] = queue
+        self._queues = told_apart(queues)
 
     def describe(self) -> list[Metric]:
         """Without this, registering would connect to the database."""
@@ -48,15 +41,24 @@ class QueueCollector(Collector):
 
     def collect(self) -> list[Metric]:
         families = _families()
-        for table, queue in self._queues.items():
-            try:
-                read = [scrape.Measurement("up", 1), *scrape.read(queue)]
-            except (SQLAlchemyError, OSError) as error:
-                logger.warning("No metrics for %s: %s", table, describe_error(error))
-                read = [scrape.Measurement("up", 0)]
-            for name, value, labels in read:
+        for queue in self._queues:
+            table = label_of(queue, with_schema=False)
+            for name, value, labels in _measure(queue):
                 families[name].add_sample(f"sqla_queue_{name}", {"table": table, **labels}, value)
         return [family for family in families.values() if family.samples]
+
+
+def _measure(queue: BaseQueue) -> list[scrape.Measurement]:
+    """A tenant's series have a `schema` label, and each tenant has an `up` of its own."""
+    try:
+        read = [scrape.Measurement("up", 1), *scrape.read(queue)]
+        tenants = each_schema(queue) if has_schemas(queue) else []
+    except Exception as error:  # the function of `schemas=` may raise anything
+        logger.warning("No metrics for %s: %s", label_of(queue), describe_error(error))
+        read, tenants = [scrape.Measurement("up", 0)], []
+    if queue.schema is not None:
+        return [each._replace(labels={"schema": queue.schema, **each.labels}) for each in read]
+    return read + [each for tenant in tenants for each in _measure(tenant)]
 
 
 def instrument(*queues: BaseQueue, registry: CollectorRegistry = REGISTRY) -> None:

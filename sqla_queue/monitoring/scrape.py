@@ -10,7 +10,7 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.db.settings import configure
 from sqla_queue.jobs.pause import ALL_QUEUES
 from sqla_queue.maintenance import server_stats
-from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.sessions import has_schemas, open_session
 from sqla_queue.monitoring.states import declared_queues
 from sqla_queue.queries.depths import LIVE_STATES, QueueDepth
 from sqla_queue.schema.columns import QueueColumns, columns_of
@@ -51,13 +51,18 @@ class Measurement(NamedTuple):
 
 
 def read(queue: BaseQueue) -> list[Measurement]:
+    """With `schemas=`, the queue has the server's numbers and each tenant has its table's."""
     with open_session(queue) as session:
-        configure(session.connection(), _SETTINGS, local=True)
+        configure(connection := session.connection(), _SETTINGS, local=True)
+        of_server = list(_server(connection)) if queue.schema is None else []
+        if has_schemas(queue):
+            return of_server
         return [
             *_depths(session, queue),
             *_workers(session, queue),
             *_rates(session, queue),
-            *_server(session.connection(), columns_of(queue.model)),
+            *_table(connection, columns_of(queue.model)),
+            *of_server,
         ]
 
 
@@ -96,12 +101,15 @@ def _rates(session: Session, queue: BaseQueue) -> Iterator[Measurement]:
         yield Measurement("recent_duration_seconds", recent.mean_duration)
 
 
-def _server(connection: Connection, c: QueueColumns) -> Iterator[Measurement]:
-    tuples, wal = server_stats.tuples(connection, c), server_stats.wal(connection)
-    clients = server_stats.connections(connection)
+def _table(connection: Connection, c: QueueColumns) -> Iterator[Measurement]:
+    tuples = server_stats.tuples(connection, c)
     yield Measurement("live_tuples", tuples.live)
     yield Measurement("dead_tuples", tuples.dead)
     yield Measurement("table_bytes", tuples.table_bytes)
+
+
+def _server(connection: Connection) -> Iterator[Measurement]:
+    wal, clients = server_stats.wal(connection), server_stats.connections(connection)
     if wal.position is not None:
         yield Measurement("wal_written_bytes_total", wal.position)
     if wal.size is not None:

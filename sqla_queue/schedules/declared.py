@@ -33,7 +33,7 @@ class Cron:
         self.crontab = crontab
         self._names = (task.name, *task._template.aliases)
 
-    def __call__(self, database: ServiceConnection) -> float:
+    def __call__(self, database: ServiceConnection, longest: float = _LONGEST_SLEEP) -> float:
         with database.transaction() as connection:
             if not all(try_lock(connection, self._columns, f"cron {name}") for name in self._names):
                 return _LOCKED_RETRY
@@ -48,7 +48,7 @@ class Cron:
                 message = "Could not enqueue the cron task %s, and will try again"
                 logger.error(message, self.task.name, exc_info=error)
                 return _FAILED_RETRY
-        return min(_LONGEST_SLEEP, (upcoming - now).total_seconds())
+        return min(max(longest, _LONGEST_SLEEP), (upcoming - now).total_seconds())
 
     def advance_to(
         self, connection: Connection, now: datetime, ahead: timedelta = NO_TIME

@@ -12,7 +12,7 @@ Work = Callable[[ServiceConnection], None]
 
 
 class Background(Service):
-    """It takes one piece of work at a time, so that none piles up, and connects on first use."""
+    """It refuses work while it is busy, so that none piles up, and connects on first use."""
 
     def __init__(
         self,
@@ -27,9 +27,9 @@ class Background(Service):
         self._on_done = on_done
         self._work: deque[tuple[Engine, Work]] = deque()
 
-    def offer(self, engine: Engine, work: Work) -> bool:
-        """Start `work`, which must not raise, or return false if busy."""
-        if self._work:
+    def offer(self, engine: Engine, work: Work, behind: int = 0) -> bool:
+        """Start `work`, which must not raise, or return false if more than `behind` are ahead."""
+        if len(self._work) > behind:
             return False
         self._work.append((engine, work))
         self.wake()

@@ -48,6 +48,9 @@ def statements_for(definition: QueueDefinition, settings: WorkerSettings) -> Wor
 class Consumer:
     """It belongs to the claimer's thread. Other threads only read `held` and call `hint()`."""
 
+    _behind = 0
+    """How much work may be ahead of that which it offers to the completer."""
+
     def __init__(
         self,
         definition: QueueDefinition,
@@ -179,7 +182,8 @@ class Consumer:
         return not (was_clear and self._is_clear)
 
     def _offer(self, service: Background, work: Work) -> bool:
-        return service.offer(self._engine, lambda database: work(self.definition.reach(database)))
+        reach = self.definition.reach
+        return service.offer(self._engine, lambda database: work(reach(database)), self._behind)
 
     def _claim(self, lanes: list[Lane], limit: int) -> list[ClaimedJob]:
         budget, task, began = self._budget, lanes[0].handler.name, time.monotonic()

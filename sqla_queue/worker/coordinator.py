@@ -18,6 +18,7 @@ from sqla_queue.db import backends
 from sqla_queue.db.schema_check import verify_schema
 from sqla_queue.handling.self_blocking import SelfBlockWatch
 from sqla_queue.jobs import presence, progress, rate_windows
+from sqla_queue.schedules.declared import Cron
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.adopter import adopt_batch
 from sqla_queue.worker.claimer import Claimer
@@ -39,6 +40,8 @@ _WARN_EVERY = 60.0
 _ADOPT_EVERY = 2.0
 _REPORT_REST = 0.2
 """Seconds, for each tenant, between a worker's reports to a tenant whose jobs it isn't running."""
+_CRON_REST = 10.0
+"""The same between two looks at a cron task that is not due."""
 _WORTH_A_REPORT = 1.0
 _MOST_PROBLEMS = 10
 _BURST_CONNECT_TIMEOUT = 10.0
@@ -154,6 +157,9 @@ class Coordinator(Service):
 
         rest = 0.0
 
+        def tick(cron: Cron, database: ServiceConnection) -> float:
+            return cron(database, _CRON_REST * len(rota.tenants)) if rota else cron(database)
+
         def holds_jobs() -> bool:
             return rota is None or rota.has_attended_for(consumer) > _WORTH_A_REPORT
 
@@ -174,7 +180,7 @@ class Coordinator(Service):
             on_sign(partial(_end_silent_workers_transactions, c), signs.has_lapsed, lingers=lease),
             on_sign(partial(_delete_leftovers, c)),
             *definition.periodic,
-            *(Paced(cron, rest=0) for cron in definition.crons.values()),
+            *(Paced(partial(tick, cron), rest=0) for cron in definition.crons.values()),
         ]
 
     def _database(self, consumer: Consumer) -> ServiceConnection:

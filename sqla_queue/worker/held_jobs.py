@@ -132,15 +132,18 @@ class HeldJobs:
         if self._done:
             self._write(self._done, self._database.statement(), self._record)
 
+    def offer_done(self) -> None:
+        """Leave the completions to the completer, unless it is busy."""
+        if self._done and self._offer_to_completer(partial(self._write_on_completer, self._done)):
+            self._done = []
+
     def write_done_with(self, claim: Callable[[Connection, list[ClaimedJob]], T]) -> T | None:
         """Run a claim that also completes the jobs it is given, which may be none.
 
         Return what `claim` returns, or `None` if the completions made the statement fail.
         """
-        if len(self._done) >= _WORTH_A_COMMIT and self._offer_to_completer(
-            partial(self._write_on_completer, self._done)
-        ):
-            self._done = []
+        if len(self._done) >= _WORTH_A_COMMIT:
+            self.offer_done()
         return self._write(self._done, self._database.statement(), claim)
 
     def report_lost(self, lost: int) -> None:

@@ -46,7 +46,10 @@ class Maintenance(Service):
     def __init__(self, definitions: Sequence[QueueDefinition], rotas: Sequence[Rota]) -> None:
         super().__init__([each.binds.engine for each in definitions])
         self._maintainers = [self._maintainer(each) for each in definitions if not each.tenancy]
-        self._rounds = [Rounds(rota, self._maintainer) for rota in rotas]
+        self._rounds = [
+            Rounds(rota, self.databases[rota.definition.binds.engine], self._sleep)
+            for rota in rotas
+        ]
         self._due_at: WeakKeyDictionary[Maintainer, float] = WeakKeyDictionary()
         self._sweep_at: WeakKeyDictionary[Maintainer, float] = WeakKeyDictionary()
         self._step_at = 0.0
@@ -90,7 +93,7 @@ class Maintenance(Service):
 
     def _maintainer(self, definition: QueueDefinition) -> Maintainer:
         engine = definition.binds.engine
-        return Maintainer(engine, definition.reach(self.databases[engine]), definition.columns)
+        return Maintainer(engine, self.databases[engine], definition.columns)
 
     def _visit(self, maintainer: Maintainer, schema: str | None = None) -> bool:
         """Return whether there are more expired rows to delete."""

@@ -2,25 +2,27 @@
 
 import sys
 from dataclasses import asdict
+from itertools import compress
+from operator import not_
 from typing import Any
 
 import click
 from rich.padding import Padding
 
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.cli.application import queues_argument
+from sqla_queue.cli.application import whole_queues_argument
 from sqla_queue.cli.output import print_json
 from sqla_queue.cli.parameters import DURATION, json_option
 from sqla_queue.cli.terminal import console, table, text
 from sqla_queue.monitoring.doctor import Diagnosis, Severity, Thresholds, diagnose
-from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.sessions import each_schema, open_session
 
 _STYLES = {Severity.WARNING: "yellow", Severity.CRITICAL: "bold red"}
 _SIGNS = {True: text("yes", "yellow"), False: "no", None: ""}
 
 
 @click.command("doctor")
-@queues_argument
+@whole_queues_argument
 @click.option(
     "--max-wait",
     type=DURATION,
@@ -54,7 +56,7 @@ def doctor_command(queues: list[BaseQueue], as_json: bool, **limits: Any) -> Non
       sqla-queue doctor shop:jobs --json --max-wait 1h
     """
     thresholds = Thresholds(**limits)
-    diagnoses = []
+    diagnoses, queues = [], [tenant for queue in queues for tenant in each_schema(queue)]
     for queue in queues:
         with open_session(queue) as session:
             diagnoses.append(diagnose(session, queue, thresholds))
@@ -63,8 +65,11 @@ def doctor_command(queues: list[BaseQueue], as_json: bool, **limits: Any) -> Non
         documents = [{**asdict(each), "advises_broker": each.advises_broker} for each in diagnoses]
         print_json({"healthy": is_healthy, "queues": documents})
     else:
-        for diagnosis in diagnoses:
+        is_brief = [bool(queue.schema) and len(queues) > 1 for queue in queues]
+        for diagnosis in compress(diagnoses, map(not_, is_brief)):
             _show(diagnosis)
+        if any(is_brief):
+            _show_tenants(list(compress(diagnoses, is_brief)))
     sys.exit(0 if is_healthy else 1)
 
 
@@ -81,3 +86,20 @@ def _show(diagnosis: Diagnosis) -> None:
         out.print(text(f"not seen: {line}", "dim"))
     if diagnosis.is_healthy:
         out.print(text("No findings", "green"))
+
+
+def _show_tenants(diagnoses: list[Diagnosis]) -> None:
+    """Only the findings, and one that is the whole server's only once."""
+    out, tables_of = console(), dict[tuple[Severity, str, str], list[str]]()
+    for diagnosis in diagnoses:
+        for each in diagnosis.findings:
+            key = (each.severity, each.summary, each.remedy)
+            tables_of.setdefault(key, []).append(diagnosis.table)
+    for (severity, summary, remedy), tables in tables_of.items():
+        out.print(
+            text("all schemas" if len(tables) == len(diagnoses) else ", ".join(tables), "bold")
+        )
+        out.print(text(f"{severity}: {summary}", _STYLES[severity]))
+        out.print(Padding(text(remedy), (0, 0, 1, 2), expand=False))
+    healthy = sum(each.is_healthy for each in diagnoses)
+    out.print(f"No findings in {healthy:,} of {len(diagnoses):,} schemas. For more, add --schema.")

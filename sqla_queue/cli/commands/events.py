@@ -13,7 +13,7 @@ from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option, yes_option
 from sqla_queue.events.groups import GroupRecord
 from sqla_queue.events.live import Event, listen
 from sqla_queue.monitoring.formatting import counted, format_count, format_duration
-from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.sessions import label_of, open_session
 from sqla_queue.monitoring.states import NO_WORKER_YET, Badge
 from sqla_queue.queue import JobQueue
 
@@ -83,7 +83,7 @@ def groups_command(
     if remove:
         _remove_group(job_queues, *remove, yes=yes, as_json=as_json)
         return
-    groups = [(queue.table.fullname, each) for queue in job_queues for each in _groups_of(queue)]
+    groups = [(label_of(queue), each) for queue in job_queues for each in _groups_of(queue)]
     if as_json:
         print_json([{"table": table, **asdict(each)} for table, each in groups])
     else:
@@ -120,7 +120,9 @@ def _remove_group(
         if (each.topic, each.group) == (topic, group)
     ]
     if len(found) > 1:
-        raise click.UsageError("Several queues have that group: name one, as in module:attribute")
+        raise click.UsageError(
+            "Several queues have that group: name one, as in module:attribute or with --schema"
+        )
     queue, record = found[0] if found else (queues[0], None)
     # An estimate of zero may have missed a few jobs, so it needs confirming too.
     if record and (record.backlog or record.dead or record.is_estimate) and not yes:

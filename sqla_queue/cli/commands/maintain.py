@@ -12,7 +12,7 @@ from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option
 from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT, ServiceConnection
 from sqla_queue.maintenance.history import hand_over_to_partman, shorten
 from sqla_queue.maintenance.maintainer import DEFAULT_STATEMENT_TIMEOUT, PURPOSE, Maintainer, Report
-from sqla_queue.monitoring.sessions import monitoring_engine
+from sqla_queue.monitoring.sessions import label_of, monitoring_engine
 from sqla_queue.schema.columns import columns_of
 from sqla_queue.worker.maintenance import maintain
 
@@ -52,7 +52,7 @@ def maintain_command(
       sqla-queue maintain shop:jobs --partman
     """
     reports = {
-        queue.table.fullname: _maintain(queue, statement_timeout, partman, shorten_history)
+        label_of(queue): _maintain(queue, statement_timeout, partman, shorten_history)
         for queue in queues
     }
     if as_json:

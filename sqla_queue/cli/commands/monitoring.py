@@ -4,23 +4,27 @@ import os
 import socket
 import sys
 from contextlib import closing
+from functools import partial
+from itertools import groupby
 
 import click
+from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.cli.application import queues_argument
+from sqla_queue.cli.application import whole_queues_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.connections.service_connection import ServiceConnection, run_blocking
+from sqla_queue.db.sqlstate import is_about_a_table
 from sqla_queue.extras import needs_extra
 from sqla_queue.jobs import presence
 from sqla_queue.jobs.presence import WorkerRecord
 from sqla_queue.monitoring.formatting import counted
-from sqla_queue.schema import columns_of
+from sqla_queue.monitoring.sessions import has_schemas, label_of, latest_reports
 
 
 @click.command("health")
-@queues_argument
+@whole_queues_argument
 @click.option("--host", metavar="NAME", help="Check the workers on this host, not on our own.")
 @click.option("--any-host", is_flag=True, help="Pass if any one worker, anywhere, is healthy.")
 @json_option
@@ -38,10 +42,11 @@ def health_command(
         raise click.UsageError("Give --host or --any-host, not both")
     host = None if any_host else (host or socket.gethostname()).strip()
     problems, names = [], set()
-    for queue in queues:
-        workers = [each for each in _workers(queue) if _is_on(each, host)]
+    for table, alike in groupby(queues, partial(label_of, with_schema=False)):
+        reports = [each for queue in alike for each in _workers(queue)]
+        workers = [each for each in latest_reports(reports) if _is_on(each, host)]
         names |= {each.name for each in workers if each.is_alive}
-        problems += _problems(workers, queue.table.name, host)
+        problems += _problems(workers, table, host)
     if as_json:
         print_json({"healthy": not problems, "workers": sorted(names), "problems": problems})
     elif problems:
@@ -54,14 +59,21 @@ def health_command(
 
 def _workers(queue: BaseQueue) -> list[WorkerRecord]:
     """A probe must not hang, so this reads on a connection where every wait has a deadline."""
-    engine, found = queue._definition.binds.engine, []
+    definition, found = queue._definition, []
+    engine = definition.binds.engine
 
     def read() -> None:
-        with (
-            closing(ServiceConnection(engine, "health")) as database,
-            database.statement() as connection,
-        ):
-            found.extend(presence.workers(connection, columns_of(queue.model)))
+        with closing(ServiceConnection(engine, "health")) as database:
+            parts = [definition]
+            if has_schemas(queue):
+                parts = [definition.in_schema(name) for name in definition.list_schemas(database)]
+            for part in parts:
+                try:
+                    with part.reach(database).statement() as connection:
+                        found.extend(presence.workers(connection, definition.columns))
+                except DBAPIError as error:  # workers skip such a tenant too
+                    if not (has_schemas(queue) and is_about_a_table(error)):
+                        raise
 
     run_blocking(read, with_async_driver=engine.dialect.is_async)
     return found
@@ -83,7 +95,7 @@ def _problems(workers: list[WorkerRecord], table: str, host: str | None) -> list
 
 
 @click.command("metrics")
-@queues_argument
+@whole_queues_argument
 @click.option("--port", type=click.IntRange(0, 65535), help="Serve them, rather than print once.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to serve on.")
 def metrics_command(queues: list[BaseQueue], port: int | None, host: str) -> None:
@@ -112,7 +124,7 @@ def metrics_command(queues: list[BaseQueue], port: int | None, host: str) -> Non
 
 
 @click.command("dashboard")
-@queues_argument
+@whole_queues_argument
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port",

@@ -14,7 +14,7 @@ from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.monitoring.formatting import relative
-from sqla_queue.monitoring.sessions import database_time, open_session
+from sqla_queue.monitoring.sessions import database_time, label_of, open_session
 from sqla_queue.monitoring.states import (
     last_run,
     schedule_badge,
@@ -56,14 +56,16 @@ def schedules_command(
     if run is not None:
         return _run(queues, run, as_json)
     documents, rows, remarks = [], [], []
+    has_tenants = any(queue.schema for queue in queues)
     for queue in queues:
         with open_session(queue) as session:
             found, now = queue.schedules(session, **wanted, limit=limit + 1), database_time(session)
-        documents += [{"table": queue.table.fullname, **_document(each)} for each in found[:limit]]
-        rows += [_row(each, now) for each in found[:limit]]
+        documents += [{"table": label_of(queue), **_document(each)} for each in found[:limit]]
+        where = [label_of(queue)] if has_tenants else []
+        rows += [[*where, *_row(each, now)] for each in found[:limit]]
         if len(found) > limit:
             last = shlex.quote(found[limit - 1].name)
-            remarks.append(f"{queue.table.fullname} has more: add --after {last}")
+            remarks.append(f"{label_of(queue)} has more: add --after {last}")
     if as_json:
         print_json(documents)
     else:
@@ -78,7 +80,7 @@ def schedules_command(
             "Latest runs",
             "",
         ]
-        terminal.print_table(columns, rows, empty="No schedules.")
+        terminal.print_table(["Table"] * has_tenants + columns, rows, empty="No schedules.")
     for remark in remarks:
         say(remark, stderr=True)
     return None
@@ -87,7 +89,9 @@ def schedules_command(
 def _run(queues: list[BaseQueue], name: str, as_json: bool) -> None:
     job_queues = [queue for queue in queues if isinstance(queue, JobQueue)]
     if len(job_queues) != 1:
-        raise click.UsageError("With --run, name the one JobQueue that has the schedule")
+        raise click.UsageError(
+            "With --run, name the one JobQueue that has the schedule, and its --schema"
+        )
     with open_session(job_queues[0]) as session:
         handle = job_queues[0].run_schedule(session, name)
         session.commit()

@@ -27,7 +27,7 @@ from sqla_queue.monitoring.formatting import (
     format_duration,
     relative,
 )
-from sqla_queue.monitoring.sessions import database_time, open_session
+from sqla_queue.monitoring.sessions import database_time, label_of, latest_reports, open_session
 from sqla_queue.monitoring.states import worker_badge, works_queue
 from sqla_queue.queries.counts import Overview
 from sqla_queue.queries.depths import LIVE_STATES, QueueDepth
@@ -76,7 +76,7 @@ def read(queues: list[BaseQueue], *, exact: bool = False) -> Report:
     report = []
     for queue in queues:
         with open_session(queue) as session:
-            report.append((queue.table.fullname, queue.overview(session, exact=exact)))
+            report.append((label_of(queue), queue.overview(session, exact=exact)))
     return report
 
 
@@ -162,11 +162,14 @@ def workers_command(queues: list[BaseQueue], as_json: bool) -> None:
       sqla-queue workers shop:jobs
     """
     documents, rows = [], []
+    found: dict[str, list[WorkerRecord]] = {}
     for queue in queues:
         with open_session(queue) as session:
             workers, now = queue.workers(session), database_time(session)
-        documents += [{"table": queue.table.fullname, **asdict(each)} for each in workers]
-        rows += [[queue.table.fullname, *_worker_row(each, now)] for each in workers]
+        found.setdefault(label_of(queue, with_schema=False), []).extend(workers)
+    for table, workers in found.items():
+        documents += [{"table": table, **asdict(each)} for each in latest_reports(workers)]
+        rows += [[table, *_worker_row(each, now)] for each in latest_reports(workers)]
     if as_json:
         print_json(documents)
     else:

@@ -6,7 +6,7 @@ import click
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
-from sqla_queue.cli.application import queues_argument
+from sqla_queue.cli.application import whole_queues_argument
 from sqla_queue.cli.output import print_json
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.handling.handler import Handler
@@ -17,7 +17,7 @@ _TITLES = ["Task", "Queue", "Attempts", "Retries on", "Timeout", "Expires", "Dea
 
 
 @click.command("tasks")
-@queues_argument
+@whole_queues_argument
 @json_option
 def tasks_command(queues: list[BaseQueue], as_json: bool) -> None:
     """List the tasks, and how each fails and gives up.

@@ -65,6 +65,13 @@ def _queue_names(_: object, __: object, typed: Sequence[str]) -> list[str]:
     help="Work only this queue. Repeatable.",
 )
 @click.option(
+    "--schema",
+    "schemas",
+    multiple=True,
+    metavar="NAME",
+    help="For a queue with schemas=: serve only this tenant. Repeatable.",
+)
+@click.option(
     "--concurrency",
     "-c",
     type=click.IntRange(1),

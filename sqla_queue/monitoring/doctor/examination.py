@@ -11,6 +11,7 @@ from sqla_queue.db import catalog
 from sqla_queue.jobs import presence
 from sqla_queue.maintenance import samples, server_stats
 from sqla_queue.monitoring.doctor.results import Diagnosis, Finding, Reading, Severity
+from sqla_queue.monitoring.sessions import label_of
 from sqla_queue.schema import columns_of
 
 TREND_WINDOW = 300
@@ -38,7 +39,7 @@ class Examination:
         self.definition = queue._definition
         self.columns = columns_of(queue.model)
         self.thresholds = thresholds
-        self.diagnosis = Diagnosis(queue.table.fullname)
+        self.diagnosis = Diagnosis(label_of(queue))
 
     @cached_property
     def table(self) -> catalog.Relation:

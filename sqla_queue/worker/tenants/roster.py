@@ -183,7 +183,9 @@ class Roster:
 
     def _note_signs(self, tenant: Tenant, signs: set[Sign]) -> None:
         self._chores.note(tenant, signs)
-        if has_due_jobs in signs or (signs and self._settings.burst):
+        if not signs:
+            self._rota.unsettled.discard(tenant)
+        elif has_due_jobs in signs or self._settings.burst:
             self._rota.unsettled.add(tenant)
             # A tenant with known jobs is in line already, and surveys when it sees fit.
             if tenant.is_idle:

@@ -17,7 +17,8 @@ from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.held_jobs import RETRY_LOCKED_AFTER
 from sqla_queue.worker.tenants.tenant import Tenant
 
-_LONGEST_TURN = 0.04
+_LONG_LINE = 30
+_LONGEST_TURN = 0.1
 _TENANTS_PER_CLAIM = 4
 """A turn has one claim, and one more for each so many tenants in line.
 
@@ -40,7 +41,7 @@ class Rota:
         self.scouted_from = -math.inf
         """Every tenant has been polled since this time."""
         self.unsettled: set[Tenant] = set()
-        """For a burst, the tenants that may still get jobs."""
+        """For a burst, the tenants in which the scout last saw signs of more jobs."""
         self.ask_scout: Callable[[], None] = lambda: None
         self._make = make
         self._hinted: deque[Tenant] = deque()
@@ -127,6 +128,9 @@ class Rota:
             self.attended.setdefault(tenant, now)
         if tenant is self.current or tenant in self._in_line or not _may_claim(tenant):
             return
+        # The scout will have asked before such a line has moved up, and at far less cost.
+        if tenant.is_idle and line is self._waiting and len(self._in_line) > _LONG_LINE:
+            return
         if not tenant.is_idle or (at := tenant.survey_at) <= now:
             line.append(tenant)
             self._in_line.add(tenant)
@@ -155,13 +159,13 @@ class Rota:
         jobs: list[ClaimedJob] = []
         if tenant.is_served:
             with tenant.containing_errors():
+                if len(self._in_line) > _LONG_LINE:
+                    tenant.spare_plans()
                 jobs = tenant.turn(slots)
         # Nothing can be written to a schema that is gone. If it comes back, so does the tenant.
         is_lost = tenant.is_unfit or (tenant.is_leaving and not tenant.is_served)
         if is_lost or not tenant.needs_attention:
             del self.attended[tenant]
-        if jobs:
-            self.unsettled.add(tenant)
         return jobs
 
 

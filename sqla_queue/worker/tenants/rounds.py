@@ -1,24 +1,27 @@
-"""Which tenant the maintenance service turns to next.
+"""Which tenant the maintenance service turns to next, and how fast it works there.
 
-A visit takes some dozens of statements, so with many tenants they are spaced out. Every other one
-goes to the tenant that has run the most jobs since its last, as its tables need it most.
+A visit takes some 150 statements, so with many tenants it pauses between its transactions. Every
+other visit goes to the tenant that has run the most jobs since its last, as that needs it most.
 """
 
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from sqlalchemy import Connection
+
+from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.connections.translated import TranslatedConnection
 from sqla_queue.maintenance.maintainer import Maintainer
-from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.tenants.rota import Rota
 from sqla_queue.worker.tenants.tenant import Tenant
 
 _BUSY_EVERY, _QUIET_EVERY = 5.0, 60.0
-_PAUSE_PER_TENANT, _LONGEST_PAUSE = 0.05, 5.0
+_PAUSE_PER_TENANT, _LONGEST_PAUSE = 0.005, 0.8
 _MANY_JOBS = 10_000
-_SPACING = 20
-"""A tenant with many jobs to its name waits no longer than this many times the last visit took."""
+"""While a tenant has run this many jobs since its last visit, there are no pauses."""
 
 
 @dataclass(eq=False)
@@ -40,12 +43,23 @@ class _Record:
         return self.visited_at + (_BUSY_EVERY if self.jobs else _QUIET_EVERY)
 
 
+class _Unhurried(TranslatedConnection):
+    pause: Callable[[], None]
+
+    def transaction(self) -> AbstractContextManager[Connection]:
+        self.pause()
+        return super().transaction()
+
+
 class Rounds:
-    def __init__(self, rota: Rota, make: Callable[[QueueDefinition], Maintainer]) -> None:
-        self._rota, self._make = rota, make
+    """`sleep` returns early when the worker stops."""
+
+    def __init__(
+        self, rota: Rota, database: ServiceConnection, sleep: Callable[[float], None]
+    ) -> None:
+        self._rota, self._database, self._sleep = rota, database, sleep
         self._records: dict[Tenant, _Record] = {}
-        self._ended_at, self._cost = time.monotonic(), 0.0
-        self._is_for_busiest = False
+        self._is_for_busiest = self._is_urgent = False
 
     @property
     def maintainers(self) -> list[Maintainer]:
@@ -54,22 +68,28 @@ class Rounds:
     def step(self, visit: Callable[[Maintainer, str], bool]) -> float:
         """Visit one tenant at most. `visit` returns whether it has more to do there."""
         known, tenants = self._records, self._rota.tenants.values()
-        self._records = {t: known.get(t) or _Record(t, self._make(t.definition)) for t in tenants}
-        now, pause = time.monotonic(), min(_PAUSE_PER_TENANT * len(tenants), _LONGEST_PAUSE)
+        self._records = {each: known.get(each) or self._record(each) for each in tenants}
+        now = time.monotonic()
         due = [r for r in self._records.values() if r.tenant.is_served and r.due_at <= now]
         if not due:
             return 1.0
         busiest = max(due, key=lambda each: (each.jobs, each.has_more))
-        if busiest.jobs >= _MANY_JOBS or busiest.has_more:
-            pause = min(pause, _SPACING * self._cost)
-        if now < self._ended_at + pause:
-            return min(1.0, self._ended_at + pause - now)
         self._is_for_busiest = bool(busiest.jobs or busiest.has_more) and not self._is_for_busiest
         record = busiest if self._is_for_busiest else min(due, key=lambda each: each.visited_at)
-        record.visited_at, record.jobs_then = now, record.tenant.jobs_ended
-        record.has_more = False
+        self._is_urgent = record.jobs >= _MANY_JOBS or record.has_more
+        record.visited_at, record.jobs_then, record.has_more = now, record.tenant.jobs_ended, False
         with record.tenant.containing_errors():
             record.has_more = visit(record.maintainer, record.tenant.schema)
-        self._ended_at = time.monotonic()
-        self._cost = self._ended_at - now
-        return 0.0
+        return 0.1 if self._is_urgent else 0.0
+
+    def _record(self, tenant: Tenant) -> _Record:
+        definition = tenant.definition
+        assert definition.tenancy
+        database = _Unhurried(self._database, definition.tenancy, tenant.schema)
+        database.pause = self._pause
+        return _Record(tenant, Maintainer(definition.binds.engine, database, definition.columns))
+
+    def _pause(self) -> None:
+        records = self._records.values()
+        if not (self._is_urgent or any(each.jobs >= _MANY_JOBS for each in records)):
+            self._sleep(min(_PAUSE_PER_TENANT * len(records), _LONGEST_PAUSE))

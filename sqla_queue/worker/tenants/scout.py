@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
 from sqlalchemy import Connection, select
 
@@ -29,6 +30,8 @@ _SPACING = 25
 """Polling takes no more than one part in this many of the time, unless it is asked for."""
 _LONGEST_PAUSE = 10.0
 _LEAST_PAUSE = 0.05
+_PREPARED = "sqla_queue.scouts"
+_numbers = count()
 
 
 @dataclass(eq=False)
@@ -36,6 +39,7 @@ class _Group:
     """Its members seldom change, so that the server can keep its statement's plan."""
 
     tenants: list[Tenant] = field(default_factory=list)
+    name: str = field(default_factory=lambda: f"sqla_queue_scout_{next(_numbers)}")
     polled_at: float = -math.inf
     cost: float = 0.0
     last_cost: float = 0.0
@@ -83,7 +87,6 @@ class Scout:
             gone = [each for each in group.tenants if each.is_leaving or not each.is_served]
             self._members.difference_update(gone)
             group.tenants = [each for each in group.tenants if each in self._members]
-        self._groups = [each for each in self._groups if each.tenants]
         for group in self._groups:
             if self._due_at(group) <= time.monotonic():
                 self._poll_group(group)
@@ -93,7 +96,7 @@ class Scout:
         """Raise if the tenant's tables cannot be read at once."""
         with self._database.transaction() as connection:
             configure(connection, {"lock_timeout": "10ms"}, local=True)
-            self._poll(connection, [tenant])
+            self._poll(connection, [tenant], self._query(connection, [tenant]))
 
     def _due_at(self, group: _Group) -> float:
         cost = group.cost * len(self._groups)
@@ -106,7 +109,8 @@ class Scout:
         began = time.monotonic()
         try:
             with self._database.statement() as connection:
-                self._poll(connection, group.tenants)
+                if group.tenants:
+                    self._poll(connection, group.tenants, self._prepared(connection, group))
         except Exception as error:
             if is_outage(error):
                 raise
@@ -119,18 +123,33 @@ class Scout:
             group.cost, group.last_cost = min(seconds, group.last_cost), seconds
         group.polled_at = began
 
-    def _poll(self, connection: Connection, tenants: list[Tenant]) -> None:
+    def _poll(self, connection: Connection, tenants: list[Tenant], sql: str) -> None:
+        rows = connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
+        for number, *answers in rows.all():
+            signs = {sign for sign, holds in zip(self._signs, answers, strict=True) if holds}
+            self._on_signs(tenants[number], signs)
+
+    def _prepared(self, connection: Connection, group: _Group) -> str:
+        """Planning the query takes fifty times as long as running it, so with any driver it is
+        prepared. Behind a pooler, that is left to the driver."""
+        query = self._query(connection, group.tenants)
+        if self._database.is_pooled:
+            return query
+        prepared: dict[str, int] = connection.info.setdefault(_PREPARED, {})
+        if prepared.get(group.name) != hash(query):
+            if prepared.pop(group.name, None) is not None:
+                catalog.run(connection, f"DEALLOCATE {group.name}")
+            catalog.run(connection, f"PREPARE {group.name} AS {query}")
+            prepared[group.name] = hash(query)
+        return f"EXECUTE {group.name}"
+
+    def _query(self, connection: Connection, tenants: list[Tenant]) -> str:
         self._sql = self._sql or self._compile(connection)
         each = (
             f"SELECT {number}, {self._sql.replace(PLACEHOLDER, catalog.quoted(tenant.schema))}"
             for number, tenant in enumerate(tenants)
         )
-        rows = connection.exec_driver_sql(
-            " UNION ALL ".join(each), execution_options={"no_parameters": True}
-        )
-        for number, *answers in rows.all():
-            signs = {sign for sign, holds in zip(self._signs, answers, strict=True) if holds}
-            self._on_signs(tenants[number], signs)
+        return " UNION ALL ".join(each)
 
     def _compile(self, connection: Connection) -> str:
         """The columns of one tenant's row. They have no parameters, so they can be repeated."""

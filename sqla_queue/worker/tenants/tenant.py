@@ -18,6 +18,7 @@ from sqla_queue.worker.pacing import FIRST_POLL, Pacing
 from sqla_queue.worker.service import logger
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 16.0
+_MOST_AHEAD = 8
 _FORGIVEN_AFTER = 60.0
 _ROUTINE_LOCKS = 3
 """So many lock timeouts in a row are not worth a warning."""
@@ -57,6 +58,15 @@ class Tenant(Consumer):
         """Whether it was set aside for what may well pass in a moment, such as a lock."""
         is_away = not (self.is_served or self.is_unfit or self.is_leaving)
         return is_away and self._failures <= _ROUTINE_LOCKS
+
+    def spare_plans(self) -> None:
+        """Have the completer write the completions, however few.
+
+        The claimer then has no need to plan a second statement that both completes and claims.
+        """
+        self._behind = _MOST_AHEAD
+        self.held.offer_done()
+        self._behind = 0
 
     def turn(self, slots: int) -> list[ClaimedJob]:
         jobs = super().turn(slots)
