@@ -6,7 +6,7 @@ FAULTS := tests/chaos tests/doctor tests/faults tests/maintenance tests/model
 BROWSER_TESTS := tests/dashboard/browser
 RESULTS ?= perf/results
 
-.PHONY: demo test test-browser test-faults test-slow test-release matrix chaos lint bench bench-all $(SUITES:%=bench-%) bench-publish clean
+.PHONY: demo test test-browser test-faults test-slow test-release test-citus matrix chaos lint bench bench-all $(SUITES:%=bench-%) bench-publish clean
 .NOTPARALLEL:
 
 demo: .venv/demo
@@ -26,6 +26,9 @@ test-slow: .venv/dev
 
 test-release: .venv/dev
 	$(BIN)/pytest -n 2 tests/release
+
+test-citus: .venv/dev
+	CITUS='$(CITUS)' $(BIN)/python -m tests.citus $(ARGS)
 
 matrix: .venv/dev
 	$(BIN)/python -m tests.matrix -n 4 --dist worksteal $(ARGS)

@@ -3,7 +3,8 @@ import pytest
 from tests.support.app import App, AsyncApp, Base
 from tests.support.databases import scratch_database, temporary_postgres
 
-collect_ignore = ["release"]  # needs the git history; `make test-release` runs it
+# These need the git history and Citus, so `make test-release` and `make test-citus` run them.
+collect_ignore = ["release", "citus"]
 
 
 @pytest.fixture(scope="session")

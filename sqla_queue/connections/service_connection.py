@@ -15,12 +15,14 @@ from sqla_queue.connections.deadline import Deadline
 from sqla_queue.connections.engines import with_own_pool
 from sqla_queue.connections.retrying import is_transient
 from sqla_queue.db import precompiled
-from sqla_queue.db.settings import KEPT_PLANS, configure
+from sqla_queue.db.citus import look_for_citus
+from sqla_queue.db.settings import KEPT_PLANS, configure, send_to_nodes
 from sqla_queue.db.sqlstate import (
     NO_SUCH_STATEMENT,
     PLAN_IS_OUTDATED,
     QUERY_CANCELED,
     is_about_locks,
+    is_node_away,
     is_rule,
     sqlstate,
 )
@@ -76,6 +78,7 @@ class ServiceConnection:
         self._was_lost = False
         self.is_pooled = False
         """Whether the connection goes through a pooler. This is known once it has connected."""
+        self._is_citus = False
         self._on_reconnect = on_reconnect
         self._siblings = [] if siblings is None else siblings
         self._siblings.append(self)
@@ -86,14 +89,15 @@ class ServiceConnection:
     def statement(self) -> AbstractContextManager[Connection]:
         """A block for statements that need no transaction, so each takes one round trip.
 
-        Behind a pooler the block is a transaction after all, as settings last only within one.
+        Behind a pooler the block is a transaction after all, as settings last only within one. So
+        it is on Citus, whose nodes get settings only within one.
         """
-        if self._connection is not None and not self.is_pooled:
+        if self._connection is not None and not (self.is_pooled or self._is_citus):
             return self.bare()
-        return self._transaction(only_if_pooled=True)
+        return self._transaction(only_for_settings=True)
 
     def transaction(self) -> AbstractContextManager[Connection]:
-        return self._transaction(only_if_pooled=False)
+        return self._transaction(only_for_settings=False)
 
     @contextmanager
     def bare(self) -> Iterator[Connection]:
@@ -143,15 +147,17 @@ class ServiceConnection:
             self._unwatch()
 
     @contextmanager
-    def _transaction(self, *, only_if_pooled: bool) -> Iterator[Connection]:
+    def _transaction(self, *, only_for_settings: bool) -> Iterator[Connection]:
         with self.bare() as connection:
-            if only_if_pooled and not self.is_pooled:
+            if only_for_settings and not (self.is_pooled or self._is_citus):
                 yield connection
                 return
             with explicit_transaction(connection, "BEGIN ISOLATION LEVEL READ COMMITTED"):
                 # Each transaction may get another backend, so each needs the settings anew.
                 if self.is_pooled:
                     configure(connection, self._timed_settings(), local=True)
+                elif self._is_citus:
+                    send_to_nodes(connection, self._settings)
                 yield connection
 
     def _connect(self) -> Connection:
@@ -161,6 +167,7 @@ class ServiceConnection:
             connection.execution_options(isolation_level="AUTOCOMMIT")
             precompiled.allow(connection)
             self.is_pooled = tracking.is_pooled(connection.connection)
+            self._is_citus = look_for_citus(connection)
             if not self.is_pooled:
                 configure(connection, _SESSION_SETTINGS | self._timed_settings(), local=False)
         except BaseException as error:
@@ -178,8 +185,11 @@ class ServiceConnection:
     def _failed(self, error: BaseException) -> None:
         is_silent = self._deadline is not None and self._deadline.has_passed
         is_broken = self._connection is not None and self._connection.invalidated
-        # A trigger may raise any SQLSTATE, which then says nothing of the connection.
-        if is_rule(error) and not (is_silent or is_broken):
+        # A trigger may raise any SQLSTATE, which then says nothing of the connection. Nor does
+        # the loss of one of Citus's nodes.
+        if (is_rule(error) or (self._is_citus and is_node_away(error))) and not (
+            is_silent or is_broken
+        ):
             return
         if sqlstate(error) == QUERY_CANCELED:
             self._timeout = max(self._timeout, min(2 * self._timeout, _LONGEST_TIMEOUT))

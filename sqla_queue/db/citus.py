@@ -15,6 +15,7 @@ from sqlalchemy import (
     Dialect,
     Table,
     Update,
+    case,
     column,
     func,
     select,
@@ -34,7 +35,7 @@ _DISTRIBUTED = table(
     *map(column, ["logicalrelid", "partmethod", "repmodel"]),
     schema="pg_catalog",
 ).c
-_WITHOUT_COLUMN, _COPIED = "n", "t"
+BY_COLUMN = "distributed by a column"
 
 _answers: WeakKeyDictionary[Dialect, bool] = WeakKeyDictionary()  # each engine has its own dialect
 
@@ -68,27 +69,29 @@ def has_extension(connection: Connection) -> bool:
     return is_citus(connection) and bool(connection.scalar(select(found)))
 
 
+def spread_of(connection: Connection, table: Table) -> str | None:
+    """How a table lies on several nodes, in words, or `None` if it lies on one server."""
+    if not has_extension(connection):
+        return None
+    spread = case(
+        (_DISTRIBUTED.partmethod != constant("n"), constant(BY_COLUMN)),
+        (_DISTRIBUTED.repmodel == constant("t"), constant("a reference table")),
+    )
+    is_it = _DISTRIBUTED.logicalrelid == TableOid(table)
+    words: str | None = connection.scalar(select(spread).where(is_it))
+    return words
+
+
 def refuse_layout(connection: Connection, c: QueueColumns) -> None:
     """A claim locks the first rows of a whole table, which Citus cannot do across servers."""
-    for each in c.tables if has_extension(connection) else ():
-        layout = select(_DISTRIBUTED.partmethod, _DISTRIBUTED.repmodel)
-        found = connection.execute(
-            layout.where(_DISTRIBUTED.logicalrelid == TableOid(each))
-        ).first()
-        method, model = map(_as_text, found or (_WITHOUT_COLUMN, ""))
-        if method != _WITHOUT_COLUMN or model == _COPIED:
-            how = "a reference table" if method == _WITHOUT_COLUMN else "distributed by a column"
+    for each in c.tables:
+        if how := spread_of(connection, each):
             raise SchemaError(
                 f"Table {each.fullname} is {how}, and Citus cannot claim jobs from such a table. "
                 "Two layouts work: keep the queue's tables on the coordinator, beside your "
                 f"distributed tables (SELECT undistribute_table('{each.fullname}')), or give each "
                 "tenant a distributed schema with its own (citus_schema_distribute() and schemas=)"
             )
-
-
-def _as_text(letter: str | bytes) -> str:
-    """asyncpg gives the type "char" as bytes."""
-    return letter.decode() if isinstance(letter, bytes) else letter
 
 
 def as_subquery(value: ColumnElement[T]) -> ColumnElement[T]:

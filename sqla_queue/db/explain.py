@@ -38,3 +38,6 @@ def _nodes(node: PlanNode) -> Iterator[PlanNode]:
     yield node
     for child in node.get("Plans", ()):
         yield from _nodes(child)
+    for task in node.get("Distributed Query", {}).get("Job", {}).get("Tasks", ()):  # on Citus
+        for [remote] in task["Remote Plan"]:
+            yield from _nodes(remote["Plan"])

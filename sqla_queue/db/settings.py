@@ -147,9 +147,15 @@ def configure(
     if on_citus := is_citus(connection):
         settings = {name: value for name, value in settings.items() if name != _NOT_ON_CITUS}
     row = connection.execute(_swap(tuple(settings), local), dict(settings)).one()
-    if on_citus and local and not _FOR_NODES.isdisjoint(settings):
-        connection.exec_driver_sql(_block(*_sending_to_nodes(settings)))
+    if on_citus and local:
+        send_to_nodes(connection, settings)
     return dict(zip(settings, row, strict=False))
+
+
+def send_to_nodes(connection: Connection, settings: Mapping[str, str]) -> None:
+    """On Citus, have the nodes use the settings that concern them, for this transaction."""
+    if not _FOR_NODES.isdisjoint(settings):
+        connection.exec_driver_sql(_block(*_sending_to_nodes(settings)))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What kind of error the server reported, whatever the driver."""
 
+import re
 from typing import Any
 
 from sqlalchemy.exc import DBAPIError
@@ -10,11 +11,15 @@ LOCK_NOT_AVAILABLE = "55P03"
 READ_ONLY_TRANSACTION = "25006"
 QUERY_CANCELED = "57014"
 NO_SUCH_STATEMENT = "26000"
-PLAN_IS_OUTDATED = "0A000"
-""""Feature not supported", also sent when a prepared statement's result has changed its type."""
+NOT_SUPPORTED = PLAN_IS_OUTDATED = "0A000"
+"""Also sent when a prepared statement's result has changed its type."""
 
 # RAISE in PL/pgSQL, and the check of a row against a policy or a view.
 _REFUSING_ROUTINES = ("exec_stmt_raise", "ExecWithCheckOptions")
+# Citus raises a node's error again from a routine of its own, and adds a line to its context.
+_FROM_NODE, _COPYING_TO_NODE = "ReportResultError", "ReportCopyError"
+_NODE_LINE = re.compile(r"\s*while executing command on \S+\s*")
+_INSUFFICIENT_PRIVILEGE, _CONNECTION_FAILURE = "42501", "08006"
 
 
 def sqlstate(error: BaseException) -> str | None:
@@ -39,6 +44,14 @@ def is_about_availability(error: BaseException) -> bool:
     return (sqlstate(error) or "").startswith(("08", "53", "57", "25P03", READ_ONLY_TRANSACTION))
 
 
+def is_node_away(error: BaseException) -> bool:
+    """Has Citus's coordinator answered that it cannot reach a node, or that one is stopping?"""
+    if not isinstance(error, DBAPIError) or error.connection_invalidated:
+        return False
+    code = sqlstate(error) or ""
+    return code == _CONNECTION_FAILURE or (code[:3], _origin(error)[0]) == ("57P", _FROM_NODE)
+
+
 def is_rule(error: BaseException) -> bool:
     """Did a constraint, a policy or a trigger reject a row, or is a value unfit?
 
@@ -49,12 +62,15 @@ def is_rule(error: BaseException) -> bool:
     return bool(code) and (
         str(code).startswith(("22", "23", "27", "54", "P0"))
         or _origin(error)[0] in _REFUSING_ROUTINES
+        # The coordinator has checked the privileges, so a node can only mean a policy.
+        or (code, _origin(error)[0]) == (_INSUFFICIENT_PRIVILEGE, _FROM_NODE)
     )
 
 
 def is_refusal(error: BaseException) -> bool:
     """Was it a rule, or a fault within a trigger, so that other rows may still be written?"""
-    if is_rule(error):
+    # Citus drops the SQLSTATE of a row that a node refuses in a COPY.
+    if is_rule(error) or _origin(error)[0] == _COPYING_TO_NODE:
         return True
     is_passing = is_about_availability(error) or is_about_locks(error)
     return bool(sqlstate(error) and not is_passing and _origin(error)[1])
@@ -76,6 +92,11 @@ def is_about_a_table(error: BaseException) -> bool:
 
 def _origin(error: BaseException) -> tuple[str | None, str | None]:
     """The server's routine that raised the error, and the function or row that it was at."""
+    routine, context = _diagnostics(error)
+    return routine, context and _NODE_LINE.sub("", context)
+
+
+def _diagnostics(error: BaseException) -> tuple[str | None, str | None]:
     original: Any = error.orig if isinstance(error, DBAPIError) else error
     if diagnostics := getattr(original, "diag", None):
         return diagnostics.source_function, diagnostics.context

@@ -10,7 +10,13 @@ from sqlalchemy import exc
 from sqla_queue.codec.failures import text_of, unwrapped
 from sqla_queue.connections.tracking import expire_pool
 from sqla_queue.db import citus
-from sqla_queue.db.sqlstate import READ_ONLY_TRANSACTION, is_conflict, is_rule, sqlstate
+from sqla_queue.db.sqlstate import (
+    READ_ONLY_TRANSACTION,
+    is_conflict,
+    is_node_away,
+    is_rule,
+    sqlstate,
+)
 from sqla_queue.errors import QueueError, TransactionError
 from sqla_queue.handling.guard import REFUSAL
 from sqla_queue.schema.columns import Key
@@ -76,8 +82,8 @@ def is_database_trouble(error: BaseException, transaction: "JobTransaction") -> 
         cause is transaction.connect_error for cause in causes(error)
     )
     is_on_citus = bool(transaction.engine and citus.is_behind(transaction.engine.dialect))
-    is_node_away = is_on_citus and (sqlstate(error) or "").startswith(("08", "57P"))
-    return is_lost or is_unreachable or is_node_away or is_read_only or is_conflict(error)
+    is_unreachable |= is_on_citus and is_node_away(error)
+    return is_lost or is_unreachable or is_read_only or is_conflict(error)
 
 
 @lru_cache(maxsize=10_000)

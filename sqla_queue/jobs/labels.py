@@ -24,6 +24,7 @@ from sqlalchemy import (
     null,
 )
 
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import (
     Condition,
     Values,
@@ -107,7 +108,9 @@ class Labelling:
         """Running jobs count towards a limit by their label, whichever lane they came from."""
         c = self.columns
         has_limit = one_of(c.task, sorted(self.limited))
-        label = case((has_limit & ~is_limited(c), self.expression()), else_=c.lane_label)
+        label = case(
+            (has_limit & ~is_limited(c), as_subquery(self.expression())), else_=c.lane_label
+        )
         return {c.lane_label: label} if self.limited else {}
 
     def limit_key(self) -> ColumnElement[Any]:

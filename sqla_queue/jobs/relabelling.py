@@ -13,6 +13,7 @@ from sqlalchemy import CTE, ColumnElement, FromClause, and_, cast, exists, func,
 from sqlalchemy.dialects.postgresql import JSONB
 
 from sqla_queue.db import registry
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import (
     AnySelect,
     Condition,
@@ -70,8 +71,10 @@ def relabel(labelling: Labelling, picked: CTE) -> AnySelect:
     """
     c = labelling.columns
     moved = (
-        update_queue(c, {c.lane_label: labelling.expression()})
+        update_queue(c, {c.lane_label: as_subquery(labelling.expression())})
         .where(is_picked(c, picked))
+        # Citus joins by address only within one CTE.
+        .add_cte(picked, nest_here=True)
         .returning(c.lane_id.label("lane_id"), c.run_at)
         .cte("_moved")
     )

@@ -8,6 +8,7 @@ from sqlalchemy import Double, Update, case, false, func, literal, or_
 from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import (
     NOW,
     Condition,
@@ -60,10 +61,12 @@ def rescheduling(c: QueueColumns, move: Move) -> Update:
     # A job that stays due in its lane keeps its place. Any other goes no further forward than a new
     # job would, because workers don't look often behind the place that they have reached.
     stays = (c.run_at <= NOW) & (due <= NOW) & ~changes_lane
-    values[c.run_at] = case((stays, c.run_at), else_=func.greatest(due, NOW))
+    values[c.run_at] = as_subquery(case((stays, c.run_at), else_=func.greatest(due, NOW)))
     if jobs := c.as_jobs:
         # Jobs that are not due yet share one lane.
-        values[jobs.lane_label] = case((due > NOW, constant("")), else_=jobs.lane_label)
+        values[jobs.lane_label] = case(
+            (as_subquery(due > NOW), constant("")), else_=jobs.lane_label
+        )
     return update_queue(c, values).where(one_of(c.status, ["pending", "waiting"]))
 
 

@@ -28,6 +28,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.types import TypeEngine
 
+from sqla_queue.db.citus import hold_in_place
 from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, from_now, one_of
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.precompiled import fetch
@@ -106,6 +107,7 @@ def write(connection: Connection, c: JobColumns, entries: Sequence[Entry]) -> li
         values[name] = column if column.count(None) < len(column) else []
     parameters = claim_parameters(c, [claim for claim, _ in entries], **values)
     statement = _write(c, replaces=any(step.is_stored for step in steps))
+    hold_in_place(connection, c.table)
     return [row[0] - 1 for row in fetch(connection, statement, parameters)]
 
 
@@ -113,12 +115,13 @@ def write(connection: Connection, c: JobColumns, entries: Sequence[Entry]) -> li
 def _write(c: JobColumns, *, replaces: bool) -> Executable:
     held, step = held_claims(c, **_ALWAYS, **_TIMES, **_SOMETIMES), c.steps.c
     # The lock keeps the job from being reclaimed until this commits, and lets a heartbeat through.
-    ours = (
+    locked = (
         select(held, c.started_at.label("claimed_at"))
         .where(fenced(c, held), ~c.cancel_requested)
         .with_for_update(of=c.table, read=True, key_share=True)
-        .cte("_ours")
+        .subquery("_locked")
     )
+    ours = select(locked).cte("_ours")  # Citus cannot read back a CTE that itself locks a join
     values: dict[str, Any] = {
         "job_id": ours.c.key0,
         **{name: ours.c[name] for name in (*_ALWAYS, "claimed_at", "message_id")},

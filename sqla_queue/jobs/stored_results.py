@@ -24,7 +24,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from sqla_queue.db import locks, registry
 from sqla_queue.db.arrays import array, unnest
-from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant
+from sqla_queue.db.expressions import AnySelect, Condition, constant
 from sqla_queue.db.keys import looks_up
 from sqla_queue.jobs import presence
 from sqla_queue.schema.columns import JobColumns, per_model
@@ -53,7 +53,9 @@ def store(connection: Connection, c: JobColumns, parents: Collection[int]) -> No
 @per_model
 def _store(c: JobColumns) -> Executable:
     parents, past = unnest("stored", {"id": BigInteger()}), c.history.c
-    results = select(constant(_KIND), cast(past.id, Text), past.result, NOW).where(
+    # A volatile time keeps Citus from sending the node the whole INSERT, which it would garble.
+    now = func.clock_timestamp()
+    results = select(constant(_KIND), cast(past.id, Text), past.result, now).where(
         looks_up(past.id, parents.c.id), ~_has_older_worker(c)
     )
     names = ["kind", "name", "data", "updated_at"]

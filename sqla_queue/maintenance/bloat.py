@@ -1,12 +1,13 @@
 """Measuring the live table's statistics and bloat, and the statements that repair them online."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection, text
 
 from sqla_queue.db import backends
 from sqla_queue.db.catalog import Relation, quoted
+from sqla_queue.db.citus_shards import read_about, read_on_node, shard_of
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.indexes import OURS
 
@@ -23,17 +24,18 @@ SELECT coalesce(pg_relation_size(i.oid), 0),
        least(greatest(n_live_tup, t.reltuples), greatest(i.reltuples, 0) + n_mod_since_analyze)
        * (SELECT 24 + sum(coalesce(avg_width, 16)) FROM pg_attribute a
           LEFT JOIN pg_stats s
-            ON s.schemaname = :schema AND s.tablename = :name AND s.attname = a.attname
+            ON s.schemaname = counts.schemaname AND s.tablename = t.relname
+           AND s.attname = a.attname
           WHERE attrelid = indrelid AND attnum = ANY(indkey)),
        i.relname, indisvalid, indisprimary
 FROM pg_index JOIN pg_class i ON i.oid = indexrelid JOIN pg_class t ON t.oid = indrelid
-JOIN pg_stat_all_tables ON relid = indrelid
+JOIN pg_stat_all_tables counts ON relid = indrelid
 WHERE indrelid = :table""")
 _TABLE = text("""
 SELECT pg_relation_size(oid), greatest(n_live_tup + n_dead_tup, reltuples) * (
     SELECT 28 + greatest(sum(avg_width), 200) FROM pg_stats
-    WHERE pg_stats.schemaname = :schema AND tablename = :name)
-FROM pg_stat_all_tables JOIN pg_class ON oid = relid WHERE relid = :table""")
+    WHERE pg_stats.schemaname = counts.schemaname AND tablename = counts.relname)
+FROM pg_stat_all_tables counts JOIN pg_class ON oid = relid WHERE relid = :table""")
 _IS_BEING_MENDED = text("""
 SELECT EXISTS (
     SELECT FROM pg_locks JOIN pg_database d ON d.oid = database
@@ -64,15 +66,20 @@ class IndexState(Size):
 
 
 def has_outgrown_statistics(connection: Connection, table: Relation) -> bool:
-    return bool(connection.scalar(_HAS_OUTGROWN, {"table": table.oid}))
+    return any(row[0] for row in read_about(connection, _HAS_OUTGROWN, table.oid))
 
 
 def table_size(connection: Connection, table: Relation) -> Size:
-    return Size(*connection.execute(_TABLE, _names(table)).one())
+    return Size(*read_about(connection, _TABLE, table.oid)[0])
 
 
 def indexes(connection: Connection, table: Relation) -> list[IndexState]:
-    return [IndexState(*row) for row in connection.execute(_INDEXES, _names(table))]
+    found = [IndexState(*row) for row in connection.execute(_INDEXES, {"table": table.oid})]
+    if not (shard := shard_of(connection, table.oid)):
+        return found
+    sizes = {row[2]: row[:2] for row in read_on_node(connection, _INDEXES, shard)}
+    on_node = ((each, *sizes.get(f"{each.name}_{shard.number}", (0, 0))) for each in found)
+    return [replace(each, bytes=size, needed=needed) for each, size, needed in on_node]
 
 
 def rebuildable(c: QueueColumns, found: list[IndexState]) -> list[IndexState]:
@@ -99,7 +106,7 @@ def leftovers(c: QueueColumns, found: list[IndexState]) -> list[IndexState]:
 
 def is_being_mended(connection: Connection, table: Relation) -> bool:
     """Is a vacuum or a concurrent index build at work on the table?"""
-    return bool(connection.scalar(_IS_BEING_MENDED, {"table": table.oid}))
+    return bool(read_about(connection, _IS_BEING_MENDED, table.oid)[0][0])
 
 
 def rebuild_statement(table: Relation, index: IndexState) -> str:
@@ -110,7 +117,3 @@ def cancel(connection: Connection, statement: str) -> None:
     """Cancel our own `statement`. It is found by its text, as a pooler hides the backend's id."""
     with backends.as_login(connection):
         connection.execute(_CANCEL, {"statement": statement})
-
-
-def _names(table: Relation) -> dict[str, int | str]:
-    return {"table": table.oid, "schema": table.schema, "name": table.name}

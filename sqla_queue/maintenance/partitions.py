@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, select, text
 
 from sqla_queue.db.catalog import Relation, locate, lock_tables, quoted, run
+from sqla_queue.db.citus_shards import read_on_node, shard_of
 from sqla_queue.db.expressions import NOW, epoch
 from sqla_queue.jobs import history_period
 from sqla_queue.maintenance import publications
@@ -74,8 +75,10 @@ class History:
 def read(connection: Connection, c: JobColumns) -> History:
     table = locate(connection, c.history)
     partitions, default = [], None
-    rows = connection.execute(_PARTITIONS, {"table": table.oid})
-    for schema, name, is_default, size, lower, upper in rows:
+    rows = connection.execute(_PARTITIONS, {"table": table.oid}).all()
+    on_node = _sizes_on_node(connection, table)
+    for schema, name, is_default, shell_or_whole, lower, upper in rows:
+        size = on_node.get((lower, upper), shell_or_whole)
         span = Span(lower or 0, upper or float("inf"))  # MINVALUE and MAXVALUE
         if is_default:
             default = Partition(schema, name, span, size or 0)
@@ -85,6 +88,13 @@ def read(connection: Connection, c: JobColumns) -> History:
     retention = Retention(_period(connection, c, partitions))
     published = publications.of(connection, table)
     return History(c, table, retention, now, partitions, default, published)
+
+
+def _sizes_on_node(connection: Connection, table: Relation) -> dict[tuple[float, float], int]:
+    """On Citus, the sizes of the partitions' shards, by their bounds."""
+    shard = shard_of(connection, table.oid)
+    rows = read_on_node(connection, _PARTITIONS, shard) if shard else []
+    return {(lower, upper): size for *_, size, lower, upper in rows}
 
 
 def _period(connection: Connection, c: JobColumns, partitions: list[Partition]) -> float:

@@ -1,11 +1,12 @@
 """Figures from the server's own statistics. None reads a table, or needs a special role."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 
 from sqlalchemy import Connection, func, select, text
 
 from sqla_queue.db import readings
+from sqla_queue.db.citus_shards import read_about
 from sqla_queue.db.expressions import TableOid
 from sqla_queue.schema.columns import QueueColumns
 
@@ -13,7 +14,7 @@ _TUPLES = text("""
 SELECT coalesce(sum(n_live_tup), 0)::bigint, coalesce(sum(n_dead_tup), 0)::bigint,
        coalesce(sum(n_tup_upd + n_tup_del), 0)::bigint,
        coalesce(sum(relpages), 0)::bigint * current_setting('block_size')::int,
-       max(greatest(last_vacuum, last_autovacuum))
+       date_part('epoch', max(greatest(last_vacuum, last_autovacuum)))
 FROM pg_stat_all_tables JOIN pg_class ON oid = relid
 WHERE relid = ANY(ARRAY(
     SELECT CAST(:table AS oid) UNION SELECT inhrelid FROM pg_inherits WHERE inhparent = :table
@@ -69,7 +70,8 @@ class Connections:
 
 def tuples(connection: Connection, c: QueueColumns) -> Tuples:
     table = connection.scalar(select(TableOid(c.table), func.pg_stat_clear_snapshot()))
-    return Tuples(*connection.execute(_TUPLES, {"table": table}).one())
+    [(live, dead, died, size, vacuumed)] = read_about(connection, _TUPLES, table)
+    return Tuples(live, dead, died, size, vacuumed and datetime.fromtimestamp(vacuumed, UTC))
 
 
 def wal_position(connection: Connection) -> int | None:

@@ -24,6 +24,7 @@ from sqlalchemy import (
 from sqlalchemy.types import UserDefinedType
 
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus_shards import read_about
 from sqla_queue.db.expressions import AnySelect, TableOid, constant
 from sqla_queue.db.settings import BLOCK_SCANS, TABLE_SCANS, configured
 
@@ -71,7 +72,7 @@ WHOLE = BlockSample()
 def sizes(connection: Connection, table: Table) -> Sequence[int]:
     """The length in blocks of the table, or of each of its partitions."""
     oid = connection.scalar(select(TableOid(table)))
-    return connection.scalars(_SIZES, {"table": oid}).all()
+    return [row[0] for row in read_about(connection, _SIZES, oid)]
 
 
 def spread_over(lengths: Sequence[int], blocks: int) -> BlockSample:

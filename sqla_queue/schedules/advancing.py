@@ -30,6 +30,7 @@ from sqlalchemy.types import UserDefinedType
 
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.failures import Failure
+from sqla_queue.db.citus import as_subquery, hold_in_place
 from sqla_queue.db.expressions import AnyRow, AnySelect, constant, epoch, json_text
 from sqla_queue.db.narrowing import narrow
 from sqla_queue.db.savepoints import savepoint
@@ -74,6 +75,7 @@ class Batch:
     def run(self, task_name: str, due_from: datetime) -> list[tuple[str, Exception]]:
         """Tick the schedules that came due from then on, and return the names that were refused."""
         bounds = {"wanted_task": task_name, "due_from": due_from, "due_by": self._now}
+        hold_in_place(self._connection, self._columns.schedules)
         rows = self._connection.execute(_lock_due(self._columns), bounds).all()
         self.has_more = len(rows) == MOST_ROWS or bool(rows and rows[-1].size >= MOST_BYTES)
         refused = []
@@ -195,11 +197,12 @@ def _move_on(c: JobColumns) -> Update:
     """
     address = system_column(c.schedules, "ctid")
     moves = select(json_text("moves")).scalar_subquery()
-    addresses = select(cast(func.jsonb_object_keys(moves), _Address())).scalar_subquery()
+    keys = func.jsonb_object_keys(json_text("moves")).column_valued("key")
+    addresses = select(cast(keys, _Address())).scalar_subquery()
     *times, ids = (
         func.jsonb_extract_path_text(moves, cast(address, Text), constant(index)) for index in "012"
     )
-    last, upcoming = (cast(each, _TIME) for each in times)
+    last, upcoming = (as_subquery(cast(each, _TIME)) for each in times)
     job_ids = cast(func.string_to_array(ids, constant(",")), c.schedules.c.job_ids.type)
     return (
         update(c.schedules)
@@ -209,6 +212,7 @@ def _move_on(c: JobColumns) -> Update:
             next_tick=upcoming,
             due_at=upcoming,
             last_error=None,
-            job_ids=runs.with_earlier(c, job_ids),
+            # Citus takes a bare slice for an assignment to part of an array, and crashes.
+            job_ids=as_subquery(runs.with_earlier(c, job_ids)),
         )
     )

@@ -14,6 +14,7 @@ from sqlalchemy.orm.attributes import instance_state
 from sqla_queue import options as check
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import (
     NOW,
     AnyRow,
@@ -205,7 +206,9 @@ class _Drain:
         """The database's clock cannot be set, so the jobs' times move the other way."""
         c, passed = self.columns, from_now(seconds) - NOW
         times = (c.run_at, c.enqueued_at)
-        earlier = update_queue(c, {time: func.greatest(time - passed, EARLIEST) for time in times})
+        earlier = update_queue(
+            c, {time: as_subquery(func.greatest(time - passed, EARLIEST)) for time in times}
+        )
         given = earlier.where(same_row(c, unnest("rows", key_types(c))))
 
         def move(keys: list[Key]) -> None:

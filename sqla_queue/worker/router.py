@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from sqlalchemy import BigInteger, Connection, Double, case, func, select, true
 
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, one_of, update_queue
 from sqla_queue.db.keys import key_parameters, key_types, same_row
 from sqla_queue.db.savepoints import savepoint
@@ -113,13 +114,15 @@ class Router:
         c, labelling = self._columns, self._definition.labelling
         values = routed(c, self._routes)
         if labelling:
-            values[c.lane_label] = case(
-                (c.run_at <= NOW, labelling.expression()), else_=c.lane_label
+            values[c.lane_label] = as_subquery(
+                case((c.run_at <= NOW, labelling.expression()), else_=c.lane_label)
             )
         if self._queues:
             # The workers of another queue don't look often behind the place that they have reached.
             is_ours = one_of(values[c.queue], self._queues)
-            values[c.run_at] = case((is_ours, c.run_at), else_=func.greatest(c.run_at, NOW))
+            values[c.run_at] = case(
+                (is_ours, c.run_at), else_=func.greatest(c.run_at, as_subquery(NOW))
+            )
         moved = (
             update_queue(c, values)
             .where(same_row(c, unnest("rows", key_types(c))))

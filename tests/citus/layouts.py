@@ -8,16 +8,21 @@ import os
 from contextlib import contextmanager
 from itertools import count
 
-from sqlalchemy import event, text
+from sqlalchemy import event
 
 from sqla_queue.testing.postgres.citus import citus_cluster
 from sqla_queue.testing.postgres.scratch import connect
 from tests.support.app import Base
 
 LAYOUTS = ON_COORDINATOR, IN_SCHEMA = "coordinator", "schema"
-LAYOUT = os.environ.get("SQLA_QUEUE_TEST_CITUS_LAYOUT")
+LAYOUT_VARIABLE = "SQLA_QUEUE_TEST_CITUS_LAYOUT"
+LAYOUT = os.environ.get(LAYOUT_VARIABLE)
 
-_SETTINGS = {"citus.shard_count": "4", "citus.recover_2pc_interval": "1s", "max_connections": "200"}
+_SETTINGS = {"citus.shard_count": "4", "max_prepared_transactions": "200", "max_connections": "200"}
+_END_CONNECTIONS = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
+"""
 _numbers = count()
 running = []
 """The cluster of this run."""
@@ -25,38 +30,52 @@ running = []
 
 @contextmanager
 def temporary_postgres(*, settings):
-    with citus_cluster({**settings, **_SETTINGS}) as cluster:
+    with citus_cluster(settings | _SETTINGS) as cluster:
         running.append(cluster)
         yield cluster.url
         running.pop()
 
 
 @contextmanager
-def scratch_database(server_url):
-    schema = f"tenant_{next(_numbers)}"
-    with connect(server_url) as connection:
+def scratch_database(url):
+    with crashes_noticed(running[0]), empty_schema(url, is_distributed=LAYOUT == IN_SCHEMA):
+        yield url
+
+
+@contextmanager
+def empty_schema(url, *, is_distributed):
+    schema = f"scratch_{next(_numbers)}"
+    with connect(url) as connection:
+        connection.execute(f"SET citus.enable_schema_based_sharding = {is_distributed}")
         connection.execute(f"CREATE SCHEMA {schema}")
-        if LAYOUT == IN_SCHEMA:
-            connection.execute(f"SELECT citus_schema_distribute('{schema}')")
         connection.execute(f"ALTER ROLE ALL SET search_path = {schema}")
-    logged = [len(server.log()) for server in running[0].servers]
     try:
-        yield server_url
+        yield schema
     finally:
-        with connect(server_url) as connection:
-            connection.execute(
-                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-                "WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
-            )
+        with connect(url) as connection:
+            connection.execute(_END_CONNECTIONS)
+            connection.execute("SELECT recover_prepared_transactions()")
             connection.execute(f"DROP SCHEMA {schema} CASCADE")
-    for server, start in zip(running[0].servers, logged, strict=True):
-        assert "was terminated by signal" not in server.log()[start:], "A server has crashed"
+
+
+@contextmanager
+def crashes_noticed(cluster):
+    """A server comes back from a crash by itself, and a worker may get over that unnoticed."""
+    starts = [len(server.log()) for server in cluster.servers]
+    yield
+    for server, start in zip(cluster.servers, starts, strict=True):
+        _, crash, details = server.log()[start:].partition("was terminated by signal")
+        assert not crash, f"A server has crashed with signal{details[:1500]}"
+
+
+def distribute_application(connection):
+    # Citus allows no foreign key from the coordinator's tables to distributed ones.
+    connection.exec_driver_sql("ALTER TABLE emails DROP CONSTRAINT emails_order_id_fkey")
+    for table in ("orders", "effects"):
+        connection.exec_driver_sql(f"SELECT create_distributed_table('{table}', 'id')")
 
 
 @event.listens_for(Base.metadata, "after_create")
-def _distribute_application(_, connection, tables, **__):
+def _after_create_all(_, connection, tables, **__):
     if LAYOUT == ON_COORDINATOR and Base.metadata.tables["orders"] in tables:
-        # Citus allows no foreign key from the coordinator's tables to distributed ones.
-        connection.execute(text("ALTER TABLE emails DROP CONSTRAINT emails_order_id_fkey"))
-        for table in ("orders", "effects"):
-            connection.execute(text(f"SELECT create_distributed_table('{table}', 'id')"))
+        distribute_application(connection)

@@ -10,9 +10,8 @@ from sqlalchemy import event
 
 from sqla_queue import ArgumentError, Context, QueueSession
 from sqla_queue.testing import assert_enqueued, drain
-from tests.flow.test_unique import waiting_on_locks
 from tests.support.app import Job, Order
-from tests.support.waiting import wait_until
+from tests.support.waiting import lock_waits, wait_until
 
 HOUR = 3600
 
@@ -115,7 +114,7 @@ def test_request_takes_its_turn_after_another_producer(app, index, is_first, end
         other.enqueue(index, 2)
         other.flush()
         last = pool.submit(app.enqueue, index, 3)
-        wait_until(lambda: waiting_on_locks(app))
+        wait_until(lambda: lock_waits(app))
         getattr(other, end)()
         last.result()
     assert waiting(app) == [3]
@@ -138,7 +137,7 @@ def test_request_that_races_the_claim_is_kept(app, index, end, left):
     with app.Session() as claimer, ThreadPoolExecutor() as pool:
         (job,) = claimer.claim(Job)
         second = pool.submit(app.enqueue, index, 2)
-        wait_until(lambda: waiting_on_locks(app))
+        wait_until(lambda: lock_waits(app))
         if end == "fail":
             claimer.fail(job, "no", backoff=0)
         claimer.rollback() if end == "rollback" else claimer.commit()
@@ -184,7 +183,8 @@ def test_requests_in_opposite_orders_fail_neither_transaction(app, index):
 def test_overdue_job_takes_no_more_requests_only_if_they_hold_it_back(app, index):
     capped = index.using(debounce_max=HOUR)
     jobs = [app.enqueue(capped, 1, document) for document in "ab"]
-    app.sql("UPDATE jobs SET run_at = run_at - interval '2h', enqueued_at = run_at - interval '3h'")
+    app.sql("UPDATE jobs SET enqueued_at = (SELECT run_at - interval '3h')")
+    app.sql("UPDATE jobs SET run_at = (SELECT run_at - interval '2h')")
     assert [app.enqueue(capped, 2, document) for document in "abab"] == jobs * 2
     with app.Session.begin() as session:
         app.jobs.pause(session)

@@ -121,7 +121,7 @@ def test_aging_leaves_fair_shares_in_force(app):
     jobs = JobQueue(Job, app.engine, fair_by=Job.tenant_id, aging=60)
     note, seen = noting(jobs)
     app.enqueue_many(note.using(columns={"tenant_id": 1}), [{"name": 1}] * 50)
-    app.sql("UPDATE jobs SET run_at = run_at - interval '10 minutes'")
+    app.sql("UPDATE jobs SET run_at = (SELECT run_at - interval '10 minutes')")
     app.enqueue_many(note.using(columns={"tenant_id": 2}), [{"name": 2}] * 3)
     jobs.worker(burst=True, concurrency=1).run()
     assert seen[:6].count(2) == 3

@@ -8,7 +8,7 @@ from sqlalchemy import func, select
 
 from sqla_queue import ArgumentError, Context, Limit, QueueSession
 from tests.support.app import Job, Order
-from tests.support.waiting import wait_until
+from tests.support.waiting import lock_waits, wait_until
 
 
 @pytest.fixture
@@ -18,13 +18,6 @@ def sync(app):
         return ctx.session.scalar(select(func.count(Order.id)))
 
     return sync
-
-
-def waiting_on_locks(app):
-    return app.sql(
-        "SELECT count(*) FROM pg_stat_activity "
-        "WHERE datname = current_database() AND wait_event_type = 'Lock'"
-    )[0]
 
 
 def test_duplicate_gets_the_existing_id(app, sync):
@@ -88,7 +81,7 @@ def test_two_transactions_leave_one_job(app, sync, first_ends_with, is_duplicate
         first.enqueue(sync.using(unique="a"))
         first.flush()
         handle = pool.submit(second)
-        wait_until(lambda: waiting_on_locks(app))
+        wait_until(lambda: lock_waits(app))
         getattr(first, first_ends_with)()
         assert handle.result().duplicate is is_duplicate
     assert app.counts() == {"pending": 1}
@@ -113,7 +106,7 @@ def test_duplicate_of_a_job_that_is_being_claimed_is_queued_again(app, sync):
     with app.Session() as claimer, ThreadPoolExecutor() as pool:
         claimer.claim(Job)
         second = pool.submit(app.enqueue, sync.using(unique="a"))
-        wait_until(lambda: waiting_on_locks(app))
+        wait_until(lambda: lock_waits(app))
         claimer.commit()
         assert second.result() != first
 

@@ -14,7 +14,7 @@ from sqlalchemy.orm.attributes import flag_modified
 
 from sqla_queue import DefinitionError, JobQueue, Locked, RowQueue
 from tests.support.app import Effect, Email, Job, Order
-from tests.support.waiting import wait_until
+from tests.support.waiting import lock_waits, wait_until
 
 IN_TRANSACTION = """
     SELECT count(*) FROM pg_stat_activity
@@ -276,14 +276,10 @@ def test_jobs_that_wait_for_one_row_hold_one_connection_and_spend_no_timeout(sho
 
     other = shop.task(name="other")(lambda ctx: ctx.session.scalar(select(1)))
     shop.enqueue_many(refund, [{"order": shop.orders()[0]}] * 5)
-    waited = """
-        SELECT 1 FROM pg_stat_activity WHERE datname = current_database()
-        AND wait_event_type = 'Lock' AND query_start < now() - interval '1.1 s'
-    """
     with shop.Session() as session:
         session.execute(text("UPDATE orders SET receipts = 10"))
         with shop.jobs.worker():
-            wait_until(lambda: len(runs) == 5 and shop.sql(waited))
+            wait_until(lambda: len(runs) == 5 and lock_waits(shop, longer_than=1.1))
             shop.enqueue(other)
             wait_until(lambda: shop.counts().get("done"))
             session.commit()

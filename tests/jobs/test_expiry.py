@@ -11,7 +11,7 @@ from sqla_queue.worker.consumer import Consumer
 from tests.support.app import Email, Job
 from tests.support.waiting import wait_until
 
-AGE = "UPDATE jobs SET enqueued_at = enqueued_at - interval '100 seconds'"
+AGE = "UPDATE jobs SET enqueued_at = (SELECT enqueued_at - interval '100 seconds')"
 BY_SQL = """INSERT INTO jobs (task, payload) VALUES ('note', '{"number": 0}')"""
 REASON = "Expired: it had not started 60 seconds after it was enqueued"
 
@@ -88,7 +88,7 @@ def by_name(app):
 def test_debounce_by_name_keeps_its_last_request(app, by_name, ran, request, frees_key):
     debounced = by_name.using(unique="d", debounce=0, debounce_max=10)
     first = app.enqueue(debounced, number=1)
-    app.sql(AGE + ", run_at = run_at - interval '100 seconds'")
+    app.sql(AGE + ", run_at = (SELECT run_at - interval '100 seconds')")
     if frees_key:  # an overdue job loses its key only while there is a worker
         app.sql("INSERT INTO jobs_registry VALUES ('worker', 'other', '{}', now())")
     assert app.enqueue(debounced, number=2) == first

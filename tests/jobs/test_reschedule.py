@@ -10,9 +10,8 @@ from sqla_queue import ArgumentError
 from sqla_queue.jobs.notify import channel
 from sqla_queue.testing import drain
 from sqla_queue.testing.postgres.scratch import connect
-from tests.flow.test_unique import waiting_on_locks
 from tests.support.app import Email, Job
-from tests.support.waiting import wait_until
+from tests.support.waiting import lock_waits, wait_until
 
 LATER = datetime(2100, 1, 1, tzinfo=UTC)
 
@@ -67,7 +66,7 @@ def test_job_that_is_being_claimed_is_left_alone(app, task):
     with app.Session() as claimer, ThreadPoolExecutor() as pool:
         claimer.claim(Job)
         moved = pool.submit(reschedule, app, job, run_at=LATER)
-        wait_until(lambda: waiting_on_locks(app))
+        wait_until(lambda: lock_waits(app))
         claimer.commit()
         assert moved.result() == 0
 

@@ -234,7 +234,7 @@ def test_job_added_through_the_orm_is_announced(app):
     event.listen(app.engine, "before_cursor_execute", lambda *args: statements.append(args[2]))
     with app.Session.begin() as session:
         session.add(Job(task="quick"))
-    assert "pg_notify" in statements[-1]
+    assert "pg_notify" in "".join(statements)
 
 
 def test_polling_finds_a_job_that_nobody_announced(app):

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Index, Table, select, text
 
 from sqla_queue.db.catalog import locate
+from sqla_queue.db.citus_shards import shard_of
 from sqla_queue.db.explain import plan_nodes
 from sqla_queue.db.schema_check import verify_schema
 from sqla_queue.db.settings import CLAIM_PLANS, configure
@@ -49,8 +50,9 @@ def claim_plan(exam: Examination) -> None:
     expected = next(index.name for index in c.table.indexes if index.info.get(OURS) == "claim")
     configure(exam.connection, CLAIM_PLANS.settings, local=True)
     nodes = plan_nodes(exam.connection, select(pick_in_order(c, [], 10)))
-    scans = [node for node in nodes if node.get("Relation Name") == table.name]
-    ways = {node.get("Index Name") for node in scans} - {expected}
+    suffix = f"_{shard.number}" if (shard := shard_of(exam.connection, table.oid)) else ""
+    scans = [node for node in nodes if node.get("Relation Name") == table.name + suffix]
+    ways = {node.get("Index Name") for node in scans} - {f"{expected}{suffix}"}
     # On a small table, the planner may fairly take any index to be as good as another.
     if None in ways or (ways and exam.tuples.live > _SMALL_TABLE):
         way = "the whole table" if None in ways else f"index {min(map(str, ways))}"

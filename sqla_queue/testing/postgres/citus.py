@@ -93,11 +93,19 @@ def programs() -> Path:
 
 
 @contextmanager
+def programs_on_path() -> Iterator[Path]:
+    """A server that starts within the block is one of those programs."""
+    folder = programs()
+    with patch.dict(os.environ, PATH=os.pathsep.join([str(folder), *os.get_exec_path()])):
+        yield folder
+
+
+@contextmanager
 def citus_cluster(settings: Mapping[str, str] | None = None) -> Iterator[Cluster]:
     """A coordinator and two nodes, which leave no process or file behind."""
-    folder, password = programs(), secrets.token_hex(16)
+    password = secrets.token_hex(16)
     with ExitStack() as stack:
-        with patch.dict(os.environ, PATH=os.pathsep.join([str(folder), *os.get_exec_path()])):
+        with programs_on_path() as folder:
             servers = [_start(stack, _Member(password, settings or {}), folder) for _ in range(3)]
         cluster = Cluster(servers[0], servers[1:])
         cluster.query(f"SELECT citus_set_coordinator_host('{HOST}', {cluster.coordinator.port})")

@@ -1,0 +1,222 @@
+"""The queue on the coordinator: a transaction that also writes on a node is all or nothing."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+from sqlalchemy import select, update
+from sqlalchemy.exc import DBAPIError
+
+from sqla_queue import Context, claim, complete
+from sqla_queue.monitoring.doctor import diagnose
+from sqla_queue.testing.postgres.scratch import connect
+from tests.support.app import Effect, Email, Job, Order
+from tests.support.waiting import wait_until
+
+GATE = 7
+
+
+def on(server, statement):
+    with connect(server.url) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextmanager
+def setting(servers, **settings):
+    def change(commands, is_made):
+        for server in servers:
+            for command in commands:
+                on(server, f"ALTER SYSTEM {command}")
+            on(server, "SELECT pg_reload_conf()")
+            name, value = next(iter(settings.items()))
+            wait_until(lambda s=server, n=name, v=value: (on(s, f"SHOW {n}") == [(v,)]) == is_made)
+
+    change([f"SET {name} = '{value}'" for name, value in settings.items()], True)
+    try:
+        yield
+    finally:
+        change([f"RESET {name}" for name in settings], False)
+
+
+@contextmanager
+def coordinator_crashing_in_commit(cluster, app, table):
+    """Yields a call that crashes the coordinator while a node commits a write to the table."""
+    app.sql(
+        "CREATE FUNCTION wait_at_gate() RETURNS trigger LANGUAGE plpgsql AS "
+        f"$$ BEGIN PERFORM pg_advisory_xact_lock({GATE}); RETURN NULL; END $$"
+    )
+    [schema] = app.sql("SELECT current_schema()")
+    results = app.sql(
+        f"SELECT success FROM run_command_on_shards('{table}', 'CREATE CONSTRAINT TRIGGER gate "
+        "AFTER INSERT OR UPDATE ON %s INITIALLY DEFERRED FOR EACH ROW "
+        f"EXECUTE FUNCTION {schema}.wait_at_gate()')"
+    )
+    assert all(results)
+    waiting = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
+    committing = "SELECT 1 FROM pg_stat_activity WHERE backend_xid IS NOT NULL"
+    with connect(cluster.nodes[0].url) as one, connect(cluster.nodes[1].url) as other:
+        for gate in (one, other):
+            gate.execute(f"SELECT pg_advisory_lock({GATE})")
+
+        def crash():
+            wait_until(lambda: any(on(node, waiting) for node in cluster.nodes))
+            cluster.coordinator.stop("immediate")
+            for gate in (one, other):
+                gate.execute("SELECT pg_advisory_unlock_all()")
+            wait_until(lambda: not any(on(node, committing) for node in cluster.nodes))
+            cluster.coordinator.start()
+            cluster.query("SELECT recover_prepared_transactions()")
+            app.engine.dispose()
+
+        yield crash
+
+
+def enqueue_job(app, session, order):
+    session.enqueue(app.jobs.tasks["ship"], order)
+
+
+def enqueue_first(app, session, order):
+    session.expunge(order)
+    session.enqueue_many(app.jobs.tasks["ship"], [{"order": None}])
+    session.add(order)
+
+
+def add_job(app, session, order):
+    session.add(Job(task="ship"))
+
+
+def enqueue_row(app, session, order):
+    session.enqueue(Email())
+
+
+@pytest.mark.parametrize("enqueue", [enqueue_job, enqueue_first, add_job, enqueue_row])
+def test_an_order_never_commits_without_its_job(cluster, app, enqueue):
+    @app.jobs.task(name="ship")
+    def ship(order: Order | None): ...
+
+    def buy():
+        with app.Session.begin() as session:
+            session.add(order := Order())
+            enqueue(app, session, order)
+
+    with coordinator_crashing_in_commit(cluster, app, "orders") as crash, ThreadPoolExecutor() as t:
+        buying = t.submit(buy)
+        crash()
+        with pytest.raises(DBAPIError):
+            buying.result()
+    assert [app.sql(f"TABLE {table}") for table in ("orders", "jobs", "emails")] == [[], [], []]
+    buy()
+    assert len(app.sql("TABLE orders")) == len(app.sql("TABLE jobs") + app.sql("TABLE emails")) == 1
+
+
+@pytest.mark.parametrize("flushes", [False, True], ids=["shared commit", "own transaction"])
+def test_a_handlers_write_is_never_doubled(cluster, app, flushes):
+    @app.jobs.task(backoff=0)
+    def write(ctx: Context):
+        ctx.session.add(Effect(number=1))
+        if flushes:
+            ctx.session.flush()
+
+    app.enqueue(write)
+    with coordinator_crashing_in_commit(cluster, app, "effects") as crash, app.jobs.worker(lease=2):
+        crash()
+        wait_until(lambda: app.counts() == {"done": 1})
+    assert app.effects() == [1]
+
+
+def test_a_write_never_commits_without_the_claim_apis_completion(cluster, app):
+    app.sql("INSERT INTO jobs (task) VALUES ('write')")
+    with app.Session(expire_on_commit=False) as session:
+        jobs = claim(session, Job)
+        session.commit()
+
+    def finish():
+        with app.Session.begin() as session:
+            complete(session, jobs)
+            session.add(Effect(number=1))
+
+    with (
+        coordinator_crashing_in_commit(cluster, app, "effects") as crash,
+        ThreadPoolExecutor() as t,
+    ):
+        t.submit(finish)
+        crash()
+    assert (app.effects(), app.counts()) == ([], {"processing": 1})
+
+
+def test_jobs_see_what_committed_with_them_although_nodes_commit_slowly(cluster, app):
+    seen = []
+
+    @app.jobs.task
+    def ship(order: Order):
+        seen.append(order.receipts)
+
+    @app.jobs.task
+    def look(ctx: Context, order_id: int):
+        seen.append(ctx.session.scalar(select(Order.receipts).where(Order.id == order_id)))
+
+    @app.jobs.task
+    def poll(ctx: Context):
+        """Keeps the worker claiming, so that it needs no NOTIFY to find the others."""
+        ctx.session.enqueue(poll)
+
+    app.enqueue(poll)
+    slow = setting(cluster.nodes, commit_delay="100000", commit_siblings="0")
+    with slow, app.jobs.worker(), app.Session() as session:
+        for _ in range(5):
+            session.add(order := Order(receipts=1))
+            session.enqueue(ship, order)
+            session.commit()
+            wait_until(lambda: len(seen) % 2)
+            session.execute(update(Order).where(Order.id == order.id).values(receipts=2))
+            session.enqueue(look, order.id)
+            session.commit()
+            wait_until(lambda: len(seen) % 2 == 0)
+    assert seen == [1, 2] * 5
+
+
+def test_a_job_waits_for_a_row_that_a_crash_has_left_hidden(cluster, app):
+    @app.jobs.task(max_attempts=1)
+    def ship(order: Order):
+        order.receipts += 1
+
+    def buy():
+        with suppress(DBAPIError), app.Session.begin() as session:
+            session.add(order := Order())
+            session.enqueue(ship, order)
+
+    def findings():
+        with app.Session() as session:
+            return {each.code for each in diagnose(session, app.jobs).findings}
+
+    with app.Session.begin() as session:
+        session.add(deleted := Order())
+        gone = session.enqueue(ship.using(delay=3600), deleted)
+    app.sql("DELETE FROM orders")
+
+    # The coordinator waits for a standby after its own commit, and before it tells the nodes.
+    coordinator = cluster.coordinator
+    with setting([coordinator], synchronous_standby_names="nobody"), ThreadPoolExecutor() as thread:
+        thread.submit(buy)
+        wait_until(
+            lambda: on(coordinator, "SELECT 1 FROM pg_stat_activity WHERE wait_event='SyncRep'")
+        )
+        coordinator.stop("immediate")
+        coordinator.start()
+    app.engine.dispose()
+    assert (app.counts(), app.sql("TABLE orders")) == ({"pending": 2}, [])
+    assert "unfinished_commit" in findings()
+
+    with app.jobs.worker():
+        was_tried = (
+            "SELECT status FROM jobs WHERE claimed_by IS NOT NULL AND status <> 'processing'"
+        )
+        assert wait_until(lambda: app.sql(was_tried)) == ["pending"]
+        cluster.query("SELECT recover_prepared_transactions()")
+        with app.Session.begin() as session:
+            app.jobs.reschedule(session, gone, delay=0)
+        wait_until(lambda: app.counts() == {"done": 1, "dead": 1})
+    assert app.sql("SELECT receipts FROM orders") == [1]
+    assert "no longer exists" in app.get(gone.id).last_error
+    assert "unfinished_commit" not in findings()
