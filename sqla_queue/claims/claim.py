@@ -27,6 +27,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt
 from sqla_queue import options as check
 from sqla_queue.claims import held
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.citus import refuse_layout
 from sqla_queue.db.citus_commits import wait_for_nodes
 from sqla_queue.db.conditions import Filter, as_condition, split
 from sqla_queue.db.expressions import AnyRow, AnySelect, Condition, constant
@@ -34,7 +35,7 @@ from sqla_queue.db.keys import is_not_among, key_parameters, key_types, same_row
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sessions import connection_for, routed_as_write
 from sqla_queue.db.settings import CLAIM_PLANS, FRESH_PLANS, RESTORED, Steering, steered
-from sqla_queue.db.sqlstate import is_conflict
+from sqla_queue.db.sqlstate import NOT_SUPPORTED, is_conflict, sqlstate
 from sqla_queue.db.transactions import is_autocommit
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
@@ -122,7 +123,12 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
     if c.as_jobs:
         history_period.record_now_and_then(connection, c.as_jobs)
     loads = not (loaders or earlier) and _loads_from_returning(c)
-    claimed = _Claim(session, c, connection, where, limit, parameters).rows(loads=loads)
+    try:
+        claimed = _Claim(session, c, connection, where, limit, parameters).rows(loads=loads)
+    except DBAPIError as error:
+        if sqlstate(error) == NOT_SUPPORTED:
+            refuse_layout(connection, c)
+        raise
 
     if claimed:
         wait_for_nodes(connection)

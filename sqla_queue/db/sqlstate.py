@@ -19,6 +19,9 @@ _REFUSING_ROUTINES = ("exec_stmt_raise", "ExecWithCheckOptions")
 # Citus raises a node's error again from a routine of its own, and adds a line to its context.
 _FROM_NODE, _COPYING_TO_NODE = "ReportResultError", "ReportCopyError"
 _NODE_LINE = re.compile(r"\s*while executing command on \S+\s*")
+# A node that is lost in a COPY or a commit gives an internal or an I/O error, known by its text.
+_VAGUE = ("XX000", "58030")
+_LOST_NODE = re.compile("connection marked as essential|closed the connection|failed to COPY to")
 _INSUFFICIENT_PRIVILEGE, _CONNECTION_FAILURE = "42501", "08006"
 
 
@@ -49,6 +52,8 @@ def is_node_away(error: BaseException) -> bool:
     if not isinstance(error, DBAPIError) or error.connection_invalidated:
         return False
     code = sqlstate(error) or ""
+    if code in _VAGUE:
+        return bool(_LOST_NODE.search(str(error.orig)))
     return code == _CONNECTION_FAILURE or (code[:3], _origin(error)[0]) == ("57P", _FROM_NODE)
 
 
@@ -70,7 +75,7 @@ def is_rule(error: BaseException) -> bool:
 def is_refusal(error: BaseException) -> bool:
     """Was it a rule, or a fault within a trigger, so that other rows may still be written?"""
     # Citus drops the SQLSTATE of a row that a node refuses in a COPY.
-    if is_rule(error) or _origin(error)[0] == _COPYING_TO_NODE:
+    if is_rule(error) or (_origin(error)[0] == _COPYING_TO_NODE and not is_node_away(error)):
         return True
     is_passing = is_about_availability(error) or is_about_locks(error)
     return bool(sqlstate(error) and not is_passing and _origin(error)[1])

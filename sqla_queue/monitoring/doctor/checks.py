@@ -11,7 +11,16 @@ from sqla_queue.db.sessions import SessionFunction, connection_for
 from sqla_queue.db.settings import configure
 from sqla_queue.db.transactions import in_transaction
 from sqla_queue.errors import SchemaError
-from sqla_queue.monitoring.doctor import backlog, history, refusals, schema, signs, stuck, vacuum
+from sqla_queue.monitoring.doctor import (
+    backlog,
+    citus,
+    history,
+    refusals,
+    schema,
+    signs,
+    stuck,
+    vacuum,
+)
 from sqla_queue.monitoring.doctor.examination import Examination, Thresholds
 from sqla_queue.monitoring.doctor.results import Diagnosis, Severity
 from sqla_queue.monitoring.formatting import describe_error
@@ -20,6 +29,7 @@ from sqla_queue.schema import columns_of
 _TIMEOUT = 2.0
 _CHECKS: dict[str, Callable[[Examination], None]] = {
     "the schema": schema.drift,
+    "Citus": citus.cluster,
     "locks": backlog.table_locks,
     "dead tuples": signs.dead_tuples,
     "WAL": signs.wal,

@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.connections.retrying import brief, is_transient
-from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, sqlstate
+from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, is_node_away, sqlstate
 from sqla_queue.errors import QueueError
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.worker.consumer import Consumer
@@ -115,7 +115,12 @@ class Tenant(Consumer):
 
 
 def is_outage(error: Exception) -> bool:
-    """Whether the server is away. A lock or a slow statement is the trouble of one tenant."""
+    """Whether the server is away. A lock or a slow statement is the trouble of one tenant.
+
+    So is the loss of the node of Citus that a tenant is on.
+    """
+    if is_node_away(error):
+        return False
     return is_transient(error) and not is_about_locks(error) and sqlstate(error) != QUERY_CANCELED
 
 
