@@ -9,7 +9,7 @@ import re
 import unicodedata
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Text, and_, cast, func, literal
+from sqlalchemy import Column, ColumnElement, Text, case, cast, false, func, literal
 from sqlalchemy.dialects.postgresql import JSONB, JSONPATH, array
 from sqlalchemy.types import JSON, TypeDecorator, TypeEngine
 
@@ -20,6 +20,7 @@ from sqla_queue.errors import ArgumentError
 _LONGEST = 500
 # In JSON, a word may also follow an escaped line break or tab.
 _START, _END = r"(?:^|[^[:alnum:]]|\\[nrt])", "(?:$|[^[:alnum:]])"
+_PLAIN = re.compile(r"[\w .@+-]+", re.ASCII)
 _SECRETS = (
     'strict $.** ? (@.type() == "object").keyvalue() '
     f'? (@.key like_regex "{passwords.SECRET_NAME}" flag "i").value'
@@ -30,13 +31,19 @@ def mentions(columns: list[Column[Any]], typed: str) -> Condition:
     """Whether the columns hold `typed` as whole words, in any letter case."""
     word = _as_regex(typed.strip())
     # An array, because a function takes at most 100 arguments.
-    text = func.array_to_string(array([cast(each, Text) for each in columns]), constant(" "))
+    text = func.array_to_string(
+        array([cast(each, Text) for each in columns]), constant(" "), type_=Text
+    )
     documents = [cast(each, JSONB) for each in columns if _is_json(each.type)]
     # Secrets are masked wherever a job is shown, and a search must not confirm a guess at one.
     secrets = func.jsonb_path_query_array(
         func.jsonb_build_array(*documents), cast(constant(_SECRETS), JSONPATH)
     )
-    return and_(text.regexp_match(word), _times(word, text) > _times(word, cast(secrets, Text)))
+    is_shown = _times(word, text) > _times(word, cast(secrets, Text))
+    # Most rows lack even the plainest part of the word, which is three times as quick to look for.
+    plain = max(_PLAIN.findall(unicodedata.normalize("NFC", typed.strip())), key=len, default="")
+    lacks_it = func.strpos(func.lower(text.collate("C")), plain.lower()) == constant(0)
+    return case((lacks_it, false()), (text.regexp_match(word), is_shown), else_=false())
 
 
 def _is_json(type_: TypeEngine[Any]) -> bool:
