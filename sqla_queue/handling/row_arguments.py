@@ -42,6 +42,12 @@ class RowArgument:
         self.reads: Reads = known if isinstance(known, Reads) else Reads(instance)
         self.model, self.key = self.reads.model, self.state.identity or self.key
 
+    def is_still_used(self) -> bool:
+        """Does anything else hold its instance? The session does so only while that is changed."""
+        self.instance = None
+        self.instance = self.state.obj()
+        return self.instance is not None
+
     def at_risk(self, *, is_deleted: bool) -> dict[str, Any]:
         """What the handler read of the columns that it is about to overwrite."""
         seen = self.reads.seen
@@ -94,7 +100,8 @@ class RowArguments:
             call[parameter] = reference.argument(call[parameter], [row.instance for row in rows])
 
     def add(self, more: "RowArguments") -> None:
-        """Guard other loaded rows of the same session too."""
+        """Guard the rows of a step's result too, for as long as the handler keeps them."""
+        self.rows = [row for row in self.rows if row.is_still_used()]
         known = {row.state for row in self.rows}
         self.rows += [row for row in more.rows if row.state not in known]
         self.rows.sort(key=attrgetter("name"))

@@ -70,14 +70,14 @@ class StepSession:
         """The rows in a step's result, which are then guarded as the handler's arguments are."""
         run, call = self._run, {"result": stored}
         rows = RowArguments(run.sync_session, [call], {"result": reference})
+        for row in rows.rows:
+            row.wants_lock |= run.jobs[0].conflicts > 0
         with self.reading():
             rows.lock()
             rows.load_rest()
             rows.hand_over()
-            if run.rows:
-                run.rows.add(rows)
-            else:
-                run.rows = rows
+            run.rows = run.rows or RowArguments(run.sync_session, [], {})
+            run.rows.add(rows)
         return call["result"]
 
     def lock_again(self) -> None:
@@ -145,7 +145,7 @@ class StepSession:
         if run.rows:
             run.rows.note_written((write.state, write.values) for write in changes.writes)
         run.completion.has_enqueued |= bool(changes.enqueued)
-        run.release_connection()
+        internals.mark_committed(run.sync_session)
         return True
 
     def _commit_alone(self, step: Step) -> None:

@@ -177,7 +177,10 @@ class Steps:
             raise error
         try:
             value = codec.rebuild(step.result)
-            return self.session.load(codec.reference, value) if codec.reference else value
+            if codec.reference is None:
+                return value
+            with self.ending_on_error():
+                return self.session.load(codec.reference, value)
         except Unfit as problem:
             fix = "Make the type take it, or retry the job from that step"
             self.refuse(Abort(f"The stored result of step {step.name!r} {problem}. {fix}"))

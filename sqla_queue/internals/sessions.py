@@ -51,3 +51,11 @@ def mark_flushed(
     """Do the bookkeeping that ends a flush, for objects that were written by other means."""
     session._remove_newly_deleted(deleted)
     session._register_persistent(saved)
+
+
+def mark_committed(session: Session) -> None:
+    """Keep a rollback from undoing what `mark_flushed()` did, more cheaply than a commit."""
+    if transaction := session.get_transaction():
+        transaction._new.clear()
+        transaction._dirty.clear()
+        transaction._deleted.clear()

@@ -112,7 +112,10 @@ def _requeue_claimed(c: QueueColumns) -> AnySelect:
     """Record what became of claimed rows that failed, were snoozed or are handed back."""
     flags = {name: Boolean() for name in ("free", "fatal", "unrun")}
     held = held_claims(c, delay=Double(), error=Text(), traceback=Text(), **flags)
-    return requeueing(c, held, _expiry_values(c.as_jobs, held) if c.as_jobs else {})
+    # A run that ends in a wait has not killed its worker, so an earlier lapse is forgotten.
+    has_lapsed = and_(c.lease_lapsed, or_(held.c.delay.is_(None), held.c.error.is_not(None)))
+    more = _expiry_values(c.as_jobs, held) if c.as_jobs else {}
+    return requeueing(c, held, more | {c.lease_lapsed: has_lapsed})
 
 
 def _expiry_values(c: JobColumns, held: FromClause) -> Values:

@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, update
 
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.queries import steps
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.queries.steps import StepRecord
@@ -21,10 +22,11 @@ class StepClock:
         c = self._columns
         step, message = c.steps.c, c.messages.c
         earlier = update(c.steps).values(
-            started_at=step.started_at - passed, wake_at=step.wake_at - passed
+            started_at=as_subquery(step.started_at - passed),
+            wake_at=as_subquery(step.wake_at - passed),
         )
         connection.execute(earlier.where(step.finished_at.is_(None)))
-        connection.execute(update(c.messages).values(sent_at=message.sent_at - passed))
+        connection.execute(update(c.messages).values(sent_at=as_subquery(message.sent_at - passed)))
 
     def with_steps(self, connection: Connection, job: JobRecord) -> JobRecord:
         """Only what the latest run wrote is read again, as a job may run thousands of times."""

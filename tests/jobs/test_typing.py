@@ -128,6 +128,33 @@ def produce(session: QueueSession, other: Session, ctx: Context, order: Order) -
     jobs.task(expires="1h")  # wrong
     send(order)  # wrong
 
+async def later(number: int) -> str: return ""
+
+def workflow(ctx: Context, order: Order, session: Session) -> None:
+    assert_type(ctx.step("a", plain, 1), int)
+    assert_type(ctx.wait_for("a", int, timeout=5), int)
+    assert_type(ctx.run("a", send.using(priority=1), order), str)
+    assert_type(ctx.run("a", fetch, url="u"), None)
+    assert_type(ctx.map("a", plain, [{"number": 1}]), list[int])
+    ctx.run("a", jobs.named("elsewhere"), anything=1)
+    assert_type(jobs.send(session, "a", 1, to=7), int)
+
+    ctx.step("a", plain, "1")  # wrong
+    ctx.step("a", plain, 1).upper()  # wrong
+    ctx.run("a", send, order.id)  # wrong
+    ctx.run("a", later, 1)  # wrong
+    ctx.sleep("a", "1h")  # wrong
+
+async def workflow_async(ctx: AsyncContext) -> None:
+    assert_type(await ctx.step("a", later, 1), str)
+    assert_type(await ctx.step("a", plain, 1), int)
+    assert_type(await ctx.wait_for("a", int), int)
+    assert_type(await ctx.map("a", fetch, []), list[None])
+
+    await ctx.step("a", later, "1")  # wrong
+    await ctx.run("a", plain)  # wrong
+    ctx.sleep("a", 1)  # wrong
+
 async def produce_async(session: AsyncQueueSession, order: Order) -> None:
     assert_type(session.enqueue(plain, 1), JobHandle)
     assert_type(await session.claim(Job), list[Job])

@@ -16,6 +16,7 @@ from sqla_queue.handling import steps
 from sqla_queue.jobs import steps as stored_steps
 from tests.support.app import Effect, Email, Order
 from tests.support.steps import retry, steps_of, write
+from tests.support.waiting import wait_until
 
 
 @dataclass
@@ -82,16 +83,14 @@ def test_a_step_is_durable_before_the_next_begins_and_holds_no_connection(app):
     @app.jobs.task
     def flow(ctx: Context, order: Order) -> None:
         def look() -> None:
-            busy = "SELECT count(*) FROM pg_stat_activity WHERE state = 'idle in transaction' "
-            mine = "AND datname = current_database() AND query NOT LIKE '%jobs%'"
-            seen.append((order.receipts, app.effects(), app.sql(busy + mine)))
+            seen.append((order.receipts, app.effects(), len(ctx._transaction.guards)))
 
         ctx.step("write", write, ctx, 1)
         ctx.step("look", look)
 
     app.enqueue(flow, new_order(app))
     app.work()
-    assert seen == [(0, [1], [0])]
+    assert seen == [(0, [1], 0)]
 
 
 def test_a_first_run_reads_no_steps_and_jobs_share_their_commits(app, monkeypatch):
@@ -194,6 +193,48 @@ def test_steps_on_one_row_lose_no_update(app, kind, runs_sql):
     assert {app.get(job).attempts for job in ids} == {1}
 
 
+def test_rows_that_steps_gave_are_let_go_with_the_handlers_last_reference(app):
+    @app.jobs.task
+    def flow(ctx: Context) -> int:
+        def create() -> Order:
+            ctx.session.add(order := Order())
+            return order
+
+        for _ in range(10):
+            ctx.step("create", create)
+        return len(ctx.session.identity_map)
+
+    job = app.enqueue(flow)
+    app.work()
+    assert app.get(job).result <= 2
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_step_whose_commit_got_no_answer_is_looked_up_and_not_repeated(app, monkeypatch, writes):
+    calls, really_write = [], stored_steps.write
+
+    def cut_off(connection, *arguments):
+        monkeypatch.undo()
+        written = really_write(connection, *arguments)
+        connection.exec_driver_sql("COMMIT")
+        connection.connection.driver_connection.close()
+        return written if writes else connection.exec_driver_sql("SELECT 1")
+
+    @app.jobs.task(max_attempts=1)
+    def flow(ctx: Context) -> None:
+        try:
+            ctx.step("once", lambda: calls.append(write(ctx, 1) if writes else 1))
+        except Exception:
+            ctx.step("compensate", calls.append, 2)
+
+    monkeypatch.setattr(stored_steps, "write", cut_off)
+    job = app.enqueue(flow)
+    with app.jobs.worker():
+        wait_until(lambda: app.get(job).status.is_final)
+    assert (app.get(job).status, calls, app.effects()) == ("done", [1], [1] * writes)
+    assert "No answer came" in app.get(job).last_error
+
+
 def test_a_deploy_may_add_remove_and_reorder_steps(app, work):
     names, calls = ["a", "b", "c"], []
 
@@ -271,6 +312,23 @@ def test_an_error_that_was_caught_is_raised_again_by_later_runs(app, work):
     assert app.effects() == [2]
     assert steps_of(app, job) == [("charge", "failed"), ("apologise", "done")]
     assert app.get(job).steps[0].error == "Declined: declined with 51"
+
+
+def test_undoing_a_step_leaves_the_objects_of_earlier_steps(app):
+    @app.jobs.task
+    def flow(ctx: Context, number: int) -> None:
+        def fail() -> None:
+            write(ctx, -1)
+            raise KeyError
+
+        ctx.step("add", ctx.session.add, effect := Effect(number=number))
+        with pytest.raises(KeyError):
+            ctx.step("fail", fail)
+        effect.number += 1000
+
+    app.enqueue_many(flow, [{"number": n} for n in range(20)])
+    app.work()
+    assert app.effects() == list(range(1000, 1020))
 
 
 def test_a_step_that_was_compensated_is_not_tried_again(app, work):

@@ -292,6 +292,13 @@ def test_a_sleeping_job_keeps_its_keys_and_leaves_its_place_under_a_limit(app, w
     assert started[2:] == ["second"]
 
 
+def test_a_run_that_reaches_a_wait_clears_the_job_of_an_earlier_crash(app, approve):
+    job = app.enqueue(approve)
+    app.sql("UPDATE jobs SET lease_lapsed = true")
+    app.work()
+    assert app.get(job).lease_lapsed is False
+
+
 def test_sleeping_jobs_do_not_look_stuck(app, approve):
     app.enqueue_many(approve.using(serial="key"), [{}, {}])
     with app.jobs.worker() as worker:
