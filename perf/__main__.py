@@ -22,6 +22,7 @@ SETTINGS = {
     "synchronous_commit": "on",
     "full_page_writes": "on",
 }
+SYSTEMS = sorted({"absurd", "recipe", *(entry.system for entry in CATALOGUE)})
 SUITES = suites.summaries()
 LISTING = "\n".join(f"{name:<12} {summary}" for name, summary in SUITES.items())
 
@@ -34,7 +35,7 @@ LISTING = "\n".join(f"{name:<12} {summary}" for name, summary in SUITES.items())
     "--system",
     "systems",
     multiple=True,
-    type=click.Choice([*sorted({entry.system for entry in CATALOGUE}), "recipe", "all"], False),
+    type=click.Choice([*SYSTEMS, "all"], False),
     help="A system to measure, instead of the suite's own choice. Repeatable.",
 )
 @click.option("--only", metavar="TEXT", default="", help="Only tables with TEXT in their title.")

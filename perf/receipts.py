@@ -2,6 +2,8 @@
 
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+INSERT = "INSERT INTO receipts (n, text, copies) VALUES (%s, %s, 1)"
+
 
 class Base(DeclarativeBase):
     pass

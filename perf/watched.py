@@ -44,7 +44,7 @@ class WatchedWorker:
                 self.wait_for_job(n)
         while True:
             now = self._sample_memory()
-            if self.system.finished() >= len(self.times):
+            if self.system.finished() >= self.system.load.jobs:
                 return now
             self._pause()
 
@@ -76,7 +76,7 @@ def watched_worker(system: System, entry: Entry) -> Iterator[WatchedWorker]:
     if load.writes_row:
         for rows in ("count(*)", "count(DISTINCT n) FILTER (WHERE copies = 1)"):
             found = database.scalar(system.url, f"SELECT {rows} FROM {system.receipts}")
-            check_count("rows from the handlers", found, load.jobs)
+            check_count("rows from the handlers", found, load.calls)
 
 
 def _work(url: URL, entry: Entry, load: Workload, folder: Path) -> None:

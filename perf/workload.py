@@ -24,6 +24,16 @@ class Workload:
     sleep: tuple[float, float] | None = None  # shortest and longest handler, in seconds
     writes_row: bool = False  # the handler writes a row in the transaction that completes it
     round_trip: float = 0  # seconds of network delay between the worker and PostgreSQL
+    steps: int = 1  # in a workflow, each step calls the handler
+
+    @property
+    def calls(self) -> int:
+        """How often the handler has to run."""
+        return self.jobs * self.steps
+
+    def calls_of(self, job: int) -> range:
+        """The numbers that the job's steps call the handler with."""
+        return range(job * self.steps, (job + 1) * self.steps)
 
     @property
     def needs(self) -> frozenset[str]:
@@ -73,7 +83,7 @@ class Handler:
 
     @classmethod
     def create(cls, load: Workload, path: Path) -> "Handler":
-        path.write_bytes(bytes(8 * load.jobs))
+        path.write_bytes(bytes(8 * load.calls))
         return cls(load, path)
 
     def run(self, n: int, text: str) -> None:
