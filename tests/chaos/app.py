@@ -9,7 +9,7 @@ import time
 from sqlalchemy import create_engine, func, select
 
 from sqla_queue import Abort, AsyncContext, Context, JobQueue, Limit, Locked, RowQueue
-from tests.chaos import dead_hooks, debounce, obstacles, workload
+from tests.chaos import dead_hooks, debounce, obstacles, workflows, workload
 from tests.chaos.ledger import Ledger
 from tests.chaos.tables import Effect, Job, Parcel, Receipt, Tally
 
@@ -41,6 +41,7 @@ parcels = RowQueue(Parcel, engine)
 reindex = debounce.define(jobs)
 doomed = dead_hooks.define(jobs)
 obstacles.define(jobs)
+request_workflows = workflows.define(jobs)
 
 
 def _write(ctx, kind, number):

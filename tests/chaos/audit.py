@@ -4,7 +4,15 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
-from tests.chaos import dead_hooks, debounce, flow_audit, transaction_audit, workload
+from tests.chaos import (
+    dead_hooks,
+    debounce,
+    flow_audit,
+    transaction_audit,
+    workflow_audit,
+    workflows,
+    workload,
+)
 from tests.chaos.evidence import Evidence
 from tests.chaos.obstacles import IS_OBSTRUCTED
 
@@ -44,7 +52,9 @@ def audit(ledger, query, plan, seen, seconds):
     evidence = Evidence(ledger, query)
     effects = list(chain.from_iterable(evidence.effects.values()))
     # A checkpoint is committed in the middle of a run, so a retry may repeat it.
-    written = Counter((each.kind, each.number) for each in effects if each.kind != "checkpoint")
+    # A workflow has several effects of a kind, which its own audit counts.
+    repeating = {"checkpoint", *workflows.WRITES}
+    written = Counter((each.kind, each.number) for each in effects if each.kind not in repeating)
     owed = set(chain.from_iterable(evidence.owed.values()))
     faults = Counter(entry["kind"] for entry in ledger.entries("faults"))
     findings = {
@@ -57,6 +67,7 @@ def audit(ledger, query, plan, seen, seconds):
         **transaction_audit.findings(evidence),
         **debounce.findings(evidence),
         **dead_hooks.findings(evidence, query),
+        **workflow_audit.findings(evidence),
         **flow_audit.findings(evidence, has_faults=bool(plan.faults)),
     }
     events = evidence.events
@@ -69,6 +80,7 @@ def audit(ledger, query, plan, seen, seconds):
         - sum(len(evidence.owed[kind]) for kind in workload.WITHOUT_SESSION),
         "  started more than once": sum(len(starts) > 1 for starts in evidence.starts.values()),
         **transaction_audit.figures(evidence),
+        **workflow_audit.figures(evidence),
         "unique jobs": len(evidence.effects["unique"]),
         "debounced jobs": len(evidence.effects[debounce.KIND]),
         "deaths that a hook reported": len(evidence.effects[dead_hooks.REPORT]),

@@ -83,6 +83,7 @@ def _fill(session, transaction):
     requests = [session.enqueue(refresh, key) for _ in range(2)]
     session.flush()
     dead_hooks.request(session, app.doomed, transaction)
+    app.request_workflows(session, transaction)
     debounce.request(session, app.reindex, transaction)
     _increment(session, transaction, numbers)  # last, since the row stays locked from here on
     return [request.id for request in requests]

@@ -5,7 +5,7 @@ import time
 import pytest
 from sqlalchemy import create_engine, delete, insert, text, update
 
-from tests.chaos import dead_hooks, debounce, workload
+from tests.chaos import dead_hooks, debounce, workflows, workload
 from tests.chaos.audit import audit
 from tests.chaos.ledger import Ledger
 from tests.chaos.run import Plan
@@ -15,6 +15,7 @@ TRANSACTION = 16
 NUMBERS = workload.contents(TRANSACTION)
 WRITE, BAD_ITEM = NUMBERS["write"][0], NUMBERS["bad_item"][0]
 STAGED = NUMBERS["staged"][0]
+WORKFLOW = workflows.numbers(TRANSACTION)[0]
 
 
 @pytest.fixture
@@ -39,6 +40,7 @@ def findings_after(url, tmp_path):
         Base.metadata.create_all(connection)
         connection.execute(insert(Receipt).values(transaction=TRANSACTION, unique_key=key))
         connection.execute(insert(Effect), [effect(*each) | {"key": key} for each in effects])
+        connection.execute(insert(Effect), list(effects_of_workflows()))
         connection.execute(update(Effect).where(Effect.kind == "row").values(writer="committer"))
         connection.execute(
             insert(Tally).values(id=workload.tally_of(TRANSACTION), total=increments)
@@ -63,6 +65,22 @@ def effect(kind, number):
     return {"kind": kind, "number": number, "started": 0, "seen": 1}
 
 
+def of_workflow(kind, place, number=WORKFLOW):
+    """The steps and children all drew zero."""
+    seen = place if kind == workflows.MESSAGE else 0
+    return effect(kind, number) | {"key": place, "seen": seen}
+
+
+def effects_of_workflows():
+    for number in workflows.numbers(TRANSACTION):
+        for kind, count in workflows.WRITES.items():
+            yield from (of_workflow(kind, place, number) for place in range(count))
+
+
+def without_second(kind):
+    return delete(Effect).where(Effect.kind == kind, Effect.number == WORKFLOW, Effect.key == 1)
+
+
 SPOILED = {
     "lost": delete(Effect).where(Effect.number == WRITE),
     "doubled effects": insert(Effect).values(effect("write", WRITE)),
@@ -76,7 +94,9 @@ SPOILED = {
         "checkpoints", number=STAGED, started=-1
     ),
     "ways to commit that no job took": update(Effect).values(writer="committer"),
-    "unique: requests that no run saw": update(Effect).values(seen=0),
+    "unique: requests that no run saw": update(Effect)
+    .where(Effect.kind == "unique")
+    .values(seen=0),
     "debounce: the last request never ran": delete(Effect).where(Effect.kind == debounce.KIND),
     "debounce: an undone request ran": insert(Effect).values(effect(debounce.KIND, 0)),
     "dead hooks: a death ran none": delete(Effect).where(Effect.kind == dead_hooks.AGAIN),
@@ -85,6 +105,20 @@ SPOILED = {
     .where(Effect.kind == "tick")
     .values(number=Effect.number * 2),
     "batches: too large, or a bad item kept": insert(Effect).values(effect("item", BAD_ITEM)),
+    "steps: a write was lost": without_second(workflows.STEP),
+    "steps: a write was doubled": insert(Effect).values(of_workflow(workflows.LAP, 1)),
+    "steps: a replay gave another result": update(Effect)
+    .where(Effect.kind == workflows.STEP)
+    .values(seen=1),
+    "messages: lost": without_second(workflows.MESSAGE),
+    "messages: taken twice, or never sent": insert(Effect).values(
+        of_workflow(workflows.MESSAGE, 1)
+    ),
+    "messages: out of order": update(Effect)
+    .where(Effect.kind == workflows.MESSAGE)
+    .values(seen=2 - Effect.seen),
+    "children: never ran": without_second(workflows.CHILD),
+    "children: started twice": insert(Effect).values(of_workflow(workflows.CHILD, 1)),
 }
 
 
