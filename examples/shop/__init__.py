@@ -1,6 +1,6 @@
 """A small shop whose orders are charged, confirmed and shipped by jobs."""
 
-from shop import providers, tasks
+from shop import providers, returns, tasks
 from shop.checkout import OutOfStock, place_order
 from shop.database import Session, engine, jobs
 from shop.models import Job, Order, Product
@@ -15,5 +15,6 @@ __all__ = [
     "jobs",
     "place_order",
     "providers",
+    "returns",
     "tasks",
 ]

@@ -1,11 +1,13 @@
-"""Stand-ins for a payment provider and a mail server, which are slow and fail like real ones."""
+"""Stand-ins for a bank, a carrier and a mail server, which are slow and fail like real ones."""
 
+import os
 import time
 
 SLOW_CARD = "card_slow"
 """Its bank lets the first request for each payment time out."""
 
 _ROUND_TRIP = 0.02
+_MAIL_SECONDS = float(os.environ.get("SHOP_MAIL_SECONDS", _ROUND_TRIP))
 _timed_out: set[str] = set()
 
 
@@ -18,7 +20,18 @@ def charge(card: str, cents: int, *, reference: str) -> str:
     return f"paid-{reference}-{cents}"
 
 
-def send_mail(to: str, subject: str) -> None:
+def refund(card: str, cents: int, *, reference: str) -> None:
+    """Requests with one reference are one refund."""
     time.sleep(_ROUND_TRIP)
+
+
+def book_pickup(*, reference: str) -> str:
+    """Return the parcel's tracking code."""
+    time.sleep(_ROUND_TRIP)
+    return f"parcel-{reference}"
+
+
+def send_mail(to: str, subject: str) -> None:
+    time.sleep(_MAIL_SECONDS)
     if to.endswith(".invalid"):
         raise ConnectionError(f"no mail server for {to}")

@@ -13,6 +13,7 @@ from sqlalchemy import func, inspect, select, text, union_all
 from sqlalchemy.orm import Session
 
 from sqla_queue import JobQueue, JobRecord, QueueError, Status
+from sqla_queue.demo.killed_worker import Return
 from sqla_queue.demo.shop import basket
 from sqla_queue.schema import JobColumns, columns_of
 
@@ -42,6 +43,7 @@ class Tour:
         self._work()
         self._show_retry()
         self._show_dead_letter()
+        self._show_workflow()
         self._summarize()
 
     def _show_tables(self) -> None:
@@ -106,6 +108,10 @@ class Tour:
         for job in self._troubled(Status.DEAD):
             self._show_attempts(job)
             self._show(Text(f"{job.status}, and kept until someone retries or discards it", "red"))
+
+    def _show_workflow(self) -> None:
+        self._heading("A workflow goes on from its last step when its worker is killed")
+        Return(self._shop, self._show).run()
 
     def _summarize(self) -> None:
         self._heading("What the database says now")

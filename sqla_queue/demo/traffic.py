@@ -11,6 +11,8 @@ from sqla_queue.demo.shop import STORES, basket
 
 _ORDERS_PER_SECOND = 6
 _ORDERS_PER_NEWSLETTER = 30
+_ORDERS_PER_RETURN = 25
+_PARCELS_UNDER_WAY = 3
 
 
 @contextmanager
@@ -28,10 +30,16 @@ def live_traffic(shop: ModuleType) -> Iterator[None]:
 
 
 def _keep_ordering(shop: ModuleType, closing: threading.Event) -> None:
+    returns = []
     for number in itertools.count():
         wishes = basket(shop, number, slow_bank=number % 9 == 1, bad_address=number % 70 == 2)
         with suppress(shop.OutOfStock), shop.Session.begin() as session:
-            shop.place_order(session, **wishes)
+            order = shop.place_order(session, **wishes)
+            if number % _ORDERS_PER_RETURN == 0:
+                take_back = shop.returns.take_back.using(columns={"store": order.store}, delay=3)
+                returns.append(session.enqueue(take_back, order))
+            if len(returns) > _PARCELS_UNDER_WAY:
+                shop.jobs.send(session, "inspected", shop.returns.Inspection(), to=returns.pop(0))
             if number % _ORDERS_PER_NEWSLETTER == 0:
                 store = random.choice(STORES)
                 newsletter = shop.tasks.send_newsletter.using(columns={"store": store}, delay=3)
