@@ -10,7 +10,11 @@ from sqla_queue.handling.context import JobContext
 from sqla_queue.handling.failures import CommitRefused
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.lost_updates import RowChanged
+from sqla_queue.handling.steps import Suspended
 from sqla_queue.jobs.retry import HANDED_BACK
+
+PAUSES = (Snooze, Suspended)
+"""These end a run that has not failed."""
 
 
 def wrap_once(queue: BaseQueue, hook: AroundHook) -> bool:
@@ -44,7 +48,7 @@ def _outcome(job: ClaimedJob, error: BaseException | None, is_fatal: bool) -> st
         return "done"
     if job.cancelled or requeue is HANDED_BACK or isinstance(error, RowChanged):
         return "interrupted"
-    if isinstance(error, Snooze) or (requeue and requeue.free):
+    if isinstance(error, PAUSES) or (requeue and requeue.free):
         return "snoozed"
     is_fatal |= bool(requeue and requeue.fatal)
     return "dead" if is_fatal or job.attempt >= job.max_attempts else "failed"

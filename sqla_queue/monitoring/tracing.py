@@ -1,4 +1,4 @@
-"""OpenTelemetry spans that carry a trace from `enqueue` to the handler."""
+"""OpenTelemetry spans that carry a trace from `enqueue` to the handler and its steps."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +9,10 @@ import msgspec
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.codec.failures import Failure
-from sqla_queue.errors import Snooze
 from sqla_queue.extras import needs_extra
 from sqla_queue.handling.context import JobContext
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.monitoring.attempts import outcomes, wrap_once
+from sqla_queue.monitoring.attempts import PAUSES, outcomes, wrap_once
 from sqla_queue.passwords import without_passwords
 
 with needs_extra("opentelemetry"):
@@ -31,6 +30,7 @@ def instrument(*queues: BaseQueue, tracer_provider: trace.TracerProvider | None 
         spans = _Spans(queue.table.fullname, tracer)
         if wrap_once(queue, spans):
             queue.on_enqueue(spans.create)
+            queue._definition.around_step.append(spans.step)
             queue._definition.trace_headers.update(
                 propagate.get_global_textmap().fields - {"baggage"}
             )
@@ -81,6 +81,23 @@ class _Spans:
         finally:
             context.detach(token)
 
+    @contextmanager
+    def step(self, name: str, kind: str) -> Iterator[None]:
+        with self.tracer.start_as_current_span(
+            kind if kind == "checkpoint" else f"{kind} {name}",
+            attributes={f"{SYSTEM}.step": name, f"{SYSTEM}.step.kind": kind},
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield
+            except PAUSES:
+                span.set_attribute(f"{SYSTEM}.outcome", "snoozed")
+                raise
+            except BaseException as error:
+                _mark_failed(span, error)
+                raise
+
     def _attributes(self, operation: str, task: str, queue: str) -> dict[str, str | int]:
         return {
             "messaging.system": SYSTEM,
@@ -98,18 +115,22 @@ def _conclude(span: trace.Span, ctx: JobContext[Any], error: BaseException | Non
     ended = outcomes(ctx, error)
     if len(ended) == 1:
         span.set_attribute(f"{SYSTEM}.outcome", next(iter(ended)))
-    if error and not isinstance(error, Snooze) and set(ended) != {"interrupted"}:
-        span.set_attribute("error.type", type(error).__qualname__)
-        failure = Failure.of(error)
-        message = without_passwords(failure.message)
-        span.set_status(trace.StatusCode.ERROR, message)
-        # Not record_exception(), which would send the text as it is.
-        described = {
-            "exception.type": type(error).__qualname__,
-            "exception.message": message.partition(": ")[2],
-            "exception.stacktrace": without_passwords(failure.traceback or ""),
-        }
-        span.add_event("exception", described)
+    if error and not isinstance(error, PAUSES) and set(ended) != {"interrupted"}:
+        _mark_failed(span, error)
+
+
+def _mark_failed(span: trace.Span, error: BaseException) -> None:
+    span.set_attribute("error.type", type(error).__qualname__)
+    failure = Failure.of(error)
+    message = without_passwords(failure.message)
+    span.set_status(trace.StatusCode.ERROR, message)
+    # Not record_exception(), which would send the text as it is.
+    described = {
+        "exception.type": type(error).__qualname__,
+        "exception.message": message.partition(": ")[2],
+        "exception.stacktrace": without_passwords(failure.traceback or ""),
+    }
+    span.add_event("exception", described)
 
 
 def _headers(job: ClaimedJob) -> dict[str, str]:

@@ -18,7 +18,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from sqlalchemy import create_engine, text
 from sqlalchemy.exc import IntegrityError
 
-from sqla_queue import Abort, Context, JobQueue, Snooze
+from sqla_queue import Abort, AsyncContext, Context, JobQueue, Snooze
 from sqla_queue.jobs.headers import row_enqueue_hooks
 from sqla_queue.monitoring import logs, prometheus, scrape, tracing
 from sqla_queue.schema import columns_of
@@ -142,6 +142,57 @@ def test_only_errors_mark_a_span_and_odd_headers_do_no_harm(app, act, traces):
         "done": True,
     }
     assert spans["failed"].attributes["error.type"] == "KeyError"
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_each_step_that_runs_is_a_span_and_a_wait_is_no_error(
+    app, traces, registry, caplog, is_async
+):
+    def charge():
+        with traces.span("bank"):
+            pass
+
+    def ship(attempt):
+        if attempt == 1:
+            raise ConnectionError("No route to amqp://ada:hunter2@broker")
+
+    def checkout(ctx: Context):
+        ctx.step("charge", charge)
+        ctx.wait_for("approved", str, timeout=3600)
+        ctx.step("ship", ship, ctx.attempt)
+
+    async def checkout_async(ctx: AsyncContext):
+        await ctx.step("charge", charge)
+        await ctx.wait_for("approved", str, timeout=3600)
+        await ctx.step("ship", ship, ctx.attempt)
+
+    prometheus.instrument(app.jobs, registry=registry)
+    task = app.jobs.task(name="checkout", backoff=0)(checkout_async if is_async else checkout)
+    job_id = app.enqueue(task)
+    app.work()
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    with app.Session.begin() as session:
+        app.jobs.send(session, "approved", "yes", to=job_id)
+    app.work()
+
+    runs, endings = traces.named("process default"), ["snoozed", "failed", "done"]
+    assert [run.attributes["sqla_queue.outcome"] for run in runs] == endings
+    assert [run.status.is_ok for run in runs] == [True, False, True]
+    spans = traces.exporter.get_finished_spans()
+    assert [
+        [(s.name, s.status.is_ok) for s in spans if s.parent == run.context] for run in runs
+    ] == [
+        [("step charge", True), ("wait_for approved", True)],
+        [("wait_for approved", True), ("step ship", False)],
+        [("step ship", True)],
+    ]
+    assert [span.parent for span in traces.named("bank")] == [
+        traces.named("step charge")[0].context
+    ]
+    assert len({span.context.trace_id for span in spans}) == 1
+    assert "hunter2" not in "".join(span.to_json() for span in spans)
+    labels = {"queue": "default", "task": "checkout"}
+    assert [value(registry, "attempts_total", outcome=how, **labels) for how in endings] == [1] * 3
 
 
 def test_a_password_in_an_error_reaches_neither_span_nor_json_log(app, traces, caplog):
