@@ -33,6 +33,7 @@ MODULES = {
     "resume": "pause",
     "retry": "changes",
     "schedules": "schedules",
+    "send": "send",
     "show": "jobs",
     "status": "status",
     "tasks": "tasks",

@@ -27,7 +27,7 @@ from sqla_queue.monitoring.sessions import (
 
 _CHANGES = {"cancel", "discard", "pause", "reschedule", "resume", "retry"}
 _ON_EACH = _CHANGES | {"dead", "list"}
-_ON_ONE = {"enqueue", "show"}
+_ON_ONE = {"enqueue", "send", "show"}
 _ON_ALL = {"doctor", "groups", "health", "maintain", "metrics", "schedules", "status", "workers"}
 _MOST_NAMED = 8
 

@@ -54,7 +54,7 @@ class Return:
                 job: JobRecord = self._shop.jobs.get(session, self._handle.id)
             finished = [step for step in job.steps if step.finished_at]
             for step in finished[self._shown_steps :]:
-                self._show(f"step {step.name:<15}{'' if step.result is None else step.result}")
+                self._show(f"step {step.name:<15}{step.result or 'done'}")
             self._shown_steps = len(finished)
             if until(job):
                 return job

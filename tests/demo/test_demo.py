@@ -37,7 +37,7 @@ def assert_tour(scripts, folder):
         "attempt 3 ConnectionError: no mail server for customer12@example.invalid\n dead",
         "take_back, for an order of 6800 cents\n step book pickup parcel-return-1\n it waits",
         "step refund 6300\n SIGKILL",
-        "in the middle of the job\n step tell customer\n done on attempt 2",
+        "in the middle of the job\n step tell customer done\n done on attempt 2",
         "which leaves 500 cents",
         "charge_card payments 150 0 151",
         "send_receipt mail 149 1 152",

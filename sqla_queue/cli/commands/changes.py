@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -25,6 +25,9 @@ from sqla_queue.schema import columns_of
 
 BATCH = 1_000
 """The most jobs changed in one transaction, so that workers never wait long for a row's lock."""
+
+# Finished steps are forgotten, and what they did is done again.
+REWIND = replace(RETRY, applies_to="dead jobs", other_states=(), is_irreversible=True)
 
 
 def selection_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -161,20 +164,23 @@ class _Run:
         return f"is {job.status}. Only {change.applies_to} can be {change.past}"
 
 
-retry_command = _change_command(
-    RETRY,
-    """Run dead jobs again, with a fresh set of attempts.
+@click.command("retry")
+@click.option("--from-step", metavar="NAME", help="Run this step and all later ones again.")
+@selection_options
+def retry_command(from_step: str | None, **given: Any) -> None:
+    """Run dead jobs again, with a fresh set of attempts. Their finished steps are kept.
 
     A job that backs off after an error becomes due now, if you give its id or --status scheduled.
 
     \b
     Examples:
       sqla-queue retry shop:jobs 41 42
+      sqla-queue retry shop:jobs 42 --from-step charge
       sqla-queue retry shop:jobs --task send_receipt --error timeout
       sqla-queue retry shop:jobs --flow 42
       sqla-queue retry shop:jobs --all
-    """,
-)
+    """
+    change_jobs(RETRY if from_step is None else REWIND, {"from_step": from_step}, **given)
 
 
 cancel_command = _change_command(

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.cli import terminal
+from sqla_queue.cli import steps, terminal
 from sqla_queue.cli.application import load_queue, queue_argument, split_off_queue, words_argument
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import POSITIVE_DURATION, filter_options, json_option
@@ -75,7 +75,7 @@ def list_command(
     queue = load_queue(name)
     c = columns_of(queue.model)
     seconds = timeout or (math.inf if search.argument is None else SEARCH_SECONDS)
-    found = _find(queue, search.filter(c), limit, cursor, seconds)
+    found = _find(queue, search.filter(c), limit, cursor, seconds, with_steps=as_json)
     with open_session(queue) as session:
         now = database_time(session)
     if as_json:
@@ -101,7 +101,13 @@ def list_command(
 
 
 def _find(
-    queue: BaseQueue, wanted: JobFilter, most: int, cursor: str | None, seconds: float
+    queue: BaseQueue,
+    wanted: JobFilter,
+    most: int,
+    cursor: str | None,
+    seconds: float,
+    *,
+    with_steps: bool,
 ) -> JobPage:
     """Many pages as one, each read in a transaction of its own."""
     jobs: list[JobRecord] = []
@@ -110,7 +116,11 @@ def _find(
         while True:
             with open_session(queue) as session:
                 page = queue.find(
-                    session, limit=min(most - len(jobs), PAGE), cursor=cursor, **wanted
+                    session,
+                    limit=min(most - len(jobs), PAGE),
+                    cursor=cursor,
+                    steps=with_steps,
+                    **wanted,
                 )
             jobs += page
             cursor = page.next_cursor
@@ -143,7 +153,7 @@ def _print_table(jobs: Sequence[JobRecord], now: datetime) -> None:
 @words_argument("ID")
 @json_option
 def show_command(words: Sequence[str], as_json: bool) -> None:
-    """Show one job, with its attempts and tracebacks.
+    """Show one job, with its steps, attempts and tracebacks.
 
     \b
     Examples:
@@ -169,6 +179,9 @@ def show_command(words: Sequence[str], as_json: bool) -> None:
         if value is not None:
             grid.add_row(text(label), text(value, multiline=True))
     console.print(grid)
+    if job.steps:
+        console.print()
+        console.print(steps.table(job.steps, now))
     for error in job.errors:
         console.print(f"\nAttempt {error.attempt}, {_timestamp(error.at, now)}", style="bold red")
         details = without_passwords(error.traceback or error.error).rstrip()
@@ -182,6 +195,7 @@ def _facts(
     yield "Task", job.task
     yield "Queue", job.queue
     yield "Status", _state_of(job, now)
+    yield "Waits for", job.waits_for and steps.awaited(job.waits_for, now)
     yield "Priority", job.priority
     yield "Attempts", _attempts_of(job)
     yield "Enqueued", _timestamp(job.enqueued_at, now)
@@ -298,6 +312,10 @@ def _as_document(c: QueueColumns, job: JobRecord) -> dict[str, Any]:
         )
         for each in job.errors
     ]
+    document["steps"] = [
+        replace(each, error=each.error and without_passwords(each.error)) for each in job.steps
+    ]
+    document["waits_for"] = job.waits_for
     document["headers"] = job.columns[c.headers.key]
     document["columns"] = {name: job.columns[each.key] for name, each in own_columns(c).items()}
     return document
