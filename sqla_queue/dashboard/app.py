@@ -16,7 +16,9 @@ from starlette.staticfiles import StaticFiles
 from sqla_queue.dashboard.changes import CHANGES
 from sqla_queue.dashboard.guard import Access, Authorize, Guard, ReadOnly
 from sqla_queue.dashboard.pages import PAGES
+from sqla_queue.dashboard.receipts import notice_of
 from sqla_queue.dashboard.rendering import render
+from sqla_queue.dashboard.schemas import choose_schema
 from sqla_queue.dashboard.visit import Queues, Visit, sources_of
 from sqla_queue.errors import ArgumentError, JobNotFound, QueueError
 from sqla_queue.monitoring.formatting import describe_error
@@ -51,12 +53,20 @@ class Dashboard(Starlette):
 def _answer(views: Views, request: Request) -> Response:
     sources, path = request.app.state.sources, request.path_params
     first = next(iter(sources.values()))
-    source = sources.get(path.get("table", first.slug))
+    table, has_schema, schema = path.get("table", first.slug).partition("@")
     view = views.get(path.get("page", "").rstrip("/"))
-    with closing(Visit(request, source or first)) as visit:
+    with closing(Visit(request, sources.get(table, first))) as visit:
         try:
-            if source is None or view is None:
+            if table not in sources or view is None:
                 raise HTTPException(404, "The dashboard has no such page")
+            if has_schema:
+                visit.source = visit.source.narrowed(schema)
+            if visit.source.needs_schema:
+                if request.method == "POST":
+                    raise ArgumentError("Choose a schema first")
+                return choose_schema(visit)
+            if "did" in visit.query:
+                visit.notice = notice_of(visit)
             return view(visit)
         except HTTPException as error:
             return _problem(visit, error.status_code, "Not found", error.detail)

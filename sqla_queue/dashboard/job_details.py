@@ -11,9 +11,9 @@ from markupsafe import Markup, escape
 
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.monitoring.formatting import printable
-from sqla_queue.monitoring.states import CANCEL, JOB_CHANGES, job_state
+from sqla_queue.monitoring.states import CANCEL, job_state, offered_changes
 from sqla_queue.passwords import HIDDEN, is_secret, masked_start
-from sqla_queue.queries.filters import SCHEDULED, own_columns
+from sqla_queue.queries.filters import own_columns
 from sqla_queue.queries.records import JobRecord
 
 _LONGEST = 50_000
@@ -29,10 +29,9 @@ class Progress(msgspec.Struct):
 
 def changes(job: JobRecord, now: datetime) -> list[str]:
     """The verbs of the changes that would have an effect on this job."""
-    state = job_state(job, now)
-    is_only_delayed = state == SCHEDULED and not job.attempts
-    fitting = [CANCEL] if is_only_delayed else [each for each in JOB_CHANGES if each.fits(state)]
-    return [each.verb for each in fitting]
+    if job.waits_for:  # another time would not end the wait
+        return [CANCEL.verb]
+    return offered_changes(job_state(job, now))
 
 
 def own_values(job: JobRecord, visit: Visit) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from sqla_queue.dashboard import charts, flow_picture
+from sqla_queue.dashboard.confirming import confirm
 from sqla_queue.dashboard.rendering import render
 from sqla_queue.dashboard.search import UrlSearch, column_names
 from sqla_queue.dashboard.tasks import tasks
@@ -18,6 +19,7 @@ from sqla_queue.dashboard.visit import Visit
 from sqla_queue.errors import ArgumentError, JobNotFound
 from sqla_queue.jobs.pause import ALL_QUEUES
 from sqla_queue.monitoring.doctor import diagnose
+from sqla_queue.monitoring.named_queues import all_depths, has_worker
 from sqla_queue.monitoring.states import declared_queues
 from sqla_queue.queries.activity import Activity
 from sqla_queue.queries.parsing import key_from_text
@@ -43,13 +45,16 @@ def overview(visit: Visit) -> Response:
     with ThreadPoolExecutor(1) as thread, visit.brief_session() as session:
         charting = thread.submit(chart)
         now = visit.queue.overview(session)
+        depths = all_depths(visit.queue, session, now)
     period, activity = charting.result()
-    fullest = nlargest(_QUEUES, now.depths, lambda each: (each.is_paused, each.due + each.dead))
+    fullest = nlargest(_QUEUES, depths, lambda each: (each.is_paused, each.due + each.dead))
     return render(
         visit,
         "overview",
         overview=now,
         listed=sorted(fullest, key=lambda each: each.queue),
+        queue_count=len(depths),
+        unworked=[each for each in fullest if not has_worker(each, now)],
         all_paused=ALL_QUEUES in now.paused,
         trends=charts.trends(activity),
         activity=activity,
@@ -144,6 +149,7 @@ def _job_queue(visit: Visit) -> JobQueue:
 
 PAGES: dict[str, Callable[[Visit], Response]] = {
     "": overview,
+    "confirm": confirm,
     **{
         page.__name__: page for page in (jobs, job, tasks, dead, workers, schedules, topics, doctor)
     },

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.responses import HTMLResponse
 
-from sqla_queue.dashboard import job_details, notices
+from sqla_queue.dashboard import job_details, steps
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.monitoring import formatting, states
 from sqla_queue.queries.parsing import key_as_text
@@ -45,10 +45,11 @@ _templates.filters |= {
     "arguments": job_details.arguments,
     "changes": job_details.changes,
     "own_values": job_details.own_values,
+    "timeline": steps.timeline,
     "progress": job_details.progress,
 }
 
 
 def render(visit: Visit, template: str, /, **context: Any) -> HTMLResponse:
     page = _templates.get_template(f"{template}.html")
-    return HTMLResponse(page.render(visit=visit, notice=notices.read(visit.query), **context))
+    return HTMLResponse(page.render(visit=visit, **context))

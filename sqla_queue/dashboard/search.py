@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 from starlette.datastructures import QueryParams
 
 from sqla_queue.errors import ArgumentError
-from sqla_queue.monitoring.states import JOB_CHANGES
+from sqla_queue.monitoring.states import offered_changes
 from sqla_queue.passwords import is_secret
 from sqla_queue.queries import filters
 from sqla_queue.queries.filters import TEXT_FIELDS, JobFilter, Search
@@ -56,7 +56,7 @@ class UrlSearch(Search):
     @property
     def changes(self) -> list[str]:
         """The verbs of the changes that can apply to jobs of this status."""
-        return [each.verb for each in JOB_CHANGES if self.status is None or each.fits(self.status)]
+        return offered_changes(self.status)
 
     def filter(self, c: QueueColumns) -> JobFilter:
         wanted = super().filter(c)

@@ -1,6 +1,7 @@
 """The queues that a dashboard shows, and one request for a page of one of them."""
 
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from datetime import datetime
 from functools import cached_property
 from itertools import count
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
@@ -16,7 +17,7 @@ from starlette.requests import Request
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.db.settings import configure
 from sqla_queue.errors import DefinitionError
-from sqla_queue.monitoring.sessions import database_time, open_session
+from sqla_queue.monitoring.sessions import database_time, has_schemas, in_schema, open_session
 from sqla_queue.queries.parsing import key_as_text
 from sqla_queue.queue import JobQueue
 from sqla_queue.schema.columns import QueueColumns, columns_of
@@ -25,7 +26,7 @@ from sqla_queue.session import QueueSession
 Queues = BaseQueue | Iterable[BaseQueue] | Mapping[str, BaseQueue]
 """One queue, several, or several by the names to show them under."""
 
-_PASSING = ("token", "did", "count")
+_PASSING = ("token", "did")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,25 @@ class Source:
     slug: str
     name: str
     queue: BaseQueue
+    schema: str | None = None
+    """The tenant's, once one has been chosen."""
+
+    @property
+    def needs_schema(self) -> bool:
+        return has_schemas(self.queue)
+
+    def slug_in(self, schema: str) -> str:
+        # The server decodes a path before it is routed, and a name may hold a slash.
+        return f"{self.slug}@{quote(quote(schema, safe=''))}"
+
+    def narrowed(self, quoted_schema: str) -> "Source":
+        schema = unquote(quoted_schema)
+        queue = in_schema(self.queue, schema)
+        return Source(self.slug_in(schema), f"{self.name} in {schema}", queue, schema)
+
+    @property
+    def table_slug(self) -> str:
+        return self.slug.partition("@")[0]
 
     @property
     def columns(self) -> QueueColumns:
@@ -69,6 +89,12 @@ def _named(queues: Queues) -> list[tuple[str, BaseQueue]]:
 
 
 @dataclass(frozen=True)
+class Notice:
+    tone: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Visitor:
     read_only: bool
     csrf: str
@@ -88,12 +114,19 @@ class Visit:
     def __init__(self, request: Request, source: Source) -> None:
         self.request = request
         self.source = source
-        self.queue: BaseQueue = source.queue
         self.sources: dict[str, Source] = request.app.state.sources
         self.visitor: Visitor = request.state.dashboard_visitor
         self.query = request.query_params
         self.root = root_of(request)
+        self.once = secrets.token_hex(8)
+        """Tells a second request from this page from the same request of a later one."""
+        self.notice: Notice | None = None
+        """What the change that led here did."""
         self._closing = ExitStack()
+
+    @property
+    def queue(self) -> BaseQueue:
+        return self.source.queue
 
     @cached_property
     def session(self) -> QueueSession:

@@ -35,6 +35,8 @@ class Kind(StrEnum):
     TEST_CLOCK = "test_clock"
     """How far `drain()` has moved the time of schedules."""
     DEAD_HOOK = "dead_hook"
+    RECEIPT = "receipt"
+    """A change that the dashboard asks to have confirmed, or has made."""
     SAMPLE = "sample"
     """Earlier readings, from which monitoring works out trends."""
 

@@ -25,9 +25,13 @@ def pause(session: Session, c: QueueColumns, queue: str | None) -> None:
 
 
 def resume(session: Session, c: QueueColumns, queue: str | None) -> None:
-    if queue is not None and ALL_QUEUES in paused(session, c):
-        raise ArgumentError(f"All queues are paused, not just {queue!r}: resume them all")
-    where = [] if queue is None else [c.registry.c.name == _name(c, queue)]
+    """Lifting the pause of all leaves those of single queues, which had reasons of their own."""
+    if ALL_QUEUES in paused(session, c):
+        if queue not in (None, ALL_QUEUES):
+            raise ArgumentError(f"All queues are paused, not just {queue!r}: resume them all")
+        queue = ALL_QUEUES
+    name = queue if queue is None or queue == ALL_QUEUES else _name(c, queue)
+    where = [] if name is None else [c.registry.c.name == name]
     connection_for(session, c).execute(registry.remove(c, registry.Kind.PAUSE, *where))
     notify.announce(session, c)
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
@@ -110,7 +111,7 @@ def declared_queues(queue: BaseQueue) -> set[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class JobChange:
-    """Retrying, cancelling or discarding: which jobs it applies to, and the words for it."""
+    """A change that people make to jobs: which ones it applies to, and the words for it."""
 
     verb: str
     """The name of the queue's method, of the command, and of the dashboard's button."""
@@ -128,6 +129,11 @@ class JobChange:
     def method_of(self, queue: BaseQueue) -> Callable[..., int]:
         method: Callable[..., int] = getattr(queue, self.verb)
         return method
+
+
+class _RunNow(JobChange):
+    def method_of(self, queue: BaseQueue) -> Callable[..., int]:
+        return partial(RESCHEDULE.method_of(queue), delay=0)
 
 
 RETRY = JobChange(
@@ -152,4 +158,25 @@ DISCARD = JobChange(
     usual_states=["dead"],
     is_irreversible=True,
 )
-JOB_CHANGES = (RETRY, CANCEL, DISCARD)
+RESCHEDULE = JobChange(
+    verb="reschedule",
+    past="rescheduled",
+    applies_to="jobs that wait to run",
+    usual_states=["waiting", "pending"],
+    other_states=["due", "scheduled"],
+    is_irreversible=True,
+)
+RUN_NOW = _RunNow(
+    verb="run now",
+    past="brought forward",
+    applies_to="scheduled jobs",
+    usual_states=["scheduled"],
+    is_irreversible=True,
+)
+JOB_CHANGES = (RETRY, RUN_NOW, RESCHEDULE, CANCEL, DISCARD)
+
+
+def offered_changes(state: str | None) -> list[str]:
+    """The verbs to offer for jobs in this state, or in any. "Run now" also ends a backoff."""
+    fitting = (each for each in JOB_CHANGES if state is None or each.fits(state))
+    return [each.verb for each in fitting if each is not RETRY or state in (None, "dead")]

@@ -191,6 +191,7 @@ def test_pause_and_resume(cli, failed, monkeypatch):
     assert cli.json("resume", "mail") == {"paused": ["male"]}
     assert cli("pause").stdout == "All queues are paused.\n"
     assert "resume them all" in cli.error("resume", "male")
+    assert cli("resume", "shop:jobs").stdout == "Paused: male.\n"
     assert cli("resume", "shop:jobs").stdout == "No queue is paused.\n"
 
 

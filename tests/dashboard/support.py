@@ -46,6 +46,21 @@ class Client(httpx2.Client):
             path, data={"csrf": self.cookies["sqla_queue_csrf"], **fields}, headers=headers
         )
 
+    def plan(self, path, **fields):
+        """Ask for a change that has to be confirmed, and return the name of its plan."""
+        return self.submit(path, **fields).headers["location"].partition("confirm?plan=")[2]
+
+    def confirm(self, path, **fields):
+        """Ask for a change and confirm it, and return the text of the page that follows."""
+        response = self.submit(path, **fields)
+        if plan := response.headers["location"].partition("confirm?plan=")[2]:
+            response = self.submit(f"{path.partition('/')[0]}/confirm", plan=plan)
+        return self.after(response)
+
+    def after(self, response):
+        """The text of the page that a form's answer leads to."""
+        return text_of(self.page(self.base_url.join(response.headers["location"])))
+
     def listed(self, path="jobs/jobs", **query):
         """The ids in a list of jobs."""
         return [int(each) for each in re.findall(r'/job\?id=(\d+)"', self.page(path, **query))]

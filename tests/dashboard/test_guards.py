@@ -9,7 +9,7 @@ from sqla_queue import DefinitionError
 from sqla_queue.dashboard import Dashboard
 from tests.dashboard.support import HOSTILE, PAGES, dead_jobs
 
-CHANGES = ["retry", "cancel", "discard", "pause", "resume"]
+CHANGES = ["retry", "cancel", "discard", "run-now", "reschedule", "confirm", "pause", "resume"]
 
 
 def test_mounting_needs_an_authorisation_function(app):
@@ -84,7 +84,7 @@ def test_changes_from_other_sites_are_refused(app, client):
 def test_a_get_changes_nothing(app, client):
     [job] = dead_jobs(app, "no")
     for change in CHANGES:
-        assert client.get(f"jobs/{change}?job={job}&confirmed=yes").status_code == 404
+        assert client.get(f"jobs/{change}?job={job}").status_code == 404
     assert app.counts() == {"dead": 1}
 
 
@@ -95,7 +95,7 @@ def test_a_read_only_dashboard_offers_and_accepts_no_change(app, mount, read_onl
     for page in [*PAGES, f"job?id={job}"]:
         assert "formaction" not in client.page(f"jobs/{page}")
     for change in CHANGES:
-        response = client.submit(f"jobs/{change}", job=job, confirmed="yes")
+        response = client.submit(f"jobs/{change}", job=job)
         assert (response.status_code, response.text) == (403, "This dashboard is read-only\n")
     assert app.counts() == {"dead": 1}
     as_staff = client.submit("jobs/retry", {"x-role": "staff"}, job=job)
@@ -134,12 +134,14 @@ def test_job_text_stays_text(app, client):
         text=text,
     )
     pages = [client.page(f"jobs/{page}") for page in ("", "jobs", "dead", f"job?id={job}")]
+    paused = client.submit("jobs/pause", queue=HOSTILE, back="workers")
     pages += [
         client.page("jobs/", queue=text),
         client.page("jobs/jobs", task=HOSTILE, error=HOSTILE, error_pattern=HOSTILE),
         client.get("jobs/jobs", params={"column": HOSTILE, "value": HOSTILE}).text,
         client.get("jobs/job", params={"id": text}).text,
-        client.submit("jobs/discard", job=job, **{HOSTILE: HOSTILE}).text,
+        client.page("jobs/confirm", plan=client.plan("jobs/discard", job=job, back=f"?{text}")),
+        client.page(client.base_url.join(paused.headers["location"])),
     ]
     for page in pages:
         assert "&lt;img src=x" in page

@@ -53,6 +53,8 @@ def pause_command(words: Sequence[str], more_names: Sequence[str], as_json: bool
 def resume_command(words: Sequence[str], more_names: Sequence[str], as_json: bool) -> None:
     """Undo `pause` for some queues, or all.
 
+    Undoing a pause of all leaves the queues that were paused by name.
+
     \b
     Examples:
       sqla-queue resume shop:jobs mail

@@ -7,16 +7,7 @@ import click
 
 from sqla_queue.cli.commands.changes import change_jobs, selection_options
 from sqla_queue.cli.parameters import DURATION, run_at_option
-from sqla_queue.monitoring.states import JobChange
-
-RESCHEDULE = JobChange(
-    verb="reschedule",
-    past="rescheduled",
-    applies_to="jobs that wait to run",
-    usual_states=["waiting", "pending"],
-    other_states=["due", "scheduled"],
-    is_irreversible=True,
-)
+from sqla_queue.monitoring.states import RESCHEDULE
 
 
 @click.command("reschedule")

@@ -27,8 +27,9 @@ from sqla_queue.monitoring.formatting import (
     format_duration,
     relative,
 )
+from sqla_queue.monitoring.named_queues import has_worker
 from sqla_queue.monitoring.sessions import database_time, label_of, latest_reports, open_session
-from sqla_queue.monitoring.states import worker_badge, works_queue
+from sqla_queue.monitoring.states import worker_badge
 from sqla_queue.queries.counts import Overview
 from sqla_queue.queries.depths import LIVE_STATES, QueueDepth
 
@@ -130,7 +131,7 @@ def _depth_row(depth: QueueDepth, overview: Overview) -> list[object]:
         )
         for state in LIVE_STATES
     ]
-    is_worked = any(works_queue(worker, depth.queue) for worker in overview.workers)
+    is_worked = has_worker(depth, overview)
     remark = "paused" if depth.is_paused else "no worker" if depth.due and not is_worked else ""
     lag = None if depth.lag is None else format_duration(depth.lag)
     return [depth.queue, *numbers, lag, text(remark, "yellow")]
@@ -181,7 +182,7 @@ def _worker_row(worker: WorkerRecord, now: datetime) -> list[object]:
     return [
         worker.name,
         ", ".join(worker.queues) or "all",
-        f"{worker.running}/{worker.concurrency}",
+        f"{worker.running}/{worker.concurrency}" if worker.is_alive else "unknown",
         f"{worker.jobs_ended:,}",
         relative(worker.seen_at, now),
         terminal.badge(worker_badge(worker)),

@@ -27,6 +27,7 @@ document.addEventListener("DOMContentLoaded", () => {
         // If the answer is an error, the link stays, and following it shows what is wrong.
         if (page.getElementById("found") === null) return (search = null);
         add(page.getElementById("found"));
+        showChoice();
       }
     } catch {
       if (!signal.aborted) search = null;

@@ -2,6 +2,8 @@
 
 import shutil
 
+from tests.support.waiting import wait_until
+
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = [
     "--disable-background-networking",
@@ -37,6 +39,11 @@ def refresh_now(page):
     """Do what the page's timer does every few seconds, and wait for it."""
     page.wait_for_load_state()
     page.evaluate("refresh()")
+
+
+def refresh_until(page, condition):
+    """A page that was slow to load rests for up to a minute, which is too long to wait for."""
+    wait_until(lambda: refresh_now(page) or condition())
 
 
 def statuses(app, ids):

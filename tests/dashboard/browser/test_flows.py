@@ -16,7 +16,7 @@ def test_a_group_of_dead_letters_is_retried(app, page):
     page.goto("")
     page.get_by_role("link", name="Dead letters").click()
     press(page.get_by_role("listitem").filter(has_text="timed out"), "Retry")
-    expect(page.get_by_role("heading", name="Retry all matching jobs?")).to_be_visible()
+    expect(page.get_by_role("heading", name="Retry 2 matching jobs?")).to_be_visible()
     expect(page.locator("tbody tr")).to_have_count(2)
     press(page, "Yes, retry")
     expect(page.get_by_role("status")).to_have_text("Retried 2 jobs.")
@@ -69,7 +69,7 @@ def test_a_running_job_shows_its_progress_and_is_cancelled(app, page):
             expect(page.get_by_text("3 of 4")).to_be_visible()  # with no reload
             press(page, "Cancel")
             press(page, "Yes, cancel")
-            expect(page.get_by_role("status")).to_have_text("Cancelled 1 job.")
+            expect(page.get_by_role("status")).to_contain_text("Told 1 running job to stop.")
             page.mouse.move(0, 0)
             expect(page.locator(".badge")).to_have_text("cancelled")
         finally:
@@ -98,7 +98,7 @@ def test_updates_disturb_neither_typing_nor_a_selection(app, page):
     page.mouse.move(0, 0)
     dead_jobs(app, "b")
     refresh_now(page)
-    assert (rows.count(), live.inner_text()) == (1, "Paused")
+    assert (rows.count(), live.inner_text()) == (1, "Held")
 
     page.get_by_label(f"Select job {first}").uncheck()
     page.mouse.move(0, 0)
@@ -110,7 +110,7 @@ def test_updates_disturb_neither_typing_nor_a_selection(app, page):
 
     page.context.set_offline(True)
     refresh_now(page)
-    assert (rows.count(), live.inner_text()) == (2, "Offline")
+    assert (rows.count(), live.inner_text()) == (2, "Stale")
 
 
 def test_every_page_fits_a_phone_and_runs_no_job_text(app, page):
