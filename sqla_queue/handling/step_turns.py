@@ -32,6 +32,8 @@ class Turns:
         self.is_closing = False
         self._callers: dict[Step, object] = {}
         """The steps that have been named and have not ended, with the task that named each."""
+        self._wait: Step | None = None
+        """The latest wait or checkpoint, past which a forgotten `await` must not lead."""
         self._owners: dict[str, object] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._lock: Any = asyncio.Lock() if self._is_async else threading.Lock()
@@ -46,7 +48,14 @@ class Turns:
                 f"Step {step.name!r} comes up in two asyncio tasks, whose order may differ when "
                 f'the job resumes. Give each its own name, as in f"{step.name} {{item.id}}"'
             )
+        if self._wait and self._wait in self._callers and self._callers[self._wait] is caller:
+            self._refuse(
+                f"{step.name!r} comes up before ctx.{self._wait.kind}() has ended. Await that "
+                "first, in the handler itself and not under gather()"
+            )
         self._callers[step] = caller
+        if step.kind != "step":
+            self._wait = step
         return caller
 
     def caller_of(self, step: Step) -> object:

@@ -145,9 +145,15 @@ async def not_awaited(ctx):
     ctx.step("forgotten", list).close()
 
 
+async def wait_not_awaited(ctx):
+    ctx.wait_for("approved").close()
+    await ctx.step("pay", list)
+
+
 MISUSES = {
+    "'pay' comes up before ctx.wait_for() has ended": wait_not_awaited,
     "comes up in two asyncio tasks": same_name_in_two_tasks,
-    "not under gather()": lambda ctx: asyncio.gather(ctx.sleep("a", 1), ctx.wait_for("b")),
+    "not under gather()": lambda ctx: asyncio.gather(ctx.sleep("a", 1)),
     "while another step is running": nested,
     "before its step 'forgotten' had ended": not_awaited,
 }
