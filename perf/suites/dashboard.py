@@ -3,10 +3,11 @@
 import socket
 import statistics
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from http.client import HTTPConnection
+from urllib.parse import urlencode
 
 import uvicorn
 from sqlalchemy import URL
@@ -75,6 +76,16 @@ PAGES = {
     "topics": {"topics": "warehouse"},
     "doctor": {"doctor": "Readings"},
 }
+CONFIRMATIONS = {
+    "confirm dead": [
+        ("discard", "status=dead"),
+        ("retry", "status=dead&task=send_receipt&error_pattern=KeyError%3A+%23"),
+    ],
+    "confirm due": [
+        ("cancel", "status=due"),
+        ("cancel", "status=due&queue=mail&task=resize_image"),
+    ],
+}
 
 
 @contextmanager
@@ -91,6 +102,18 @@ def load(connection: HTTPConnection, page: str, words: str) -> None:
     response = connection.getresponse()
     if words not in response.read().decode() or response.status != 200:
         raise CheckFailed(f"/jobs/{page} gave {response.status}, or lacks {words!r}")
+
+
+def ask_to(connection: HTTPConnection, change: str, matching: str) -> None:
+    """Press a button that changes all matching jobs, and load its confirmation."""
+    connection.request("GET", "/-/icon.svg")
+    (response := connection.getresponse()).read()
+    cookie = response.headers["Set-Cookie"].partition(";")[0]
+    form = urlencode({"csrf": cookie.partition("=")[2], "matching": matching})
+    headers = {"Cookie": cookie, "Content-Type": "application/x-www-form-urlencoded"}
+    connection.request("POST", f"/jobs/{change}", form, headers)
+    (response := connection.getresponse()).read()
+    load(connection, response.headers["Location"].removeprefix("/jobs/"), f"Yes, {change}")
 
 
 def fill(url: URL, live: int) -> JobQueue:
@@ -113,11 +136,17 @@ def trial(url: URL, live: int) -> Metrics:
     jobs.topic("order.paid").subscriber(group="warehouse")(lambda event: None)
     with connected(jobs) as connection:
 
-        def median(page: str, words: str) -> float:
-            action = partial(load, connection, page.format(dead=_dead_job(live)), words)
-            return statistics.median(timed(action) for _ in range(LOADS))
+        def median(action: Callable[..., None], *arguments: str) -> float:
+            once = partial(action, connection, *arguments)
+            return statistics.median(timed(once) for _ in range(LOADS))
 
-        seconds = {kind: max(map(median, pages, pages.values())) for kind, pages in PAGES.items()}
+        dead = _dead_job(live)
+        seconds = {
+            kind: max(median(load, page.format(dead=dead), words) for page, words in pages.items())
+            for kind, pages in PAGES.items()
+        }
+        for kind, changes in CONFIRMATIONS.items():
+            seconds[kind] = max(median(ask_to, *each) for each in changes)
     with open_session(jobs) as session:
         seconds["exact counts"] = timed(partial(jobs.counts, session, exact=True))
     return {f"{kind} ms": 1000 * each for kind, each in seconds.items()}
