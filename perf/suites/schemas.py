@@ -19,7 +19,7 @@ from sqla_queue import JobQueue, QueueSession
 
 TENANTS = 300
 SLOTS = 100
-IDLE_SECONDS = 8
+IDLE_SECONDS = 6
 WAKE_UPS = 100
 _BACKENDS = """SELECT pid FROM pg_stat_activity
 WHERE datname = current_database() AND application_name LIKE 'sqla_queue%'"""
@@ -64,9 +64,7 @@ def idle(tenants: Tenants) -> Metrics:
             time.sleep(IDLE_SECONDS)
             return {
                 "idle statements a second": (statements() - before) / IDLE_SECONDS,
-                "connections": database.scalar(
-                    tenants.url, f"SELECT count(*) FROM ({_BACKENDS}) b"
-                ),
+                "connections": database.scalar(tenants.url, connections),
                 "threads": threading.active_count() - threads,
                 "start s": start,
             }
@@ -120,7 +118,7 @@ def trial(url: URL, count: int, jobs: int) -> Metrics:
 
 
 def run(bench: Bench) -> None:
-    jobs = max(bench.jobs(300_000), TENANTS)
+    jobs = max(bench.jobs(180_000), TENANTS)
     bench.compare(
         f"One worker, and {jobs:,} jobs in all",
         {

@@ -89,14 +89,16 @@ class Handler:
         """Made on first use, so that annotations may name classes that are defined later."""
         return ArgumentCodec(self.name, self._resolved_parameters(), self.max_payload_size)
 
+    def check(self) -> None:
+        """Resolve the annotations, so that a bad one stops a worker's start and not every job."""
+        _ = self.loads_instances, self.needs_context  # whichever a subclass derives from them
+
     @cached_property
     def loads_instances(self) -> bool:
         return bool(self.codec.references)
 
     @cached_property
     def needs_context(self) -> bool:
-        # A starting worker asks this. `loads_instances` comes first because it resolves the
-        # annotations, so a bad one is reported then, and not by every job.
         return bool(self.loads_instances or self.takes_context or self.timeout or self.batch_size)
 
     @property

@@ -54,6 +54,7 @@ from sqla_queue.testing.hosting import hosting, run_async
 from sqla_queue.testing.own_sessions import sessions_kept_apart
 from sqla_queue.testing.schedule_clock import ScheduleClock
 from sqla_queue.testing.step_clock import StepClock
+from sqla_queue.testing.tenants import Translator
 from sqla_queue.worker.definition import QueueDefinition
 from sqla_queue.worker.router import Router
 
@@ -79,6 +80,8 @@ def drain(
 
     Stored schedules tick unless `schedules` is false, and `cron=` tasks only if it is true. They
     would otherwise run in every test that happens to pass their time of day.
+
+    With `schemas=`, it runs the jobs of the schema that the session translates to, or else of all.
     """
     if not queues:
         raise TypeError("Name the queues to drain: drain(session, jobs)")
@@ -89,18 +92,20 @@ def drain(
     ran: list[JobRecord] = []
     with ExitStack() as stack:
         definitions = stack.enter_context(hosting(queues, is_async=is_async))
-        drains = [_Drain(session, each, raise_errors) for each in definitions]
-        tables = {each.columns.table: each for each in drains}
+        stack.callback(_show_changes, session, is_async=is_async)
+        translator = stack.enter_context(Translator(session))
+        parts = [part for each in definitions for part in translator.parts(each)]
+        drains = [_Drain(session, translator, each, raise_errors) for each in parts]
+        tables = {each.table: each for each in drains}
         clocks = {
             table: ScheduleClock(each.connection, jobs)
             for table, each in tables.items()
             if (jobs := each.columns.as_jobs) and schedules is not False
         }
-        stack.callback(_show_changes, session, is_async=is_async)
         while True:
             gaps = [left]
             for each in drains:
-                if clock := clocks.get(each.columns.table):
+                if clock := clocks.get(each.table):
                     gaps += each.tick(clock, crons=crons)
             count = len(ran)
             while just_ran := [record for each in drains for record in each.run_next()]:
@@ -122,9 +127,17 @@ def drain(
 
 
 class _Drain:
-    def __init__(self, session: Session, definition: QueueDefinition, raise_errors: bool) -> None:
+    def __init__(
+        self,
+        session: Session,
+        translator: Translator,
+        definition: QueueDefinition,
+        raise_errors: bool,
+    ) -> None:
         self.columns = c = definition.columns
+        self.table = (definition.schema, c.table)
         self._session = session
+        self._translator = translator
         self._definition = definition
         self._raise_errors = raise_errors
         self._errors: list[BaseException] = []
@@ -148,7 +161,7 @@ class _Drain:
     @property
     def connection(self) -> Connection:
         """Looked up each time, as a handler's services may commit the test's own session."""
-        return connection_for(self._session, self.columns)
+        return self._translator.connection(self._definition)
 
     def raise_refusal(self) -> None:
         error = self._refused_claims.latest_error or self._refused_outcomes.latest_error
@@ -255,7 +268,7 @@ class _Drain:
             partial(execute, claimed), lambda: execute(claims_of(c, picked))
         ):
             jobs.append(ClaimedJob.from_row(row[:-1], token, queue=row[0]))
-            jobs[-1].lane = row.lane
+            jobs[-1].lane, jobs[-1].schema = row.lane, self._definition.schema
         return sorted(jobs, key=lambda job: (job.due, job.key))
 
     def _open_session(self, is_async: bool) -> Any:

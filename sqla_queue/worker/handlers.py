@@ -88,6 +88,8 @@ class Handlers:
             await each.dispose_async()
 
     def _add(self, definition: QueueDefinition) -> None:
+        for handler in definition.handlers.values():
+            handler.check()
         self._sessions[definition.host] = sessions = HandlerSessions(definition.binds)
         for is_async in _kinds(definition):
             open_session = sessions.factory(is_async=is_async)

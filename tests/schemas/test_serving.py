@@ -19,6 +19,7 @@ from sqla_queue import (
     enqueue,
 )
 from sqla_queue.db import precompiled
+from sqla_queue.testing import drain
 from sqla_queue.worker.tenants import scout
 from tests.support.app import ASYNC_DRIVER, Effect, Email, Job, Order
 from tests.support.waiting import PATIENCE, eventually, wait_until
@@ -187,6 +188,23 @@ def test_a_worker_can_be_kept_to_some_schemas(tenants, app):
         app.jobs.worker(schemas="bolt")
 
 
+def test_drain_runs_the_sessions_schema_or_else_all(tenants):
+    refund = refunding(tenants.jobs, ran := [])
+    tenants.add("cove")
+    for name in tenants.names:
+        with tenants.session(name) as session, session.begin():
+            session.add(order := Order(id=1, email=name))
+            session.enqueue(refund.using(delay=60), order, 7)
+    assert len(tenants.call("bolt", drain, tenants.jobs, advance=60)) == 2
+    assert ran == [("bolt", "bolt")]
+    with QueueSession(tenants.engine) as session, session.begin():
+        assert drain(session, tenants.jobs, advance=40) == []
+        assert len(drain(session, tenants.jobs, advance=20)) == 4
+        assert "schema_translate_map" not in session.connection().get_execution_options()
+    assert ran[1:] == [("acme", "acme"), ("cove", "cove")]
+    assert [tenants.effects(name) for name in tenants.names] == [[7]] * 3
+
+
 async def listed_later():
     return []
 
@@ -205,3 +223,42 @@ async def listed_later():
 def test_bad_schemas_are_refused(given, error, message):
     with pytest.raises(error, match=message):
         JobQueue(Job, schemas=given)
+
+
+def test_steps_messages_and_children_stay_in_their_schema(tenants):
+    @tenants.jobs.task
+    def child(ctx: Context) -> str:
+        return ctx.schema
+
+    @tenants.jobs.task
+    def flow(ctx: Context):
+        first = ctx.step("first", lambda: ctx.schema)
+        ctx.sleep("nap", 0.05)
+        return [first, ctx.run("child", child), ctx.wait_for("word", str, timeout=PATIENCE)]
+
+    jobs = {name: tenants.enqueue(name, flow) for name in tenants.names}
+    with tenants.jobs.worker():
+        for name, job in jobs.items():
+            assert tenants.call(name, tenants.jobs.send, "word", name, to=job) == 1
+        for name, job in jobs.items():
+            assert tenants.call(name, tenants.jobs.wait, job) == [name] * 3
+
+
+@pytest.mark.skipif(not hasattr(Session(), "execution_options"), reason="needs SQLAlchemy 2.1")
+def test_a_sessions_own_translation_is_followed_and_replaced(tenants):
+    def to(schema):
+        return {"execution_options": {"schema_translate_map": {None: schema}}}
+
+    maker = sessionmaker(tenants.engine, class_=QueueSession, **to("acme"))
+    jobs = JobQueue(Job, maker, schemas=tenants.names)
+
+    @jobs.task
+    def note(ctx: Context):
+        ctx.session.add(Effect(number=len(ctx.session.scalars(select(Order)).all())))
+
+    tenants.call("acme", Session.add, Order())
+    with jobs.worker(), maker(**to("bolt")) as session:
+        job = session.enqueue(note)
+        session.commit()
+        jobs.wait(session, job)
+    assert (tenants.effects("acme"), tenants.effects("bolt")) == ([], [0])
