@@ -60,7 +60,7 @@ def create(engine: Engine, schema: str, layout: str) -> None:
         connection.exec_driver_sql(f"CREATE SCHEMA {schema}")
         Base.metadata.create_all(connection)
         if layout == IN_SCHEMAS:
-            connection.execute(select(func.citus_schema_distribute(schema)))
+            connection.exec_driver_sql(f"SELECT citus_schema_distribute('{schema}')")
         elif layout == ON_COORDINATOR:
             connection.exec_driver_sql(f"SELECT create_distributed_table('{schema}.orders', 'id')")
 

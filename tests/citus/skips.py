@@ -1,19 +1,47 @@
 """A pytest plugin that skips the reused tests which cannot run on Citus, each for its reason."""
 
+import re
+
 import pytest
 
-from tests.citus.layouts import LAYOUT, LAYOUTS
+from tests.citus.layouts import IN_SCHEMA, LAYOUT, LAYOUTS, ON_COORDINATOR
 
-BOTH = LAYOUTS
-# For each reason, the layouts in which it holds, and how the tests' ids go on after `tests/`.
+BOTH, COORDINATOR, SCHEMA = LAYOUTS, [ON_COORDINATOR], [IN_SCHEMA]
+# For each reason, patterns of the tests' ids, and the layouts in which it holds for them.
 SKIPPED = {
-    "Citus allows no trigger on a distributed table": {},
+    "It runs on a plain server of its own, behind PgBouncer": {r"\[.*pooled": BOTH},
+    "It needs a second database, and a PREPARE TRANSACTION, which Citus keeps for itself": {
+        "test_two_phase_commit_across_binds": BOTH,
+    },
+    "It counts statements, and on Citus a NOTIFY and a commit each take one more": {
+        "test_busy_producer_does_not_notify_in_every_transaction": BOTH,
+    },
+    "It makes a trigger, which Citus allows on no distributed table": {
+        "test_slow_writes_go_side_by_side": BOTH,
+        "test_a_listener_that_sets_the_tenant_sets_it_for_each_jobs_own_write": BOTH,
+        r"test_refused_waiting_jobs_are_reported_once_and_go_on_later\[deferred": SCHEMA,
+    },
+    "Its own query locks rows across shards, which Citus refuses": {
+        "test_locked_rows_take_turns_and_never_run_twice": COORDINATOR,
+        "test_locked_goes_anywhere_in_the_annotation": COORDINATOR,
+    },
+    "Jobs share no commit on a table that is distributed by a column": {
+        "test_jobs_that_end_together_commit_together": COORDINATOR,
+    },
+    "It alters an identity column, which Citus refuses on a distributed table": {
+        "test_ids_that_other_producers_interrupt_are_all_returned": SCHEMA,
+    },
+    "It reads the coordinator's counters or plans, which don't show the work of a node": {
+        r"/test_plans\.py": SCHEMA,
+        "test_workers_that_disagree_on_a_limit_do_not_move_its_jobs_back_and_forth": SCHEMA,
+        "test_releasing_behind_an_old_snapshot_does_not_walk_finished_jobs": SCHEMA,
+    },
 }
 
 
 def pytest_collection_modifyitems(items):
     for reason, tests in SKIPPED.items():
-        starts = tuple(f"tests/{name}" for name, layouts in tests.items() if LAYOUT in layouts)
+        patterns = [pattern for pattern, layouts in tests.items() if LAYOUT in layouts]
         for item in items:
-            if item.nodeid.startswith(starts):
+            if any(re.search(pattern, item.nodeid) for pattern in patterns):
                 item.add_marker(pytest.mark.skip(reason=reason))
