@@ -172,7 +172,8 @@ def test_a_message_that_commits_after_the_timeout_goes_to_the_next_wait(app):
     app.work()
     with app.Session.begin() as session:
         app.jobs.send(session, "word", "hello", to=job)
-        session.execute(text("UPDATE jobs_messages SET sent_at = sent_at - interval '2 days'"))
+        earlier = "UPDATE jobs_messages SET sent_at = (SELECT sent_at - interval '2 days')"
+        session.execute(text(earlier))
         let_pass(app, DAY)
         app.work()
         assert steps_of(app, job) == [("word", "failed"), ("word", "waiting")]
@@ -303,7 +304,7 @@ def test_sleeping_jobs_do_not_look_stuck(app, approve):
     app.enqueue_many(approve.using(serial="key"), [{}, {}])
     with app.jobs.worker() as worker:
         wait_until(lambda: app.get(1).waits_for)
-        app.sql("UPDATE jobs SET enqueued_at = enqueued_at - interval '3 days'")
+        app.sql("UPDATE jobs SET enqueued_at = (SELECT enqueued_at - interval '3 days')")
         found = findings(app, max_wait=0.001, max_stall=0.001)
         assert not {code for code, each in found.items() if "job" in each.summary.lower()}
         assert not worker.health().problems

@@ -22,9 +22,9 @@ def let_pass(app, seconds):
     """As if that much time had passed for the jobs that sleep."""
     earlier = f"- interval '{seconds} seconds'"
     app.sql(
-        f"WITH steps AS (UPDATE jobs_steps SET wake_at = wake_at {earlier}), "
-        f"messages AS (UPDATE jobs_messages SET sent_at = sent_at {earlier}) "
-        f"UPDATE jobs SET run_at = run_at {earlier}"
+        f"WITH steps AS (UPDATE jobs_steps SET wake_at = (SELECT wake_at {earlier})), "
+        f"messages AS (UPDATE jobs_messages SET sent_at = (SELECT sent_at {earlier})) "
+        f"UPDATE jobs SET run_at = (SELECT run_at {earlier})"
     )
 
 
