@@ -22,6 +22,7 @@ from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.types import TypeEngine
 
 from sqla_queue.db.citus import hold_in_place, is_citus
+from sqla_queue.handling.guard import GuardedConnection
 from sqla_queue.handling.models import Model, model_of
 from sqla_queue.schema.columns import Key
 
@@ -150,7 +151,10 @@ def _in_parts(
         return
     parts = model.mapper.primary_key
     for key in sorted(keys, key=repr):
+        had_written = isinstance(connection, GuardedConnection) and connection.guard.has_written
         hold_in_place(connection, parts[0].table, *map(eq, parts, key))
+        if isinstance(connection, GuardedConnection):  # that UPDATE has written nothing
+            connection.guard.has_written = had_written
         yield from model.key_lists([key])
 
 

@@ -17,6 +17,7 @@ from sqlalchemy import (
     CTE,
     ColumnElement,
     Connection,
+    Executable,
     Text,
     case,
     cast,
@@ -27,6 +28,7 @@ from sqlalchemy import (
     insert,
     null,
     select,
+    union_all,
 )
 from sqlalchemy.dialects.postgresql import JSONB
 
@@ -119,22 +121,24 @@ def finish_cancelled(connection: Connection, c: QueueColumns, keys: Sequence[Key
     """
     if not keys:
         return []
-    finished = connection.scalars(_finish_cancelled(c), key_parameters("rows", c, keys)).all()
-    count_lost(connection, c, keys, len(finished))
-    return [child for children in finished for child in children or ()]
+    finished = list(connection.scalars(_finish_cancelled(c), key_parameters("rows", c, keys)))
+    count_lost(connection, c, keys, finished.count(None))
+    return [child for child in finished if child is not None]
 
 
 @per_model
-def _finish_cancelled(c: QueueColumns) -> AnySelect:
+def _finish_cancelled(c: QueueColumns) -> Executable:
+    """Select NULL for each finished row, and the id of each unfinished child."""
     given = same_row(c, unnest("rows", key_types(c)))
     cancelled = Finish(c, [given], constant("cancelled"), c.result)
-    if not (jobs := c.as_jobs):
+    if not c.as_jobs:
         return cancelled.select(null())
-    edge, rows = jobs.dependencies.c, cancelled.rows.c
-    children = select(func.array_agg(edge.parent_id)).where(
-        rows.parents_left.is_not(None), edge.child_id == rows.key0, edge.step.is_not(None)
+    # The deleted dependencies are read from their CTE, as on Citus the table has lost them by then.
+    edge = cancelled.writes[-1].c
+    children = select(edge.parent_id).where(edge.step.is_not(None), edge.state != constant("done"))
+    return union_all(children, select(null()).select_from(cancelled.rows)).add_cte(
+        *cancelled.writes
     )
-    return cancelled.select(children.where(edge.state != constant("done")).scalar_subquery())
 
 
 def count_lost(connection: Connection, c: QueueColumns, tried: Sized, finished: int) -> int:
@@ -251,10 +255,14 @@ def flow_columns(c: JobColumns) -> list[ColumnElement[Any]]:
 
 def after_leaving(c: JobColumns, rows: CTE) -> list[CTE]:
     """Signal the jobs that wait for the deleted `rows`, and delete the dependencies of `rows`."""
+    edge = c.dependencies.c
     forgotten = delete(c.dependencies).where(
-        rows.c.parents_left.is_not(None), looks_up(c.dependencies.c.child_id, rows.c.key0)
+        rows.c.parents_left.is_not(None), looks_up(edge.child_id, rows.c.key0)
     )
-    return [signal_ended(c, rows), forgotten.cte("_forgotten")]
+    return [
+        signal_ended(c, rows),
+        forgotten.returning(edge.parent_id, edge.step, edge.state).cte("_forgotten"),
+    ]
 
 
 def signal_ended(c: JobColumns, rows: CTE, *where: Condition) -> CTE:

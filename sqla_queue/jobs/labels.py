@@ -36,6 +36,7 @@ from sqla_queue.schema.indexes import LIMITED_LANE
 
 _LENGTH = 16
 _ONE_TASK = "t"
+_DOUBLED = ("\\", "\\\\")
 _SEPARATOR = "\x1f"
 
 
@@ -78,8 +79,11 @@ class Labelling:
         task, separator = self.columns.task, constant(_SEPARATOR)
         has_own_lane = one_of(task, self.own_lanes)
         fair = null() if self.fair_by is None else cast(self.fair_by, Text)
-        text = func.concat(case((has_own_lane, task)), separator, self.limit_key(), separator, fair)
-        digest = func.encode(func.sha256(func.convert_to(text, constant("UTF8"))), constant("hex"))
+        # `concat()` and `convert_to()` would be shorter, but Citus needs immutable functions.
+        parts = (case((has_own_lane, task)), self.limit_key(), fair)
+        name, key, tenant = (func.coalesce(each, constant(""), type_=Text) for each in parts)
+        text = func.replace(name + separator + key + separator + tenant, *map(constant, _DOUBLED))
+        digest = func.encode(func.sha256(func.decode(text, constant("escape"))), constant("hex"))
         label = func.left(digest, constant(_LENGTH), type_=Text)
         shared = constant("") if self.fair_by is None else label
         # Most labels depend on the task alone, and need no hashing for each row.

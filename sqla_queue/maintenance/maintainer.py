@@ -12,7 +12,7 @@ from sqla_queue.connections.service_connection import ServiceConnection, run_blo
 from sqla_queue.db import catalog
 from sqla_queue.db.locks import lock, try_lock
 from sqla_queue.db.settings import configure
-from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, sqlstate
+from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, is_node_away, sqlstate
 from sqla_queue.maintenance import bloat, old_steps
 from sqla_queue.maintenance.expired_rows import Expiry
 from sqla_queue.maintenance.missed_signals import Sweep
@@ -82,6 +82,8 @@ class Maintainer:
             del report.done[done:]
             if is_about_locks(error):
                 report.put_off.append(f"Did not {what}: another transaction is in the way")
+            elif is_node_away(error):  # Citus changes a table's definition on all its nodes
+                report.put_off.append(f"Did not {what}: a node cannot be reached")
             elif sqlstate(error) == QUERY_CANCELED:
                 report.put_off.append(f"Did not {what}: it ran out of time")
             elif (sqlstate(error) or "").startswith(_REFUSALS):

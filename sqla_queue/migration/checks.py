@@ -94,8 +94,10 @@ def _work(table: Table, old: dict[str, str], new: dict[str, str]) -> CheckWork:
         return [execute(statement)] if clauses else []
 
     drop = "DROP CONSTRAINT IF EXISTS"
+    # Citus takes only one new constraint in a statement.
+    adds = [alter([f"ADD CONSTRAINT {name} CHECK ({new[name]}) NOT VALID"]) for name in new]
     return CheckWork(
-        adding=alter([f"{drop} {n}, ADD CONSTRAINT {n} CHECK ({new[n]}) NOT VALID" for n in new]),
+        adding=alter([f"{drop} {name}" for name in new]) + [step for each in adds for step in each],
         after=alter([f"VALIDATE CONSTRAINT {name}" for name in new]),
         dropping=alter([f"{drop} {name}" for name in old if name not in new]),
     )

@@ -212,7 +212,6 @@ def _move_on(c: JobColumns) -> Update:
             next_tick=upcoming,
             due_at=upcoming,
             last_error=None,
-            # Citus takes a bare slice for an assignment to part of an array, and crashes.
-            job_ids=as_subquery(runs.with_earlier(c, job_ids)),
+            job_ids=runs.with_earlier(c, job_ids),
         )
     )

@@ -11,6 +11,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, func
 
 from sqla_queue.db import registry
+from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import constant
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.schema.columns import JobColumns
@@ -25,7 +26,9 @@ def latest_first(jobs: Sequence[JobHandle]) -> list[int]:
 def with_earlier(c: JobColumns, ids: ColumnElement[Any]) -> ColumnElement[Any]:
     """The new value of a stored schedule's `job_ids`."""
     earlier = c.schedules.c.job_ids
-    return func.array_cat(ids, earlier, type_=earlier.type)[constant(1) : constant(KEPT)]
+    joined = func.array_cat(ids, earlier, type_=earlier.type)
+    # Citus takes a bare slice for an assignment to part of an array, and crashes.
+    return as_subquery(joined[constant(1) : constant(KEPT)])
 
 
 def of_cron_tasks(connection: Connection, c: JobColumns) -> dict[str, list[int]]:

@@ -62,10 +62,12 @@ def empty_schema(url, *, is_distributed):
 def crashes_noticed(cluster):
     """A server comes back from a crash by itself, and a worker may get over that unnoticed."""
     starts = [len(server.log()) for server in cluster.servers]
-    yield
-    for server, start in zip(cluster.servers, starts, strict=True):
-        _, crash, details = server.log()[start:].partition("was terminated by signal")
-        assert not crash, f"A server has crashed with signal{details[:1500]}"
+    try:
+        yield
+    finally:
+        for server, start in zip(cluster.servers, starts, strict=True):
+            _, crash, details = server.log()[start:].partition("was terminated by signal")
+            assert not crash, f"A server has crashed with signal{details[:1500]}"
 
 
 def distribute_application(connection):

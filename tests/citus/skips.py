@@ -16,6 +16,9 @@ SKIPPED = {
     "It counts statements, and on Citus a NOTIFY and a commit each take one more": {
         "test_busy_producer_does_not_notify_in_every_transaction": BOTH,
     },
+    "It commits and cuts the connection where, on Citus, one more statement has to follow": {
+        r"test_a_step_whose_commit_got_no_answer_is_looked_up_and_not_repeated\[True": BOTH,
+    },
     "It makes a trigger, which Citus allows on no distributed table": {
         "test_slow_writes_go_side_by_side": BOTH,
         "test_a_listener_that_sets_the_tenant_sets_it_for_each_jobs_own_write": BOTH,

@@ -90,7 +90,8 @@ def test_a_move_does_not_take_a_locked_row_from_its_handler(cluster, tenants):
         order.receipts = receipts + 1
 
     def move_and_count():
-        cluster.move("acme")
+        # Logical replication would wait for the handler before it had even begun to copy.
+        cluster.move("acme", "block_writes")
         with tenants.session("acme") as session, session.begin():
             session.execute(update(Order).values(receipts=Order.receipts + 1))
 

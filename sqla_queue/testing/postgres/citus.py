@@ -60,7 +60,7 @@ class Cluster:
         )
         return next(each for each in self.nodes if each.port == port)
 
-    def move(self, schema: str) -> None:
+    def move(self, schema: str, mode: str = "auto") -> None:
         """Move a distributed schema to another node, while it is in use."""
         source = self.node_of(schema)
         target = next(each for each in self.nodes if each is not source)
@@ -69,7 +69,8 @@ class Cluster:
             connection.execute("SET deadlock_timeout = '1min'")
             connection.execute("CALL citus_cleanup_orphaned_resources()")
             connection.execute(
-                "SELECT citus_schema_move(%s::regnamespace, %s, %s)", (schema, HOST, target.port)
+                "SELECT citus_schema_move(%s::regnamespace, %s, %s, %s::citus.shard_transfer_mode)",
+                (schema, HOST, target.port, mode),
             )
 
 
