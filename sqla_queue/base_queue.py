@@ -209,7 +209,7 @@ class BaseQueue:
 
     @SessionMethod
     def resume(self, session: Session, queue: str | None = None) -> None:
-        """Undo `pause()` for one named queue, or for all."""
+        """Undo `pause()` for one named queue, or for all. A pause of all is undone on its own."""
         pause.resume(session, self._columns, queue)
 
     @SessionMethod

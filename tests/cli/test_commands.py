@@ -184,6 +184,19 @@ def test_bulk_work_goes_in_batches(cli, failed, monkeypatch):
     assert failed.counts() == {"done": 1, "cancelled": 1}
 
 
+def test_discarding_warns_of_the_jobs_that_wait(cli, failed):
+    failed.enqueue(failed.jobs.tasks["send"].using(after=[1]), 5)
+    assert "1 other job waits for this job" in cli("discard", "shop:jobs", 1).stderr
+    assert cli("discard", "shop:jobs", 2).stderr == ""
+
+
+def test_a_job_that_runs_on_is_not_called_cancelled(cli, failed):
+    running = "status = 'processing', lease_expires_at = now() + interval '1h'"
+    failed.sql(f"UPDATE jobs SET {running}, claim_token = 1 WHERE id = 1")
+    said = cli("cancel", "shop:jobs", 1, 4).stdout
+    assert said.startswith("Cancelled 1 job. Told 1 running job to stop.")
+
+
 def test_pause_and_resume(cli, failed, monkeypatch):
     monkeypatch.setenv("SQLA_QUEUE_APP", "shop:jobs")
     assert cli("pause", "Mail").stdout == "Paused: mail.\n"

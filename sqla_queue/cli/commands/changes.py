@@ -16,8 +16,9 @@ from sqla_queue.cli.application import split_off_queue, words_argument
 from sqla_queue.cli.output import confirm, print_json, say
 from sqla_queue.cli.parameters import filter_options, json_option, yes_option
 from sqla_queue.cli.spelling import warn_of_typos
+from sqla_queue.monitoring import consequences
 from sqla_queue.monitoring.formatting import counted
-from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.sessions import label_of, open_session
 from sqla_queue.monitoring.states import CANCEL, DISCARD, RETRY, JobChange
 from sqla_queue.queries.filters import JobFilter, Search
 from sqla_queue.queries.parsing import key_as_text, key_from_text
@@ -89,6 +90,8 @@ class _Run:
     dry_run: bool
     yes: bool
     as_json: bool
+    running: int = 0
+    """How many of the changed jobs have only been told to stop."""
 
     def run(self, ids: Sequence[str]) -> None:
         if list(ids) == ["-"]:
@@ -97,9 +100,10 @@ class _Run:
             changed, skipped = self._by_id(ids) if ids else (self._by_filter(), {})
         if self.as_json:
             print_json({"count": changed, "skipped": skipped, "dry_run": self.dry_run})
+        elif self.dry_run:
+            say(f"Would {self.change.verb} {counted(changed, 'job')}.")
         else:
-            did = f"Would {self.change.verb}" if self.dry_run else self.change.past.capitalize()
-            say(f"{did} {counted(changed, 'job')}.")
+            say(consequences.report(self.change, changed, self.running))
         if not changed:
             warn_of_typos(self.queue, self.search.task, self.search.queue)
         for job_id, reason in skipped.items():
@@ -109,6 +113,8 @@ class _Run:
 
     def _by_id(self, ids: Sequence[str]) -> tuple[int, dict[str, str]]:
         keys = dict.fromkeys(key_from_text(columns_of(self.queue.model), typed) for typed in ids)
+        if self._warn(list(keys)) and sys.stdin.isatty():
+            self._confirm(len(keys))
         skipped = {key_as_text(key): self._why_not(key) for key in keys if not self._apply([key])}
         self._end_transaction()
         return len(keys) - len(skipped), skipped
@@ -126,11 +132,11 @@ class _Run:
             for state in ([status] if status else change.usual_states)
             for job_id in self.queue.ids(self.session, **self.wanted | {"status": state})
         ]
-        self.session.rollback()  # an open transaction would hold vacuum back meanwhile
+        self._warn(ids)
         if self.dry_run and status not in change.other_states:
             return len(ids)
-        if ids and change.is_irreversible and not (self.yes or self.dry_run):
-            confirm(f"{change.verb} {counted(len(ids), 'job')} in {self.queue.table.fullname}")
+        if ids and change.is_irreversible:
+            self._confirm(len(ids))
         changed, errors = 0, terminal.console(stderr=True)
         starts, is_quiet = range(0, len(ids), BATCH), len(ids) <= BATCH or not errors.is_terminal
         try:
@@ -145,8 +151,21 @@ class _Run:
             raise
         return changed
 
+    def _warn(self, ids: Sequence[Any]) -> bool:
+        if warning := consequences.warning(self.change, self.queue, self.session, ids):
+            say(f"Warning: {warning}", stderr=True)
+        self.session.rollback()  # while the user is asked, a transaction would hold vacuum back
+        return bool(warning)
+
+    def _confirm(self, count: int) -> None:
+        if not (self.yes or self.dry_run):
+            confirm(f"{self.change.verb} {counted(count, 'job')} in {label_of(self.queue)}")
+
     def _apply(self, ids: Sequence[Any], **changed: Unpack[JobFilter]) -> int:
-        return self.method(ids, where=self.queue.matching(**self.wanted | changed))
+        count = self.method(ids, where=self.queue.matching(**self.wanted | changed))
+        running = consequences.still_running(self.change, self.queue, self.session, ids)
+        self.running += min(count, running)
+        return count
 
     def _end_transaction(self) -> None:
         """Commit. A dry run that had to make the change to count its jobs rolls back instead."""
