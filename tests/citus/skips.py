@@ -36,6 +36,7 @@ SKIPPED = {
     },
     "It reads the coordinator's counters or plans, which don't show the work of a node": {
         r"/test_plans\.py": SCHEMA,
+        "test_many_on_one_moment_and_an_idle_look_behind_an_old_snapshot": SCHEMA,
         "test_workers_that_disagree_on_a_limit_do_not_move_its_jobs_back_and_forth": SCHEMA,
         "test_releasing_behind_an_old_snapshot_does_not_walk_finished_jobs": SCHEMA,
     },

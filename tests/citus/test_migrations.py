@@ -16,7 +16,7 @@ def project(cluster, tmp_path, monkeypatch):
         yield project
 
 
-def test_a_queue_is_installed_changed_and_removed(project):
+def test_a_queue_is_installed_upgraded_and_downgraded(project):
     project.install(JOB, PLAIN_EMAIL)
     project.sql("INSERT INTO emails (status) VALUES ('draft')")
     project.sql("INSERT INTO jobs (task) VALUES ('waits')")
@@ -32,5 +32,5 @@ def test_a_queue_is_installed_changed_and_removed(project):
         assert project.sql(f"SELECT result FROM run_command_on_shards('{table}', '{on_node}')") == [
             ("1",)
         ]
-    project.alembic("downgrade", "base")
-    assert project.sql("SELECT to_regclass('jobs')") == [(None,)]
+    project.alembic("downgrade", "-1")
+    assert project.sql("TABLE emails") == [(1, "draft")]

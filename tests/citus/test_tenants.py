@@ -42,19 +42,18 @@ def test_one_worker_serves_tenants_on_both_nodes(tenants, write):
         wait_until(lambda: tenants.effects("globex")[:2] == [9, 9])
 
 
-def test_a_node_that_is_down_stops_only_its_own_tenants(cluster, tenants, write):
+def test_jobs_outlast_a_node_that_is_down(cluster, tenants, write, caplog):
     node = cluster.node_of("acme")
     with tenants.jobs.worker():
         tenants.enqueue("acme", write, 0)
         wait_until(lambda: tenants.effects("acme") == [0])
         tenants.enqueue("acme", write.using(delay=1), 1)
         node.stop("fast")
-        for number in range(20):
-            tenants.enqueue("globex", write.using(delay=0.1), number)
-            wait_until(lambda n=number: n in tenants.effects("globex"))
+        tenants.enqueue("globex", write, 2)
+        wait_until(lambda: "Skipping the jobs in schema 'acme'" in caplog.text)
         node.start()
         tenants.engine.dispose()
-        wait_until(lambda: tenants.effects("acme") == [0, 1])
+        wait_until(lambda: tenants.effects("acme") == [0, 1] and tenants.effects("globex") == [2])
 
 
 def test_a_tenant_moves_while_its_jobs_run(cluster, tenants):

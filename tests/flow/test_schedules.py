@@ -48,8 +48,8 @@ def listed(app, **wanted):
 
 def let_pass(app, interval):
     app.sql(
-        "UPDATE jobs_schedules SET next_tick = next_tick - :by, due_at = due_at - :by, "
-        "last_tick = last_tick - :by",
+        "UPDATE jobs_schedules SET next_tick = (SELECT next_tick - :by), "
+        "due_at = (SELECT due_at - :by), last_tick = (SELECT last_tick - :by)",
         by=interval,
     )
 
