@@ -19,6 +19,9 @@ SKIPPED = {
     "It commits and cuts the connection where, on Citus, one more statement has to follow": {
         r"test_a_step_whose_commit_got_no_answer_is_looked_up_and_not_repeated\[True": BOTH,
     },
+    "It compares the transaction ids of rows that are on different servers": {
+        "test_a_first_run_reads_no_steps_and_jobs_share_their_commits": COORDINATOR,
+    },
     "It makes a trigger, which Citus allows on no distributed table": {
         "test_slow_writes_go_side_by_side": BOTH,
         "test_a_listener_that_sets_the_tenant_sets_it_for_each_jobs_own_write": BOTH,
