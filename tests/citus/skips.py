@@ -22,6 +22,12 @@ SKIPPED = {
     "It compares the transaction ids of rows that are on different servers": {
         "test_a_first_run_reads_no_steps_and_jobs_share_their_commits": COORDINATOR,
     },
+    "Citus does not pass SET CONSTRAINTS on, so a node's deferred constraint fails the batch": {
+        r"test_unknown_locked_and_refused_schedules_delay_no_others\[at commit": SCHEMA,
+    },
+    "Its own UPDATE calls a volatile function, which Citus refuses on a distributed table": {
+        "test_deaths_that_an_older_version_wrote_are_found_once": SCHEMA,
+    },
     "It makes a trigger, which Citus allows on no distributed table": {
         "test_slow_writes_go_side_by_side": BOTH,
         "test_a_listener_that_sets_the_tenant_sets_it_for_each_jobs_own_write": BOTH,
