@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from inspect import Parameter
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -17,6 +17,10 @@ RESULT = "result"
 """The key of the value in what is stored. Its notes stand beside it."""
 _TYPE = "type"
 """The key of the type that was inferred for a value without an annotation."""
+_REWORDED = {
+    "the parameter": "what the function returns",
+    "as an argument of its own": "or a list of them from a function that is annotated so",
+}
 
 
 class Unfit(Exception):
@@ -25,6 +29,8 @@ class Unfit(Exception):
 
 class ResultCodec(ArgumentCodec):
     def __init__(self, annotation: Any, max_size: int) -> None:
+        if any(isinstance(each, TypeVar) for each in hints.members(annotation)):
+            annotation = Any  # a generic function, such as `run_sync()`, returns what it is given
         parameter = Parameter(RESULT, Parameter.KEYWORD_ONLY, annotation=annotation)
         try:
             super().__init__("", [parameter], max_size + len(wrapped("")))
@@ -48,7 +54,9 @@ class ResultCodec(ArgumentCodec):
             return self.snapshot({RESULT: value})
         except ArgumentError as error:
             problem = str(error).removeprefix("The payload of task '' ")
-            raise Unfit(problem.replace("the parameter", "what the function returns")) from None
+            for of_argument, of_result in _REWORDED.items():
+                problem = problem.replace(of_argument, of_result)
+            raise Unfit(problem) from None
 
     def rebuild(self, stored: str | None) -> Any:
         """The value, with keys still in the place of mapped instances. Raises `Unfit`."""
@@ -74,7 +82,7 @@ class ResultCodec(ArgumentCodec):
 def _shape_of(value: object) -> bytes | None:
     """`None` for plain JSON, and for a value that is left for the codec to judge."""
     with suppress(inferred.NotInferred, RecursionError, UnicodeEncodeError):
-        if shape := inferred.shape_of(value):
+        if shape := inferred.shape_of([value]):
             return jsonb.encoder.encode(shape)
     return None
 

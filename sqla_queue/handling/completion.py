@@ -130,7 +130,7 @@ class Completion:
         if not (self._may_share and self._can_share):
             return None
         self._can_share = False
-        sharing, rows = run.environment.sharing, run.rows.rows if run.rows else ()
+        sharing, rows = run.environment.sharing, run.rows.guarded() if run.rows else ()
         if run.guards or sharing is None:
             return None
         return sharing.commit_of(run.sync_session, self._done, rows)

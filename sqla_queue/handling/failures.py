@@ -41,7 +41,7 @@ def commit_refusal(*, may_commit_session: bool) -> CommitRefused:
         "A handler cannot commit ctx.session: the worker commits it with the job's completion, "
         "which is what makes its writes happen exactly once. Use flush() instead. For writes that "
         "must outlast a failure, declare the task with commits=True, or divide the work into "
-        "steps that each enqueue the next"
+        "steps with ctx.step()"
     )
 
 

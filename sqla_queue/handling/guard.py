@@ -25,6 +25,12 @@ _WRITE = re.compile(
     r"(?:^|[;()])\s*(?:INSERT|UPDATE|DELETE|MERGE|TRUNCATE|CALL|DO|COPY\b[^;]*\bFROM\s+STDIN)\b",
     re.IGNORECASE,
 )
+# FOR UPDATE and nextval() also take a transaction id, but no such lock on a table.
+_HOLDS_WRITES = (
+    "SELECT CASE WHEN pg_current_xact_id_if_assigned() IS NOT NULL THEN EXISTS ("
+    "SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock' "
+    "AND (SELECT relkind FROM pg_class WHERE oid = relation) = 'r') END"
+)
 _OF_INTEREST = re.compile("commit|end|set|prepare|listen|temp|advisory")
 _numbers = count()
 
@@ -50,6 +56,7 @@ class GuardedConnection(Connection):
     @property
     def connection(self) -> PoolProxiedConnection:
         raw = super().connection
+        self.guard.may_hide_writes = True
         self.guard.have_server_refuse_commit()
         return raw
 
@@ -72,6 +79,9 @@ class Guard:
         self.has_snapshot = has_snapshot(level or connection.default_isolation_level)
         self.is_autocommit = is_autocommit(connection)
         self.has_written = False
+        """By the text of its statements."""
+        self.may_hide_writes = False
+        """It has run something else, which may have written all the same, as a function can."""
         self.backend_name: str | None = None
         self._ending: list[str] = []
         self.is_lifted = False
@@ -120,8 +130,20 @@ class Guard:
             for name, listener in _LISTENERS.items():
                 event.remove(self.connection, name, listener)
 
+    def holds_writes(self) -> bool:
+        """In a borrowed transaction the server cannot tell the handler's writes from others."""
+        if (
+            self.may_hide_writes
+            and self.is_postgresql
+            and not (self.has_written or self.is_borrowed)
+        ):
+            self.has_written = bool(self.connection.exec_driver_sql(_HOLDS_WRITES).scalar())
+            self.may_hide_writes = False
+        return self.has_written
+
     def before_statement(self, statement: str, parameters: Any) -> None:
         self.owner.note_use()
+        self.may_hide_writes = True
         lowered = statement.lower()
         if lowered.startswith(("insert", "update", "delete")):
             self.has_written = True

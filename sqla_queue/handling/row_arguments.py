@@ -1,7 +1,7 @@
 """The rows that a handler is given: loading them, locking them, and checking them at each flush."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any
 
@@ -81,6 +81,11 @@ class RowArguments:
         self._deleted: Container[object] = ()
         self._written: dict[tuple[RowArgument, str], tuple[SessionTransaction | None, Any]] = {}
         """Each column that this transaction has written: in which savepoint, and what was read."""
+        self._results: dict[InstanceState[Any], RowArgument] | None = None
+        """The rows from steps' results that have changed since the last commit, if steps gave any.
+
+        A handler may keep thousands, so the others are known only by their instances' `Reads`.
+        """
 
     def load_rest(self) -> None:
         """Load the rows that have no instance yet, through the job's own session."""
@@ -103,8 +108,32 @@ class RowArguments:
         """Guard the rows of a step's result too, for as long as the handler keeps them."""
         self.rows = [row for row in self.rows if row.is_still_used()]
         known = {row.state for row in self.rows}
-        self.rows += [row for row in more.rows if row.state not in known]
+        self.rows += [row for row in more.rows if row.wants_lock and row.state not in known]
         self.rows.sort(key=attrgetter("name"))
+        self._results = self._results or {}
+
+    def guarded(self) -> list[RowArgument]:
+        """The rows whose changes have to be checked."""
+        if self._results is None:
+            return self.rows
+        for row in self._results_among(chain(self._session.dirty, self._session.deleted)):
+            self._results.setdefault(row.state, row)
+        return sorted([*self.rows, *self._results.values()], key=attrgetter("name"))
+
+    def in_session(self) -> list[RowArgument]:
+        """All the rows that the handler was given, and still has."""
+        instances = () if self._results is None else self._session.identity_map.values()
+        rows = [row for row in self.rows if row.state.persistent]
+        return rows + list(self._results_among(instances))
+
+    def _results_among(self, instances: Iterable[object]) -> Iterator[RowArgument]:
+        known = {row.state for row in self.rows}
+        for instance in instances:
+            state = instance_state(instance)
+            if isinstance(reads := state.dict, Reads) and state.identity and state not in known:
+                row = RowArgument(reads.model, state.identity, reads.model.row_name(state.identity))
+                row.watch(instance)
+                yield row
 
     def lock(self, connection: Connection | None = None) -> None:
         """Lock the rows that want it, or only those of them that are behind `connection`."""
@@ -125,7 +154,7 @@ class RowArguments:
         """Look again, since mapper listeners read and change columns in the middle of a flush."""
         changed = self._changed()
         savepoint = self._session.get_nested_transaction()
-        for row in self.rows:
+        for row in self.guarded():
             for key in changed_columns(row.state, row.model):
                 self._written.setdefault((row, key), (savepoint, row.reads.seen.get(key, NO_VALUE)))
         return changed
@@ -150,6 +179,7 @@ class RowArguments:
             if isinstance(reads := state.dict, Reads):
                 for key in reads.seen.keys() & values.keys():
                     reads.note(key, values[key])
+        self._forget_results()
 
     def note_rollback(self, savepoint: SessionTransaction | None) -> None:
         """Forget the writes that a rollback undid: those since `savepoint`, or all if it is `None`.
@@ -170,6 +200,11 @@ class RowArguments:
             self.note_rollback(None)
         for row in self.rows:
             row.is_locked = False
+        self._forget_results()
+
+    def _forget_results(self) -> None:
+        if self._results:
+            self._results.clear()
 
     def to_write(self) -> list[RowArgument]:
         """The unlocked rows that the next flush would write."""
@@ -177,7 +212,7 @@ class RowArguments:
         deleted = self._deleted = session.deleted
         return [
             row
-            for row in self.rows
+            for row in self.guarded()
             if (row.state.modified or row.instance in deleted)
             and not (row.is_locked or row.state.deleted)
             # By key, since a handler may expunge its instance, change it and merge it back.

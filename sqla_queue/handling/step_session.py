@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from sqlalchemy import event
+from sqlalchemy.orm import ORMExecuteState
+
 from sqla_queue.codec.references import Reference, load_one
 from sqla_queue.db.sqlstate import sqlstate
 from sqla_queue.handling import listeners
@@ -30,11 +33,12 @@ class StepSession:
     def __init__(self, run: "JobTransaction", c: JobColumns) -> None:
         self._run = run
         self._columns = c
+        self._refreshes = False
 
     def uncommitted(self) -> str | None:
         """What the handler has written since the last commit, in words, if anything."""
         session = self._run.sync_session
-        if any(guard.has_written for guard in self._run.guards):
+        if any(guard.holds_writes() for guard in self._run.guards):
             return "wrote through ctx.session"
         if internals.is_clean(session):
             return None
@@ -54,12 +58,24 @@ class StepSession:
     def commit(self, step: Step) -> None:
         """Commit the session's writes with the step's row, if the job's claim still holds."""
         run = self._run
-        if not ((request := self._shared(step)) and self._ask(request)):
+        if not self._commit_shared(step):
             self._commit_alone(step)
         run.pass_on_turns()
+        if run.is_open and not self._refreshes:
+            self._refresh_what_is_locked_later()
         if run.completion.has_enqueued:
             run.completion.has_enqueued = False
             run.environment.on_enqueue()
+
+    def give_ids(self, result: object) -> None:
+        """A step's result may hold the handles of jobs, which have no ids until a flush."""
+        run = self._run
+        if (
+            run.is_open
+            and buffer.entries(run.sync_session)
+            and type(result) not in (int, str, bool)
+        ):
+            run.sync_session.flush()
 
     def undo(self) -> None:
         run = self._run
@@ -71,7 +87,7 @@ class StepSession:
         run, call = self._run, {"result": stored}
         rows = RowArguments(run.sync_session, [call], {"result": reference})
         for row in rows.rows:
-            row.wants_lock |= run.jobs[0].conflicts > 0
+            row.wants_lock |= run.is_hot(row)
         with self.reading():
             rows.lock()
             rows.load_rest()
@@ -92,7 +108,7 @@ class StepSession:
     def reload(self) -> None:
         """Load the handler's rows afresh, as a run that started now would have them."""
         run = self._run
-        if not (run.rows and (rows := [row for row in run.rows.rows if row.state.persistent])):
+        if not (run.rows and (rows := run.rows.in_session())):
             return
         with run.timeout.paused(), self.reading():
             run.take_turns([row for row in rows if row.wants_lock])
@@ -106,9 +122,21 @@ class StepSession:
         run = self._run
         had_connection = bool(run.guards)
         yield
+        for guard in run.guards:
+            guard.may_hide_writes = False
         wants_locks = run.rows and any(row.wants_lock for row in run.rows.rows)
         if not (had_connection or wants_locks) and internals.is_clean(run.sync_session):
             run.release_connection()
+
+    def _refresh_what_is_locked_later(self) -> None:
+        """A commit has ended the locks on objects that it hasn't expired, so they may go stale.
+
+        The handler's own rows need no such care, as they are checked when they are written.
+        """
+        run, session = self._run, self._run.sync_session
+        if len(session.identity_map) > (len(run.rows.rows) if run.rows else 0):
+            event.listen(session, "do_orm_execute", _refresh_if_locking)
+            self._refreshes = True
 
     def _shared(self, step: Step) -> Commit | None:
         run, sharing = self._run, self._run.environment.sharing
@@ -119,12 +147,14 @@ class StepSession:
         session = run.sync_session
         if not listeners.observed(session).isdisjoint(listeners.FLUSH | listeners.COMMIT):
             return None
-        request = sharing.commit_of(session, [], run.rows.rows if run.rows else ())
+        request = sharing.commit_of(session, [], run.rows.guarded() if run.rows else ())
         if request:
             request.step = run.jobs[0], step
         return request
 
-    def _ask(self, request: Commit) -> bool:
+    def _commit_shared(self, step: Step) -> bool:
+        if (request := self._shared(step)) is None:
+            return False
         run = self._run
         assert run.environment.sharing
         try:
@@ -162,3 +192,15 @@ class StepSession:
             raise
         finally:
             run.completion.step, session.expire_on_commit = None, expires
+
+
+def _refresh_if_locking(query: ORMExecuteState) -> None:
+    """Without this, SQLAlchemy would lock the row and keep the values that it had loaded before."""
+    if not (query.is_select and internals.locks_rows(query.statement)) or query.is_column_load:
+        return
+    session = query.session
+    if session.autoflush and query.execution_options.get("autoflush", True):
+        session.flush()
+    # Changes that are not flushed would be overwritten.
+    if not session.dirty and "populate_existing" not in query.execution_options:
+        query.update_execution_options(populate_existing=True)

@@ -6,13 +6,14 @@ matched with the stored ones by name and occurrence. `waits.py` has the steps th
 This code is synchronous. An async handler reaches it through a greenlet, in `step_turns.py`.
 """
 
+import asyncio
 import inspect
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from sqlalchemy import Connection
 from sqlalchemy.util import await_only
@@ -22,6 +23,7 @@ from sqla_queue.codec import hints, raised
 from sqla_queue.codec.results import ResultCodec, Unfit, codec_for
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import Abort, ArgumentError, DefinitionError, LeaseLost, TransactionError
+from sqla_queue.handling import step_handles
 from sqla_queue.handling.failures import CommitRefused, is_database_trouble
 from sqla_queue.handling.job_session import refuse_use
 from sqla_queue.handling.step_session import StepSession
@@ -47,6 +49,15 @@ class Suspended(BaseException):
         self.seconds, self.may_be_woken = seconds, may_be_woken
 
 
+class _Raised(NamedTuple):
+    """A step that has raised, and that is called again unless the handler acts on the error."""
+
+    step: Step
+    ended: float
+    unaware: set[object]
+    """The asyncio tasks that ran beside it, whose own steps don't follow from its error."""
+
+
 class Steps:
     """The steps of one run."""
 
@@ -69,9 +80,9 @@ class Steps:
         self._before_checkpoint: set[str] = set()
         self._since_checkpoint: set[str] = set()
         self._last_number = self._bytes = 0
-        self._caught: list[tuple[Step, object, float]] = []
-        """The steps that have raised: who called each, and when it ended."""
-        self._settling: dict[Step, list[tuple[Step, object, float]]] = {}
+        self._caught: list[_Raised] = []
+        self._settling: dict[Step, list[_Raised]] = {}
+        """The errors to make final before each step starts."""
 
     def __len__(self) -> int:
         return len(self._stored or ())
@@ -128,7 +139,7 @@ class Steps:
             self._check_session(step)
         if self._stored is None:
             self._stored = self._read()
-        for failed, _, ended in self._settling.pop(step, ()):
+        for failed, ended, _ in self._settling.pop(step, ()):
             failed.is_finished, failed.finished_ago = True, time.monotonic() - ended
             failed.started_ago += failed.finished_ago
             with self.ending_on_error():
@@ -175,6 +186,8 @@ class Steps:
             # If the handler lets it out, then so would every later attempt.
             self.run.fatal_error = error = raised.rebuild(step.error)
             raise error
+        if (handle := step_handles.rebuild(step.result)) is not None:
+            return handle
         try:
             value = codec.rebuild(step.result)
             if codec.reference is None:
@@ -236,16 +249,21 @@ class Steps:
     def _finish(self, step: Step, codec: ResultCodec, value: object) -> None:
         if self.run.verdict:
             raise self.run.verdict
+        if value is not None:
+            self.session.give_ids(value)
         try:
-            snapshot = codec.take(value)
-            if snapshot and not snapshot.has_keys:
-                snapshot.check_session(self.run.sync_session)
-                self.run.sync_session.flush()
-            step.result = snapshot.payload().decode() if snapshot else None
+            step.result = step_handles.encode(value) or self._encoded(codec, value)
         except (Unfit, ArgumentError) as problem:
             what = f"The result of step {step.name!r}" if step.occurrence else "The checkpoint"
             self.refuse(ArgumentError(f"{what} {problem}"))
         step.is_finished = True
+
+    def _encoded(self, codec: ResultCodec, value: object) -> str | None:
+        snapshot = codec.take(value)
+        if snapshot and not snapshot.has_keys:
+            snapshot.check_session(self.run.sync_session)
+            self.run.sync_session.flush()
+        return snapshot.payload().decode() if snapshot else None
 
     def _failed(self, step: Step, error: BaseException, began: float) -> None:
         """Undo the step's writes and store its error. It is called again, unless that is caught."""
@@ -264,13 +282,14 @@ class Steps:
             self.session.undo()
             self.commit(step)
             self.session.reload()
-        self._caught.append((step, self.turns.caller_of(step), ended))
+        tasks: set[object] = {*asyncio.all_tasks()} if run.environment.is_async else set()
+        aware = {self.turns.caller_of(step), self.turns.handler}
+        self._caught.append(_Raised(step, ended, tasks - aware))
 
     def _note_caught(self, step: Step, caller: object) -> None:
         """What follows may depend on a caught error, so it is made final before `step` starts."""
-        has_seen = [each for each in self._caught if caller in (each[1], self.turns.handler)]
-        self._caught = [each for each in self._caught if each not in has_seen]
-        self._settling[step] = has_seen
+        self._settling[step] = [each for each in self._caught if caller not in each.unaware]
+        self._caught = [each for each in self._caught if caller in each.unaware]
 
     def _count(self, name: str) -> int:
         if type(name) is not str or name not in self._counts:
@@ -304,7 +323,9 @@ class Steps:
         # A checkpoint is there to commit such writes, but not along with a step that has failed.
         if step.occurrence == 0 and not self._settling.get(step):
             return
-        if written := self.session.uncommitted():
+        with self.ending_on_error():
+            written = self.session.uncommitted()
+        if written:
             self.refuse(
                 TransactionError(
                     f"The handler {written} outside a step and before {what}, which it would do "

@@ -109,6 +109,9 @@ class JobTransaction:
 
     # Row arguments
 
+    def is_hot(self, row: RowArgument) -> bool:
+        return row.name in self._loader.hot_rows
+
     def load(self, calls: Sequence[dict[str, Any]], references: Mapping[str, Reference]) -> None:
         """Replace the keys in these keyword arguments with instances."""
         self.rows = self._loader.load(self, calls, references)

@@ -7,13 +7,15 @@ and the job is pending until then. A job that wakes too early only goes back to 
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import msgspec
 from sqlalchemy.util import await_only
 
 from sqla_queue import options as check
 from sqla_queue.codec import hints, raised, results
+from sqla_queue.codec.references import Reference
 from sqla_queue.codec.results import ResultCodec, Unfit
 from sqla_queue.durations import LONGEST, Duration
 from sqla_queue.errors import ArgumentError, DefinitionError, JobFailed
@@ -22,6 +24,8 @@ from sqla_queue.handling.steps import Steps, Suspended
 from sqla_queue.jobs import children, messages
 from sqla_queue.jobs.steps import Step
 from sqla_queue.task import Enqueueable, add_job, add_jobs
+
+T = TypeVar("T")
 
 MOST_CHILDREN = 100_000
 
@@ -36,7 +40,7 @@ Look = Callable[[], bool]
 
 
 def sleep(steps: Steps, step: Step, duration: Duration) -> None:
-    step.wakes_in = _checked(steps, lambda: check.seconds(duration, "A sleep's duration"))
+    step.wakes_in = _seconds(steps, duration, "A sleep's duration")
     step = steps.begin(step)
     if not step.is_finished:
         _wait(steps, step, None)
@@ -44,7 +48,7 @@ def sleep(steps: Steps, step: Step, duration: Duration) -> None:
 
 def wait_for(steps: Steps, step: Step, type_: Any, timeout: Duration | None) -> Any:
     if timeout is not None:
-        step.wakes_in = _checked(steps, lambda: check.seconds(timeout, "timeout"))
+        step.wakes_in = _seconds(steps, timeout, "timeout")
     codec = _codec(steps, step, lambda: type_)
     step = steps.begin(step)
 
@@ -115,8 +119,8 @@ def _with_children(
 
 
 _CIRCULAR = (
-    "Step {!r} would wait for ever, as its child shares the job's serial key or unique key. "
-    "Give the child another"
+    "Step {!r} would wait for ever, as its child shares a serial key or a unique key with this "
+    "job, or with one that waits for this job. Give the child another"
 )
 
 
@@ -137,6 +141,8 @@ def _check_child(steps: Steps, task: Enqueueable[...]) -> None:
 def _result_type(task: Enqueueable[...], *, is_many: bool) -> Any:
     handler = task._resolved()._handler
     one = Any if handler.batch_size else results.return_type(handler.function)
+    if Reference.from_annotation(one):
+        raise Unfit(f"cannot be a row, as jobs keep only JSON. Have {handler.name!r} return its id")
     one = Any if one is hints.UNANNOTATED else one
     return list[one] if is_many else one  # type: ignore[valid-type]
 
@@ -205,6 +211,15 @@ def _pause(seconds: float, *, is_async: bool) -> None:
         time.sleep(seconds)
 
 
+def _seconds(steps: Steps, duration: Duration, option: str) -> float:
+    """`deadline - now` is negative in the run that wakes from it, and then nothing is left."""
+    if isinstance(duration, timedelta):
+        duration = max(duration, timedelta())
+    elif isinstance(duration, int | float):
+        duration = max(duration, 0)
+    return _checked(steps, lambda: check.seconds(duration, option))
+
+
 def _codec(steps: Steps, step: Step, type_of: Callable[[], Any]) -> ResultCodec:
     try:
         return results.codec_for(type_of(), steps.run.handler.max_payload_size)
@@ -212,7 +227,7 @@ def _codec(steps: Steps, step: Step, type_of: Callable[[], Any]) -> ResultCodec:
         steps.refuse(DefinitionError(f"The result of step {step.name!r} {problem}"))
 
 
-def _checked(steps: Steps, call: Callable[[], Any]) -> Any:
+def _checked(steps: Steps, call: Callable[[], T]) -> T:
     try:
         return call()
     except (ArgumentError, DefinitionError) as error:

@@ -45,6 +45,11 @@ def shards_in_use(session: Any) -> set[Any]:
     return {name for name, bind in session._ShardedSession__shards.items() if bind in used}
 
 
+def locks_rows(statement: object) -> bool:
+    """Is it a SELECT with `with_for_update()`?"""
+    return getattr(statement, "_for_update_arg", None) is not None
+
+
 def mark_flushed(
     session: Session, saved: set[InstanceState[Any]], deleted: Iterable[InstanceState[Any]]
 ) -> None:

@@ -18,9 +18,9 @@ from sqlalchemy import (
     delete,
     exists,
     func,
-    insert,
     select,
 )
+from sqlalchemy.dialects.postgresql import insert
 
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect, Condition, constant, update_queue
@@ -44,25 +44,54 @@ def add(connection: Connection, c: JobColumns, job_id: Any, step: int, ids: Sequ
     """Record that a step waits for these jobs. Return whether they in turn wait for its job."""
     started = sorted(set(ids))
     parameters = {"waiting_id": job_id, "step_number": step, "started_id": started}
-    is_circular: bool = connection.execute(_add(c), parameters).scalar_one()
+    keyed = connection.execute(_add(c), parameters).all()
     signals.send(connection, c, started, [])
-    return is_circular
+    if not keyed:
+        return False
+    above = _with_ancestors(connection, c, job_id)
+    keys = set(above.values()) - {None}
+    return any(child in above or serial_key in keys for child, serial_key in keyed)
 
 
 @per_model
 def _add(c: JobColumns) -> Executable:
+    """Select those of the children that have a key, by which they may wait for another job."""
     edges = insert(c.dependencies).from_select(
         ["child_id", "step", "parent_id"], select(_JOB, _STEP, _STARTED.c.id)
+    )
+    # After a deploy has renamed a step, it may ask for a unique child that it has already.
+    edges = edges.on_conflict_do_update(
+        index_elements=["child_id", "parent_id"], set_={"step": edges.excluded.step}
     )
     # A job takes its dependencies with it when it ends only if it has a count of parents.
     counted = update_queue(c, {c.parents_left: constant(0)}).where(
         c.id == _JOB, c.parents_left.is_(None)
     )
-    own = c.table.alias("_own").c
-    own_key = select(own.serial_key).where(own.id == _JOB).scalar_subquery()
-    is_behind = (c.id == _JOB) | (c.serial_key == own_key).is_(True)
-    is_circular = exists().where(looks_up(c.id, _STARTED.c.id), is_behind)
-    return select(is_circular).add_cte(edges.cte("_added"), counted.cte("_counted"))
+    has_key = func.coalesce(c.serial_key, c.unique_key).is_not(None)
+    keyed = select(c.id, c.serial_key).where(looks_up(c.id, _STARTED.c.id), has_key)
+    return keyed.add_cte(edges.cte("_added"), counted.cte("_counted"))
+
+
+def _with_ancestors(connection: Connection, c: JobColumns, job_id: int) -> dict[int, str | None]:
+    """The serial keys of a job and of all that wait for it in a step. Citus has no recursion."""
+    found: dict[int, str | None] = {}
+    ids = {job_id}
+    while ids:
+        rows = connection.execute(_with_waiters(c), {"started_id": sorted(ids)}).all()
+        found |= {each: serial_key for each, serial_key, _ in rows}
+        ids = {each for *_, waiters in rows for each in waiters or ()} - found.keys()
+    return found
+
+
+@per_model
+def _with_waiters(c: JobColumns) -> AnySelect:
+    edge = c.dependencies.c
+    waiters = select(func.array_agg(edge.child_id)).where(
+        edge.parent_id == c.id, edge.step.is_not(None)
+    )
+    is_live = (c.status != constant("dead")).is_(True)
+    found = select(c.id, c.serial_key, waiters.scalar_subquery())
+    return found.where(looks_up(c.id, _STARTED.c.id), is_live)
 
 
 def outcomes(connection: Connection, c: JobColumns, job_id: Any, step: int) -> list[Outcome] | None:

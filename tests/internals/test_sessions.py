@@ -1,6 +1,6 @@
 """The private names of sessions still mean what `internals/sessions.py` takes them to."""
 
-from sqlalchemy import event, inspect
+from sqlalchemy import event, inspect, select
 from sqlalchemy.orm import Session
 
 from sqla_queue.internals import sessions
@@ -39,3 +39,8 @@ def test_objects_that_are_marked_as_flushed_need_no_flush():
     session.delete(order)
     sessions.mark_flushed(session, set(), [inspect(order)])
     assert (inspect(order).deleted, sessions.is_clean(session)) == (True, True)
+
+
+def test_a_select_tells_whether_it_locks():
+    statements = [select(Order), select(Order).with_for_update(read=True)]
+    assert list(map(sessions.locks_rows, statements)) == [False, True]

@@ -7,6 +7,7 @@ import pytest
 
 from sqla_queue import Abort, Context, JobFailed, Snooze
 from sqla_queue.maintenance import old_steps
+from tests.support.app import Order
 from tests.support.maintaining import count, maintain, queue_keeping
 from tests.support.steps import let_pass, retry, send, steps_of, write
 
@@ -164,7 +165,12 @@ def test_a_child_that_is_cancelled_or_deleted_fails_the_step(app, double, how):
 
 def test_what_cannot_work_is_refused(app, double):
     unstorable = app.jobs.task(name="unstorable")(lambda: object())
+
+    @app.jobs.task
+    def row() -> Order: ...
+
     misuses = {
+        "return its id": lambda ctx: ctx.run("a", row),
         "would wait for ever": lambda ctx: ctx.run("a", double.using(serial="key"), 1),
         "does not fit its annotation": lambda ctx: ctx.map("a", double, [{"number": "one"}]),
         "was not kept": lambda ctx: ctx.run("a", unstorable),
@@ -172,9 +178,45 @@ def test_what_cannot_work_is_refused(app, double):
     flow = app.jobs.task(name="flow")(lambda ctx, problem: misuses[problem](ctx))
     ids = app.enqueue_many(flow.using(serial="key"), [{"problem": each} for each in misuses])
     app.work()
-    assert app.counts() == {"dead": 3, "done": 1}
+    assert app.counts() == {"dead": 4, "done": 1}
     for problem, job in zip(misuses, ids, strict=True):
         assert problem in app.get(job).last_error
+
+
+@pytest.mark.parametrize("key", ["serial", "unique"])
+def test_a_grandchild_that_would_wait_for_its_grandparent_is_refused(app, work, key):
+    options = {"unique_until": "finished"} if key == "unique" else {}
+
+    @app.jobs.task(**options)
+    def outer(ctx: Context) -> None:
+        ctx.run("middle", middle)
+
+    @app.jobs.task
+    def middle(ctx: Context) -> None:
+        ctx.run("inner", outer.using(**{key: "key"}))
+
+    job = app.enqueue(outer.using(**{key: "key"}))
+    work()
+    assert app.counts() == {"dead": 2}
+    assert "would wait for ever" in app.get(job).last_error
+
+
+def test_a_renamed_step_takes_over_its_unique_child(app, double):
+    names = ["new", "old"]
+
+    @app.jobs.task
+    def flow(ctx: Context) -> int:
+        return ctx.run(names[-1], double.using(unique="key", delay=3600), 1)
+
+    job = app.enqueue(flow)
+    app.work()
+    names.pop()
+    with app.Session.begin() as session:
+        app.jobs.reschedule(session, job, delay=0)
+    app.work()
+    let_pass(app, 3600)
+    app.work()
+    assert (app.get(job).result, app.get(job).errors) == (2, [])
 
 
 def test_children_need_history(app):
