@@ -4,10 +4,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
+from operator import itemgetter
 from types import NoneType
 from typing import Any
 
-from sqlalchemy import Column, Connection, Executable, Table, bindparam, delete, insert, update
+from sqlalchemy import (
+    Column,
+    Connection,
+    Executable,
+    Table,
+    bindparam,
+    delete,
+    insert,
+    select,
+    update,
+)
 from sqlalchemy.orm import Session
 from sqlalchemy.schema import sort_tables
 from sqlalchemy.types import (
@@ -26,6 +37,7 @@ from sqlalchemy.types import (
     Uuid,
 )
 
+from sqla_queue.db.arrays import unnest
 from sqla_queue.db.citus import BY_COLUMN, hold_in_place, spread_of
 from sqla_queue.db.citus_commits import use_two_phases
 from sqla_queue.db.precompiled import fetch
@@ -144,17 +156,22 @@ def _update_all(
     connection: Connection, model: Model, keys: tuple[str, ...], writes: list[Write]
 ) -> None:
     """One statement for all the rows if their values fit in arrays, or else one for each."""
-    arrays = {
-        f"wanted_value{n}": [each.values[key] for each in writes] for n, key in enumerate(keys)
-    }
     statement = _update_from_arrays(model, keys)
-    columns = (model.columns[key] for key in keys)
-    if statement is None or not all(map(_fit_in_array, columns, arrays.values())):
+    if statement is None or not (arrays := _value_arrays(model, keys, writes)):
         _execute(connection, _update(model, keys), writes)
     elif len(
         fetch(connection, statement, arrays | key_arrays([each.key for each in writes]))
     ) < len(writes):
         raise Refused
+
+
+def _value_arrays(model: Model, keys: tuple[str, ...], writes: list[Write]) -> dict[str, Any]:
+    """The parameters of a statement that takes arrays, or none if a value doesn't fit."""
+    arrays = {
+        f"wanted_value{n}": [each.values[key] for each in writes] for n, key in enumerate(keys)
+    }
+    columns = (model.columns[key] for key in keys)
+    return arrays if all(map(_fit_in_array, columns, arrays.values())) else {}
 
 
 def _fit_in_array(column: Column[Any], values: list[Any]) -> bool:
@@ -171,11 +188,20 @@ def _fit_in_array(column: Column[Any], values: list[Any]) -> bool:
 def _insert_all(
     connection: Connection, model: Model, keys: tuple[str, ...], writes: list[Write]
 ) -> None:
+    """The rows travel in arrays if their values fit, which takes a fraction of the time."""
     statement, returned = _insert(model, keys)
-    names = [(key, model.columns[key].key) for key in keys]
-    rows = [{name: each.parameters[key] for key, name in names} for each in writes]
-    result = connection.execute(statement, rows)
-    for each, row in zip(writes, result.all() if returned else (), strict=False):
+    from_arrays = _insert_from_arrays(model, keys)
+    if from_arrays is not None and (arrays := _value_arrays(model, keys, writes)):
+        made = fetch(connection, from_arrays, arrays)
+        if len(made) < len(writes):
+            raise Refused
+        found: Sequence[Any] = sorted(made, key=itemgetter(returned.index(model.key[0])))
+    else:
+        names = [(key, model.columns[key].key) for key in keys]
+        rows = [{name: each.parameters[key] for key, name in names} for each in writes]
+        result = connection.execute(statement, rows)
+        found = result.all() if returned else ()
+    for each, row in zip(writes, found, strict=False):
         each.generated = dict(zip(returned, row, strict=True))
 
 
@@ -214,17 +240,39 @@ def _update(model: Model, keys: tuple[str, ...]) -> Executable:
     return update(model.table).where(*_is_row(model)).values(values)
 
 
+def _array_types(model: Model, keys: tuple[str, ...]) -> dict[str, TypeEngine[Any]]:
+    """The types of `_value_arrays()`, or none if a column's cannot travel in an array."""
+    types = [model.columns[key].type for key in keys]
+    if model.custom.intersection(keys) or not all(type(each) in _ARRAY_TYPES for each in types):
+        return {}
+    return {f"value{n}": _ARRAY_TYPES[type(each)] or each for n, each in enumerate(types)}
+
+
+@lru_cache(maxsize=1024)
+def _insert_from_arrays(model: Model, keys: tuple[str, ...]) -> Executable | None:
+    """Only for a key that counts up, by which the returned rows are matched with their objects."""
+    assert model.table is not None
+    key, *others = model.mapper.primary_key
+    is_counted = key is model.table.autoincrement_column and not others and model.key[0] not in keys
+    if not (is_counted and (types := _array_types(model, keys))) or model.custom:
+        return None
+    counter = model.columns[model.key[0]]
+    is_serial = counter.server_default is None and counter.default is None
+    if not (is_serial or (counter.identity and (counter.identity.increment or 1) > 0)):
+        return None
+    wanted = unnest("wanted", types)
+    rows = select(*(wanted.c[name] for name in types)).order_by(wanted.c.position)
+    statement = insert(model.table).from_select([model.columns[key] for key in keys], rows)
+    return statement.returning(*(each for key, each in model.columns.items() if key not in keys))
+
+
 @lru_cache(maxsize=1024)
 def _update_from_arrays(model: Model, keys: tuple[str, ...]) -> Executable | None:
     assert model.table is not None
-    columns = [model.columns[key] for key in keys]
-    if model.custom.intersection(keys) or not all(
-        type(column.type) in _ARRAY_TYPES for column in columns
-    ):
+    if not (types := _array_types(model, keys)):
         return None
-    types = {f"value{n}": _ARRAY_TYPES[type(c.type)] or c.type for n, c in enumerate(columns)}
     wanted, is_wanted = model.wanted(types)
-    values = {column: wanted.c[name] for column, name in zip(columns, types, strict=True)}
+    values = {model.columns[key]: wanted.c[name] for key, name in zip(keys, types, strict=True)}
     return update(model.table).where(is_wanted).values(values).returning(wanted.c.position)
 
 
