@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 import psycopg
-from absurd_sdk import Absurd, AsyncAbsurd  # type: ignore[import-not-found]
-from absurdctl import BUNDLED_SCHEMA_SQL  # type: ignore[import-not-found]
+from absurd_sdk import Absurd, AsyncAbsurd
+from absurdctl import BUNDLED_SCHEMA_SQL
 from sqlalchemy import URL, create_engine
 
 from perf import database

@@ -46,6 +46,8 @@ def test_commands_act_on_every_tenant_or_on_those_named(cli, tenants):
     for words in (("retry", "saas", 1), ("enqueue", "saas", "fail"), ("list", "saas", "--ids")):
         assert "--schema (Bolt, acme)" in cli.error(*words)
     assert "Did you mean acme?" in cli.error("status", "saas", "--schema", "acne")
+    assert "--schema (Bolt, acme)" in cli.error("send", "saas", "go", "--to", 1)
+    assert cli.json("send", "saas", "go", "--to", 2, "--schema", "bolt")["count"] == 1
 
     assert cli.json("retry", "saas", 1, "--schema", "acme")["count"] == 1
     assert of_each(cli.json("retry", "saas", "--all"), "count") == [
