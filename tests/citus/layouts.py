@@ -23,6 +23,7 @@ _END_CONNECTIONS = """
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
 """
+_SCHEMAS = "SELECT oid::regnamespace::text FROM pg_namespace WHERE nspname !~ '^pg_'"
 _numbers = count()
 running = []
 """The cluster of this run."""
@@ -46,6 +47,7 @@ def scratch_database(url):
 def empty_schema(url, *, is_distributed):
     schema = f"scratch_{next(_numbers)}"
     with connect(url) as connection:
+        before = connection.execute(_SCHEMAS).fetchall()
         connection.execute(f"SET citus.enable_schema_based_sharding = {is_distributed}")
         connection.execute(f"CREATE SCHEMA {schema}")
         connection.execute(f"ALTER ROLE ALL SET search_path = {schema}")
@@ -55,7 +57,8 @@ def empty_schema(url, *, is_distributed):
         with connect(url) as connection:
             connection.execute(_END_CONNECTIONS)
             connection.execute("SELECT recover_prepared_transactions()")
-            connection.execute(f"DROP SCHEMA {schema} CASCADE")
+            for (made,) in set(connection.execute(_SCHEMAS)).difference(before):
+                connection.execute(f"DROP SCHEMA {made} CASCADE")
 
 
 @contextmanager

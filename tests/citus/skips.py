@@ -28,6 +28,9 @@ SKIPPED = {
     "Its own UPDATE calls a volatile function, which Citus refuses on a distributed table": {
         "test_deaths_that_an_older_version_wrote_are_found_once": SCHEMA,
     },
+    "On Citus, signals are read from the start, so an old snapshot does slow that down": {
+        "test_releasing_behind_an_old_snapshot_does_not_walk_finished_jobs": BOTH,
+    },
     "It makes a trigger, which Citus allows on no distributed table": {
         "test_slow_writes_go_side_by_side": BOTH,
         "test_a_listener_that_sets_the_tenant_sets_it_for_each_jobs_own_write": BOTH,
@@ -47,7 +50,6 @@ SKIPPED = {
         r"/test_plans\.py": SCHEMA,
         "test_many_on_one_moment_and_an_idle_look_behind_an_old_snapshot": SCHEMA,
         "test_workers_that_disagree_on_a_limit_do_not_move_its_jobs_back_and_forth": SCHEMA,
-        "test_releasing_behind_an_old_snapshot_does_not_walk_finished_jobs": SCHEMA,
     },
 }
 
