@@ -31,6 +31,9 @@ SKIPPED = {
     "On Citus, signals are read from the start, so an old snapshot does slow that down": {
         "test_releasing_behind_an_old_snapshot_does_not_walk_finished_jobs": BOTH,
     },
+    "The lock is on a node, where the worker cannot see that a handler waits for itself": {
+        "test_a_handler_that_waits_for_itself_fails_with_the_cause": BOTH,
+    },
     "It makes a trigger, which Citus allows on no distributed table": {
         "test_slow_writes_go_side_by_side": BOTH,
         "test_a_listener_that_sets_the_tenant_sets_it_for_each_jobs_own_write": BOTH,
