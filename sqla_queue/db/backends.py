@@ -33,11 +33,15 @@ WHERE datname = current_database() AND """
 _IS_SILENT = "state_change < statement_timestamp() - make_interval(secs => :silent_for)"
 _END_LISTENERS = text(f"{_END} application_name = :name AND {_IS_SILENT}")
 # Behind a pooler, each transaction's name ends in a number of its own.
-_END_TRANSACTIONS = text(f"""{_END} starts_with(application_name || ' ', :name || ' ') AND CASE
+_IS_ABANDONED = f"""starts_with(application_name || ' ', :name || ' ') AND CASE
     WHEN state IS NULL
     THEN pid IN (SELECT pid FROM pg_catalog.pg_locks WHERE locktype = 'virtualxid')
     ELSE starts_with(state, 'idle in transaction') AND xact_start < :begun_before AND {_IS_SILENT}
-END""")
+END"""
+_END_TRANSACTIONS = text(f"{_END} {_IS_ABANDONED}")
+_HAS_ABANDONED = text(f"""SELECT EXISTS (
+    SELECT FROM pg_catalog.pg_stat_activity
+    WHERE datname = current_database() AND {_IS_ABANDONED})""")
 
 
 class Ending(NamedTuple):
@@ -74,6 +78,15 @@ def end_deaf_listeners(connection: Connection, name: str, silent_for: float) -> 
     The server keeps every notification until all listeners have it, so its queue would fill up.
     """
     _end(connection, _END_LISTENERS, {"name": name, "silent_for": silent_for})
+
+
+def has_abandoned_transactions(
+    connection: Connection, name: str, silent_for: float, begun_before: datetime
+) -> bool:
+    """Whether `end_abandoned_transactions()` would find any."""
+    parameters = {"name": name, "silent_for": silent_for, "begun_before": begun_before}
+    with as_login(connection):
+        return bool(readings.scalar(connection, _HAS_ABANDONED, parameters))
 
 
 def end_abandoned_transactions(

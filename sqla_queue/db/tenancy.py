@@ -13,8 +13,11 @@ from sqlalchemy.orm import Session
 from sqlalchemy.util import LRUCache
 
 from sqla_queue.errors import ArgumentError, DefinitionError
+from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.companions import MAX_IDENTIFIER_BYTES
+
+logger = get_logger("sqla_queue.worker")
 
 Schemas = Iterable[str] | Callable[[], Iterable[str]] | Callable[[Session], Iterable[str]]
 
@@ -29,6 +32,7 @@ class Tenancy:
         self.declared = c.table.schema
         self._function: Callable[..., Iterable[str]]
         self._takes_session = False
+        self._faults: set[str] = set()
         if callable(given):
             self._function, self._takes_session = given, _takes_session(given)
         else:
@@ -39,7 +43,14 @@ class Tenancy:
     def names(self, session: Callable[[], Session]) -> list[str]:
         """The tenants' schemas as they are now, in order of name."""
         found = self._function(session()) if self._takes_session else self._function()
-        return checked(found, "The function of schemas=")
+        names, faults = _sorted_out(found, "The function of schemas=")
+        if faults and not names:
+            raise ArgumentError(faults[0])
+        # One tenant's row, such as that of one who has no schema yet, must not stop all others.
+        for fault in set(faults) - self._faults:
+            logger.warning("%s. That one is left out", fault)
+        self._faults = set(faults)
+        return names
 
     def options(self, present: Mapping[str, Any], schema: str) -> dict[str, Any]:
         """The execution options to add to the `present` ones, to reach a tenant's tables."""
@@ -58,22 +69,34 @@ def schema_of(connection: Connection) -> str | None:
 
 
 def checked(given: Any, source: str) -> list[str]:
-    """Names are taken as they are: PostgreSQL tells `Acme` from `acme`, and allows spaces."""
-    names = [given] if isinstance(given, str) else given
-    if not isinstance(names, Iterable):
+    names, faults = _sorted_out(given, source)
+    if faults:
+        raise ArgumentError(faults[0])
+    return names
+
+
+def _sorted_out(given: Any, source: str) -> tuple[list[str], list[str]]:
+    """The usable names, and what is wrong with each of the others.
+
+    Names are taken as they are: PostgreSQL tells `Acme` from `acme`, and allows spaces.
+    """
+    found = [given] if isinstance(given, str) else given
+    if not isinstance(found, Iterable):
         raise ArgumentError(f"{source} must give the names of schemas, not {given!r:.80}")
-    names = list(names)
-    for name in names:
+    names, faults = set(), []
+    for name in found:
         if not (isinstance(name, str) and name and name.isprintable()):
-            raise ArgumentError(
+            faults.append(
                 f"{source} must give each schema's name as printable text, not {name!r:.80}"
             )
         # PostgreSQL would cut the name short, and two tenants could end up in one schema.
-        if len(name.encode()) > MAX_IDENTIFIER_BYTES:
-            raise ArgumentError(
+        elif len(name.encode()) > MAX_IDENTIFIER_BYTES:
+            faults.append(
                 f"A schema's name has at most {MAX_IDENTIFIER_BYTES} bytes, unlike {name!r:.80}"
             )
-    return sorted(set(map(str.__str__, names)))
+        else:
+            names.add(str.__str__(name))
+    return sorted(names), faults
 
 
 def _takes_session(function: Callable[..., object]) -> bool:

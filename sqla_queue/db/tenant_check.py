@@ -1,7 +1,7 @@
 """Checking the tables of many tenants against the models, with few statements.
 
 One query gives a digest of each schema's tables. Schemas with the same digest have had the same
-migrations, so only one of them needs the whole check.
+migrations, so once one of them has passed the whole check, the others need none.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,7 +34,10 @@ WHERE nspname = ANY(CAST(CAST(:schemas AS text[]) AS name[]))
 class TenantCheck:
     def __init__(self, c: QueueColumns) -> None:
         self._columns = c
-        self._problems: dict[str, str | None] = {}
+        self._fit: set[str] = set()
+        self._problems: dict[tuple[str, str], str] = {}
+        """By schema and digest. A schema may be dropped or changed after its digest is taken, so
+        its problem says nothing of the others."""
 
     def shapes(self, connection: Connection, schemas: Sequence[str]) -> dict[str, str]:
         """The digest of each schema that exists, and that this role may use."""
@@ -44,17 +47,20 @@ class TenantCheck:
         return {row.nspname: row.md5 for row in connection.execute(_SHAPES, parameters)}
 
     def problem(
-        self, shape: str | None, block: Callable[[], AbstractContextManager[Connection]]
+        self,
+        schema: str,
+        shape: str | None,
+        block: Callable[[], AbstractContextManager[Connection]],
     ) -> str | None:
         """What is wrong with a schema, if anything. `block` gives a connection translated to it."""
         if shape is None:
             return "The schema does not exist, or this role lacks USAGE on it"
-        if shape not in self._problems:
+        if shape not in self._fit and (schema, shape) not in self._problems:
             try:
                 with block() as connection:
                     verify_schema(connection, self._columns)
             except SchemaError as error:
-                self._problems[shape] = str(error)
+                self._problems[schema, shape] = str(error)
             else:
-                self._problems[shape] = None
-        return self._problems[shape]
+                self._fit.add(shape)
+        return None if shape in self._fit else self._problems[schema, shape]

@@ -9,9 +9,10 @@ import socket
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Double, exists, func, update
+from sqlalchemy import ColumnElement, Connection, Double, exists, func, select, update
 
 from sqla_queue.db import backends, registry
 from sqla_queue.db.expressions import NOW, Condition, constant, from_now, has_status
@@ -98,30 +99,50 @@ def forget_dead(connection: Connection, c: QueueColumns) -> None:
     connection.execute(registry.remove(c, registry.Kind.WORKER, is_old))
 
 
-def end_abandoned_transactions(connection: Connection, c: QueueColumns) -> int:
-    """End the open transactions of workers that have been silent for a lease, and count them.
+class Abandoned(NamedTuple):
+    """Which of the server's transactions a silent worker has left open."""
+
+    name: str
+    silent_for: float
+    begun_before: datetime
+
+
+def abandoned_transactions(connection: Connection, c: QueueColumns) -> dict[str, Abandoned]:
+    """By worker, the open transactions of those that have been silent for a lease.
 
     Those handlers have lost their claims and cannot commit, but their locks would hold up the next
     attempt.
     """
     entry = c.registry.c
     silence = func.greatest(entry.data["lease"].astext.cast(Double), _LEAST_SILENCE)
-    holds_a_lease = exists().where(
-        has_status(c, "processing"), c.claimed_by == entry.name, c.lease_expires_at > NOW
-    )
     silent = registry.entries(c, registry.Kind.WORKER).where(
-        entry.updated_at < from_now(-(silence + _rest(c))), ~holds_a_lease
+        entry.updated_at < from_now(-(silence + _rest(c))), ~_holds_a_lease(c, entry.name)
     )
-    ended = 0
+    found = {}
     for each in connection.execute(silent).all():
         if name := each.data.get("application_name"):
             lease, rest = each.data["lease"], each.data.get("rest", 0)
             begun_before = each.updated_at + timedelta(seconds=lease + REPORT_EVERY + rest)
-            ending = backends.end_abandoned_transactions(connection, name, lease, begun_before)
-            ended += ending.ended
-            for login in ending.out_of_reach:
-                _warn_once(each.name, login)
-    return ended
+            if backends.has_abandoned_transactions(connection, name, lease, begun_before):
+                found[each.name] = Abandoned(name, lease, begun_before)
+    return found
+
+
+def end_transactions(connection: Connection, worker: str, abandoned: Abandoned) -> int:
+    ending = backends.end_abandoned_transactions(connection, *abandoned)
+    for login in ending.out_of_reach:
+        _warn_once(worker, login)
+    return ending.ended
+
+
+def holds_a_lease(connection: Connection, c: QueueColumns, worker: str) -> bool:
+    return bool(connection.scalar(select(_holds_a_lease(c, worker))))
+
+
+def _holds_a_lease(c: QueueColumns, worker: ColumnElement[str] | str) -> Condition:
+    return exists().where(
+        has_status(c, "processing"), c.claimed_by == worker, c.lease_expires_at > NOW
+    )
 
 
 @lru_cache

@@ -68,7 +68,8 @@ def unfit_schemas(tenants: Sequence[Q]) -> dict[Q, str]:
             with monitoring_engine(first).connect() as connection:
                 shapes = check.shapes(connection, list(by_schema))
             for schema, each in by_schema.items():
-                if problem := check.problem(shapes.get(schema), monitoring_engine(each).connect):
+                connect = monitoring_engine(each).connect
+                if problem := check.problem(schema, shapes.get(schema), connect):
                     unfit[each] = problem
     return unfit
 

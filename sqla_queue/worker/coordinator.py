@@ -154,6 +154,7 @@ class Coordinator(Service):
         hint = partial(self._claimer.hint, consumer)
         self._watches[consumer] = watch = StuckJobWatch(self._claimer, consumer, self._settings)
         on_sign = partial(Paced, rest=10.0, is_first=False)
+        end_transactions = partial(self._end_silent_workers_transactions, c)
 
         rest = 0.0
 
@@ -177,7 +178,7 @@ class Coordinator(Service):
             on_sign(
                 Expirer(definition, hint), signs.has_overdue, rest=1 if definition.expiries else 10
             ),
-            on_sign(partial(_end_silent_workers_transactions, c), signs.has_lapsed, lingers=lease),
+            on_sign(end_transactions, signs.has_lapsed, lingers=lease),
             on_sign(partial(_delete_leftovers, c)),
             *definition.periodic,
             *(Paced(partial(tick, cron), rest=0) for cron in definition.crons.values()),
@@ -219,12 +220,21 @@ class Coordinator(Service):
             presence.report(connection, consumer.columns, settings.name, report)
         return min(presence.REPORT_EVERY, settings.lease / 3)
 
-
-def _end_silent_workers_transactions(c: QueueColumns, database: ServiceConnection) -> float:
-    with database.statement() as connection:
-        if ended := presence.end_abandoned_transactions(connection, c):
-            logger.warning("Ended transactions that a silent worker had left open: %d", ended)
-    return 2.0
+    def _end_silent_workers_transactions(
+        self, c: QueueColumns, database: ServiceConnection
+    ) -> float:
+        with database.statement() as connection:
+            found = presence.abandoned_transactions(connection, c)
+        for worker, abandoned in found.items():
+            # A worker that has had to skip one tenant is silent there, and well in the others.
+            if any(roster.is_at_work(worker) for roster in self.rosters):
+                continue
+            with database.statement() as connection:
+                if ended := presence.end_transactions(connection, worker, abandoned):
+                    logger.warning(
+                        "Ended transactions that a silent worker had left open: %d", ended
+                    )
+        return 2.0
 
 
 def _delete_leftovers(c: QueueColumns, database: ServiceConnection) -> float:

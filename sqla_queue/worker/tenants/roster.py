@@ -51,6 +51,8 @@ class Roster:
         self._chores = Chores()
         self._scout = Scout(self.definition, settings, database, self._note_signs)
         self._asked_at = self._warn_at = -math.inf
+        self._listed: list[str] = []
+        """All the application's schemas, also if this worker is kept to some."""
         self._strangers: set[str] = set()
         """Schemas that wake-ups have named, although they were not on the list."""
         self._has_new_stranger = False
@@ -78,7 +80,7 @@ class Roster:
         if schema is None:
             self._scout.ask()
         elif tenant := self._rota.tenants.get(schema):
-            tenant.hint()
+            tenant.tell_of_jobs()
             self._wake_claimer()
             return
         elif schema not in self._strangers:
@@ -109,10 +111,23 @@ class Roster:
             if tenant.is_served:
                 self._sign_off(tenant)
 
+    def is_at_work(self, worker: str) -> bool:
+        """Whether a worker holds a lease in any schema that can be read."""
+        definition = self.definition
+        for name in dict.fromkeys([*self._listed, *self._rota.tenants]):
+            try:
+                with definition.in_schema(name).reach(self._database).statement() as connection:
+                    if presence.holds_a_lease(connection, definition.columns, worker):
+                        return True
+            except DBAPIError as error:
+                if is_outage(error):
+                    raise
+        return False
+
     def _names(self) -> list[str]:
         self._asked_at, self._has_new_stranger = time.monotonic(), False
-        names, only = self.definition.list_schemas(self._database), self._settings.schemas
-        return [name for name in names if name in only] if only else names
+        self._listed, only = self.definition.list_schemas(self._database), self._settings.schemas
+        return [name for name in self._listed if not only or name in only]
 
     def _ask(self) -> None:
         if not self._has_new_stranger:
@@ -165,7 +180,7 @@ class Roster:
 
     def _take_in(self, tenant: Tenant, shape: str | None) -> None:
         database = tenant.definition.reach(self._database)
-        problem = self._check.problem(shape, database.statement)
+        problem = self._check.problem(tenant.schema, shape, database.statement)
         tenant.is_unfit = problem is not None
         if problem:
             tenant.set_aside(SchemaError(problem))
@@ -189,7 +204,7 @@ class Roster:
             self._rota.unsettled.add(tenant)
             # A tenant with known jobs is in line already, and surveys when it sees fit.
             if tenant.is_idle:
-                tenant.hint()
+                tenant.tell_of_jobs()
                 self._wake_claimer()
 
     def _sign_off(self, tenant: Tenant) -> None:

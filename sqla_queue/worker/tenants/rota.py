@@ -115,7 +115,8 @@ class Rota:
     def _line_up(self, now: float) -> None:
         while self._hinted:
             tenant = self._hinted.popleft()
-            self._place(tenant, now, self._waiting if tenant in self.attended else self._woken)
+            is_woken, tenant.has_news = tenant.has_news or tenant not in self.attended, False
+            self._place(tenant, now, self._woken if is_woken else self._waiting)
         while self._alarms and self._alarms[0][0] <= now:
             at, _, tenant = heapq.heappop(self._alarms)
             if self._alarm_of.get(tenant) == at:

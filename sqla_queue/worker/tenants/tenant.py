@@ -37,6 +37,8 @@ class Tenant(Consumer):
         """It is no longer listed. Its running jobs finish, and no more are claimed."""
         self.is_unfit = False
         """Its schema is missing, or behind the models."""
+        self.has_news = False
+        """A wake-up or the scout has told of jobs, since the rota last heard from it."""
         self.trouble: str | None = None
         self.retry_at = 0.0
         self.jobs_ended = 0
@@ -58,6 +60,11 @@ class Tenant(Consumer):
         """Whether it was set aside for what may well pass in a moment, such as a lock."""
         is_away = not (self.is_served or self.is_unfit or self.is_leaving)
         return is_away and self._failures <= _ROUTINE_LOCKS
+
+    def tell_of_jobs(self) -> None:
+        """A hint with more behind it than the end of a job. Any thread may call this."""
+        self.has_news = True
+        self.hint()
 
     def spare_plans(self) -> None:
         """Have the completer write the completions, however few.
@@ -110,8 +117,9 @@ class Tenant(Consumer):
             logger.info("Serving schema %r again", self.schema)
         was_set_aside = self.trouble is not None
         self.is_served, self.trouble, self._warned_of = True, None, None
-        if was_set_aside:
-            self.hint()
+        # It lost its place in line while it was away, even if it still knows of due jobs.
+        if was_set_aside or not self.is_idle:
+            self.tell_of_jobs()
 
 
 def is_outage(error: Exception) -> bool:
