@@ -9,6 +9,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from sqla_queue import Abort, QueueMixin, RowQueue
 from sqla_queue.queries import listing
+from sqla_queue.testing import drain
 from tests.dashboard.browser.support import follow, press, refresh_now, statuses, touch
 from tests.dashboard.support import HOSTILE, dead_jobs
 from tests.monitoring.test_reading import add
@@ -103,7 +104,8 @@ def test_schedules_show_what_their_runs_came_to(app, page):
         expect(seldom).to_contain_text(re.compile("no runs yet.*never", re.DOTALL))
         press(seldom, "Run now")
         expect(seldom).to_contain_text("1 done")
-    app.work(queues=["default"])
+    with app.Session.begin() as session:  # a worker might leave one more tick pending
+        drain(session, app.jobs, schedules=False, raise_errors=False)
     assert fits(page)
     follow(page, "Last run dead")
     expect(page.locator("tbody tr")).to_have_count(1)
