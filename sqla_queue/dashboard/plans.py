@@ -24,8 +24,8 @@ from sqla_queue.queries.parsing import checked_text, key_as_text, key_from_text
 from sqla_queue.queries.selection import selection
 from sqla_queue.schema.columns import Key
 
-MOST_JOBS = 100_000
-"""A plan is one entry in the registry, and is carried out in one transaction."""
+MOST_JOBS = 20_000
+"""A plan is one entry in the registry, made while a page loads and carried out in one commit."""
 
 _CHANGES = {each.verb: each for each in JOB_CHANGES}
 
