@@ -61,6 +61,5 @@ def mark_flushed(
 def mark_committed(session: Session) -> None:
     """Keep a rollback from undoing what `mark_flushed()` did, more cheaply than a commit."""
     if transaction := session.get_transaction():
-        transaction._new.clear()
-        transaction._dirty.clear()
-        transaction._deleted.clear()
+        for states in filter(None, (transaction._new, transaction._dirty, transaction._deleted)):
+            states.clear()
