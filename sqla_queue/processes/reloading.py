@@ -18,7 +18,8 @@ def run_reloading(command: Sequence[str], grace: float, on_change: Callable[[], 
     """
     with needs_extra("reload"):
         import watchfiles
-    for each in (signal.SIGINT, signal.SIGTERM):  # a shell's background jobs inherit SIGINT as ignored
+    # SIGINT too, because a shell starts its background jobs with that signal ignored.
+    for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, signal.default_int_handler)
     changes = watchfiles.watch(Path.cwd(), watch_filter=watchfiles.PythonFilter())
     with suppress(KeyboardInterrupt):
