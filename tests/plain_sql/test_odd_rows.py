@@ -1,5 +1,6 @@
 """Whatever row plain SQL writes is refused by the database or runs as meant, and can be read."""
 
+import sys
 from datetime import UTC, datetime
 
 import pytest
@@ -96,7 +97,9 @@ def test_odd_rows_run_and_no_reader_crashes(shop, ran, cli, client, table):  # n
     runnable = [insert(shop, table, **values) for values in odd]
     misfits = [insert(shop, table, payload=each) for each in ODD_JSON[:9] if is_jobs]
     if not is_jobs:  # their handler's argument is the row, which Python cannot load
-        misfits = [runnable.pop(ODD_JSON.index(each)) for each in (TOO_DEEP, TOO_LONG)]
+        # From 3.14 only the stack limits Python's depth, and it has more of that than PostgreSQL.
+        unloadable = (TOO_LONG,) if sys.version_info >= (3, 14) else (TOO_DEEP, TOO_LONG)
+        misfits = [runnable.pop(ODD_JSON.index(each)) for each in unloadable]
     others = [
         insert(shop, table, status="dead"),
         insert(shop, table, status="dead", errors=TOO_LONG, finished_at="9999-12-31 UTC"),
