@@ -3,17 +3,21 @@ BIN := .venv/bin
 EXTRAS := demo,prometheus,opentelemetry,rabbitmq,kafka,reload,uvloop
 SUITES := drain enqueue session transaction latency claim snapshot memory ladder workloads drivers startup
 FAULTS := tests/chaos tests/doctor tests/faults tests/maintenance tests/model
+TOOLS := $(addprefix tests/,cli dashboard demo examples migration monitoring testing test_docs.py)
 BROWSER_TESTS := tests/dashboard/browser
 RESULTS ?= perf/results
 
-.PHONY: demo test test-browser test-faults test-slow test-release test-citus matrix chaos lint bench bench-all $(SUITES:%=bench-%) bench-publish clean
+.PHONY: demo test test-tools test-browser test-faults test-slow test-release test-citus matrix chaos lint bench bench-all $(SUITES:%=bench-%) bench-publish clean
 .NOTPARALLEL:
 
 demo: .venv/demo
 	$(BIN)/sqla-queue demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 4 --dist worksteal $(FAULTS:%=--ignore=%) --ignore=$(BROWSER_TESTS)
+	$(BIN)/pytest -n 4 --dist worksteal $(FAULTS:%=--ignore=%) $(TOOLS:%=--ignore=%)
+
+test-tools: .venv/dev
+	$(BIN)/pytest -n 4 --dist worksteal $(TOOLS) --ignore=$(BROWSER_TESTS)
 
 test-browser: .venv/dev .venv/geckodriver
 	PATH="$$PATH:$(CURDIR)/.venv/geckodriver/bin" $(BIN)/pytest -n 3 --dist worksteal $(BROWSER_TESTS)
