@@ -63,6 +63,11 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     """The progress, as JSON, that the leases service has yet to store."""
     has_progress_aside: bool = False
     """The job's row could not be updated, so its progress goes to the registry from now on."""
+    started: float = 0.0
+    ended: float = 0.0
+    """By `perf_counter()`, if its queue has observers. Of a batch, only the first job has them."""
+    reruns: int = 0
+    """Like `conflicts`, but a finished step doesn't lower it."""
 
     # The rest is the outcome. A job that ends with no `requeue` is done.
     result: str | None = None

@@ -255,6 +255,8 @@ class Runner:
             error.__cause__ = cause
         going = [job for job in jobs if not job.cancelled]
         if isinstance(error, RowChanged):
+            for job in going:
+                job.reruns += 1
             return [going] if going else ()
         is_blameless = transaction is not None and is_free(error, transaction)
         concerns_all = (

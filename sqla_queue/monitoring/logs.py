@@ -2,40 +2,35 @@
 
 import json
 import logging
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.handling.context import JobContext
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.handling.observers import running_job
 from sqla_queue.jobs.failure_log import logger
-from sqla_queue.monitoring.attempts import outcomes, wrap_once
+from sqla_queue.monitoring.attempts import observe_once, outcome
 from sqla_queue.passwords import without_passwords
 
 __all__ = ["JobFields", "JsonFormatter", "instrument"]
 
 FIELDS = ("job_id", "task", "queue", "attempt", "schema")
 
-_current: ContextVar[JobContext[Any] | None] = ContextVar("sqla_queue.job", default=None)
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
 def instrument(*queues: BaseQueue) -> None:
     """Let `JobFields` see these queues' jobs, and log each one that is done at INFO."""
     for queue in queues:
-        wrap_once(queue, _logged)
+        observe_once(queue, _log_done)
 
 
 class JobFields(logging.Filter):
     """Add it to a log handler. Records get `FIELDS`, which are `None` outside of a job."""
 
     def filter(self, record: logging.LogRecord) -> bool:
-        ctx = _current.get()
-        for name in FIELDS:
-            vars(record).setdefault(name, getattr(ctx, name, None))
+        for name, value in _fields(running_job()).items():
+            vars(record).setdefault(name, value)
         return True
 
 
@@ -57,14 +52,21 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(entry, default=str, skipkeys=True)
 
 
-@contextmanager
-def _logged(ctx: JobContext[Any]) -> Iterator[None]:
-    token, start = _current.set(ctx), time.perf_counter()
-    try:
-        yield
-        if logger.isEnabledFor(logging.INFO) and outcomes(ctx, None)["done"]:
-            seconds = time.perf_counter() - start
-            fields = {name: getattr(ctx, name) for name in FIELDS} | {"duration": seconds}
-            logger.info("Job %s (%s) ran in %.3f s", ctx.job_id, ctx.task, seconds, extra=fields)
-    finally:
-        _current.reset(token)
+def _fields(job: ClaimedJob | None) -> dict[str, object]:
+    if job is None:
+        return dict.fromkeys(FIELDS)
+    return dict(zip(FIELDS, (job.id, job.task, job.queue, job.attempt, job.schema), strict=True))
+
+
+def _log_done(jobs: Sequence[ClaimedJob]) -> None:
+    """A batch has one line, which names its first job."""
+    if not logger.isEnabledFor(logging.INFO):
+        return
+    first = None
+    for job in jobs:
+        first = job if job.started else first
+        if first and outcome(job) == "done":
+            seconds = first.ended - first.started
+            fields = _fields(first) | {"duration": seconds}
+            logger.info("Job %s (%s) ran in %.3f s", first.id, first.task, seconds, extra=fields)
+            first = None

@@ -1,18 +1,20 @@
 """Prometheus metrics: the queue's state from the database, and a worker's own attempts."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.extras import needs_extra
-from sqla_queue.handling.context import JobContext
+from sqla_queue.handling.job import ClaimedJob
+from sqla_queue.internals.prometheus import observe_all
 from sqla_queue.loggers import get_logger
 from sqla_queue.monitoring import scrape
-from sqla_queue.monitoring.attempts import outcomes, wrap_once
+from sqla_queue.monitoring.attempts import observe_once, outcome
 from sqla_queue.monitoring.formatting import describe_error
 from sqla_queue.monitoring.sessions import each_schema, has_schemas, label_of, told_apart
 
@@ -26,7 +28,11 @@ __all__ = ["QueueCollector", "instrument"]
 logger = get_logger("sqla_queue.metrics")
 
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 900, 3600)
+MOST_SCHEMAS = 500
+"""A process counts the attempts of any further tenants together, as `OTHER_SCHEMAS`."""
+OTHER_SCHEMAS = "(other)"
 _LABELS = ("table", "queue", "task")
+_started, _reruns = attrgetter("started"), attrgetter("reruns")
 
 
 class QueueCollector(Collector):
@@ -66,11 +72,11 @@ def instrument(*queues: BaseQueue, registry: CollectorRegistry = REGISTRY) -> No
     if registry not in _meters:
         _meters[registry] = _Meters(registry)
     for queue in queues:
-        wrap_once(queue, _Measuring(queue.table.fullname, _meters[registry]))
+        observe_once(queue, _Measuring(queue.table.fullname, _meters[registry]))
 
 
 def is_instrumented(queue: BaseQueue) -> bool:
-    return any(isinstance(hook, _Measuring) for hook in queue._definition.around)
+    return any(isinstance(each, _Measuring) for each in queue._definition.observers)
 
 
 def _families() -> dict[str, Metric]:
@@ -84,15 +90,39 @@ def _families() -> dict[str, Metric]:
     }
 
 
-class _Meters:
+class _Meters(Collector):
+    """Only the counter tells tenants apart, as each histogram would add 15 series for a tenant."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
-        shared: dict[str, Any] = {"namespace": "sqla_queue", "registry": registry}
-        self.attempts = Counter("attempts", "Attempts ended.", (*_LABELS, "outcome"), **shared)
-        shared |= {"labelnames": _LABELS, "buckets": BUCKETS}
+        shared: dict[str, Any] = {"namespace": "sqla_queue", "registry": None}
+        # A counter's labels are fixed, so a second of the same name has the tenants' series.
+        self._attempts, self._tenants_attempts = (
+            Counter("attempts", "Attempts ended.", (*_LABELS, "outcome", *more), **shared)
+            for more in ((), ("schema",))
+        )
+        self._schemas: set[str] = set()
+        shared |= {"labelnames": _LABELS, "buckets": BUCKETS, "registry": registry}
         self.duration = Histogram(
             "duration_seconds", "Time in the handler and its commit.", **shared
         )
         self.wait = Histogram("wait_seconds", "Time from due to started.", **shared)
+        registry.register(self)
+
+    def describe(self) -> list[Metric]:
+        return list(self._attempts.describe())
+
+    def collect(self) -> list[Metric]:
+        [family], [of_tenants] = self._attempts.collect(), self._tenants_attempts.collect()
+        family.samples += of_tenants.samples
+        return [family]
+
+    def attempts(self, *labels: str, schema: str | None) -> Counter:
+        if schema is None:
+            return self._attempts.labels(*labels)
+        if len(self._schemas) < MOST_SCHEMAS:
+            self._schemas.add(schema)
+        name = schema if schema in self._schemas else OTHER_SCHEMAS
+        return self._tenants_attempts.labels(*labels, name)
 
 
 _meters: WeakKeyDictionary[CollectorRegistry, _Meters] = WeakKeyDictionary()
@@ -103,17 +133,19 @@ class _Measuring:
     table: str
     meters: _Meters
 
-    @contextmanager
-    def __call__(self, ctx: JobContext[Any]) -> Iterator[None]:
-        labels, raised = (self.table, ctx.queue, ctx.task), None
-        self.meters.wait.labels(*labels).observe(max(0, time.time() - ctx.run_at.timestamp()))
-        start = time.perf_counter()
-        try:
-            yield
-        except BaseException as error:
-            raised = error
-            raise
-        finally:
-            self.meters.duration.labels(*labels).observe(time.perf_counter() - start)
-            for outcome, jobs in outcomes(ctx, raised).items():
-                self.meters.attempts.labels(*labels, outcome).inc(jobs)
+    def __call__(self, jobs: Sequence[ClaimedJob]) -> None:
+        by_labels = defaultdict(list)
+        for job in jobs:
+            ending = "done" if job.requeue is None else outcome(job)
+            by_labels[job.queue, job.task, ending].append(job)
+        meters, epoch = self.meters, time.time() - time.perf_counter()
+        for (queue, task, ending), alike in by_labels.items():
+            labels, schema = (self.table, queue, task), alike[0].schema
+            meters.attempts(*labels, ending, schema=schema).inc(len(alike))
+            if reruns := sum(map(_reruns, alike)):
+                meters.attempts(*labels, "interrupted", schema=schema).inc(reruns)
+            runs = list(filter(_started, alike))
+            observe_all(meters.duration.labels(*labels), [job.ended - job.started for job in runs])
+            # A job may be due at minus infinity, and the server's clock may be ahead of this one.
+            waits = [epoch + job.started - (job.due if job.due > 0 else 0) for job in runs]
+            observe_all(meters.wait.labels(*labels), [wait if wait > 0 else 0 for wait in waits])

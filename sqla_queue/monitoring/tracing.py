@@ -9,10 +9,15 @@ import msgspec
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.codec.failures import Failure
+from sqla_queue.errors import Retry, Snooze
 from sqla_queue.extras import needs_extra
 from sqla_queue.handling.context import JobContext
+from sqla_queue.handling.environment import current_job
+from sqla_queue.handling.failures import CommitRefused
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.monitoring.attempts import PAUSES, outcomes, wrap_once
+from sqla_queue.handling.lost_updates import RowChanged
+from sqla_queue.handling.steps import Suspended
+from sqla_queue.monitoring.attempts import failed_or_dead, outcome
 from sqla_queue.passwords import without_passwords
 
 with needs_extra("opentelemetry"):
@@ -21,6 +26,8 @@ with needs_extra("opentelemetry"):
 __all__ = ["instrument"]
 
 SYSTEM = "sqla_queue"
+_PAUSES = (Snooze, Suspended)
+"""These end a run that has not failed."""
 
 
 def instrument(*queues: BaseQueue, tracer_provider: trace.TracerProvider | None = None) -> None:
@@ -28,7 +35,8 @@ def instrument(*queues: BaseQueue, tracer_provider: trace.TracerProvider | None 
     tracer = trace.get_tracer(SYSTEM, tracer_provider=tracer_provider)
     for queue in queues:
         spans = _Spans(queue.table.fullname, tracer)
-        if wrap_once(queue, spans):
+        if spans not in queue._definition.around:
+            queue.around(spans)
             queue.on_enqueue(spans.create)
             queue._definition.around_step.append(spans.step)
             queue._definition.trace_headers.update(
@@ -54,6 +62,7 @@ class _Spans:
         contexts = (trace.get_current_span(origin).get_span_context() for origin in origins)
         creators = {each.span_id: each for each in contexts if each.is_valid}
         attributes = self._attributes("process", ctx.task, ctx.queue)
+        attributes |= _schema_of(ctx._jobs[0])
         if len(origins) == 1:
             attributes |= {
                 "messaging.message.id": str(ctx.job_id),
@@ -62,36 +71,35 @@ class _Spans:
         else:
             attributes["messaging.batch.message_count"] = len(origins)
         # A batch has many origins, so it starts a trace of its own and only links to them.
-        token = context.attach(origins[0] if len(origins) == 1 else context.Context())
+        origin = origins[0] if len(origins) == 1 else context.Context()
+        links = [trace.Link(creator) for creator in creators.values()]
+        kind = trace.SpanKind.CONSUMER
+        span = self.tracer.start_span(f"process {ctx.queue}", origin, kind, attributes, links)
+        token, raised = context.attach(trace.set_span_in_context(span, origin)), None
         try:
-            with self.tracer.start_as_current_span(
-                f"process {ctx.queue}",
-                kind=trace.SpanKind.CONSUMER,
-                attributes=attributes,
-                links=[trace.Link(creator) for creator in creators.values()],
-                record_exception=False,
-                set_status_on_exception=False,
-            ) as span:
-                try:
-                    yield
-                except BaseException as error:
-                    _conclude(span, ctx, error)
-                    raise
-                _conclude(span, ctx, None)
+            yield
+        except BaseException as error:
+            raised = error
+            raise
         finally:
             context.detach(token)
+            _conclude(span, ctx, raised)
+            span.end()
 
     @contextmanager
     def step(self, name: str, kind: str) -> Iterator[None]:
+        attributes = {f"{SYSTEM}.step": name, f"{SYSTEM}.step.kind": kind}
+        if transaction := current_job.get():
+            attributes |= _schema_of(transaction.jobs[0])
         with self.tracer.start_as_current_span(
             kind if kind == "checkpoint" else f"{kind} {name}",
-            attributes={f"{SYSTEM}.step": name, f"{SYSTEM}.step.kind": kind},
+            attributes=attributes,
             record_exception=False,
             set_status_on_exception=False,
         ) as span:
             try:
                 yield
-            except PAUSES:
+            except _PAUSES:
                 span.set_attribute(f"{SYSTEM}.outcome", "snoozed")
                 raise
             except BaseException as error:
@@ -109,14 +117,34 @@ class _Spans:
         }
 
 
+def _schema_of(job: ClaimedJob) -> dict[str, str]:
+    return {} if job.schema is None else {f"{SYSTEM}.schema": job.schema}
+
+
 def _conclude(span: trace.Span, ctx: JobContext[Any], error: BaseException | None) -> None:
     if not span.is_recording():
         return
-    ended = outcomes(ctx, error)
+    ended = _outcomes(ctx, error)
     if len(ended) == 1:
         span.set_attribute(f"{SYSTEM}.outcome", next(iter(ended)))
-    if error and not isinstance(error, PAUSES) and set(ended) != {"interrupted"}:
+    if error and not isinstance(error, _PAUSES) and ended != {"interrupted"}:
         _mark_failed(span, error)
+
+
+def _outcomes(ctx: JobContext[Any], error: BaseException | None) -> set[str]:
+    """The span ends before the runner has judged an error, so this foretells what it will do."""
+    jobs, transaction = ctx._jobs, ctx._transaction
+    if error is None or any(job.is_stored for job in jobs):
+        return {outcome(job) for job in jobs}
+    if len(jobs) > 1 and not (ctx.timed_out or isinstance(error, Snooze | Retry | CommitRefused)):
+        return set()  # its halves are run again
+    if isinstance(error, RowChanged) or all(job.cancelled for job in jobs):
+        return {"interrupted"}
+    if isinstance(error, _PAUSES):
+        return {"snoozed"}
+    failure = TimeoutError() if ctx.timed_out else error
+    is_fatal = transaction.retry_on.is_fatal(failure, transaction)
+    return {"interrupted" if j.cancelled else failed_or_dead(j, is_fatal=is_fatal) for j in jobs}
 
 
 def _mark_failed(span: trace.Span, error: BaseException) -> None:

@@ -36,7 +36,7 @@ from sqla_queue.errors import Snooze
 from sqla_queue.handling import own_columns
 from sqla_queue.handling.job import ClaimedJob, claimed_columns
 from sqla_queue.handling.lost_updates import RowChanged
-from sqla_queue.handling.runner import Runner
+from sqla_queue.handling.observers import tell
 from sqla_queue.handling.sessions import session_factory
 from sqla_queue.handling.steps import Suspended
 from sqla_queue.jobs import claim, dead_hooks, expiry, outcomes
@@ -185,13 +185,14 @@ class _Drain:
             own_columns.read(connection, c, jobs)
         hooks = [*self._definition.around, self._noting_errors]
         environment = self._environments[handler.is_async]
-        runner = Runner(handler, hooks, environment)
+        runner = self._definition.runner(handler, hooks, environment)
         with sessions_kept_apart(connection, self._session):
             if handler.is_async:
                 call = runner.run_async(jobs)
                 run_async(call, environment.host, is_async=connection.dialect.is_async)
             else:
                 runner.run(jobs)
+        tell(self._definition.observers, jobs)
         self._refused_outcomes.attempt(
             [job for job in jobs if not job.is_stored],
             self._record,

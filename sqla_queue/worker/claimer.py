@@ -12,7 +12,8 @@ from sqla_queue.connections.retrying import brief
 from sqla_queue.db.settings import CLAIM_PLANS
 from sqla_queue.handling.batches import by_tenant
 from sqla_queue.handling.job import ClaimedJob
-from sqla_queue.jobs.retry import UNRUN
+from sqla_queue.handling.observers import tell
+from sqla_queue.jobs.retry import HANDED_BACK, UNRUN
 from sqla_queue.worker import health
 from sqla_queue.worker.background import Background
 from sqla_queue.worker.consumer import Consumer, statements_for
@@ -208,10 +209,13 @@ class Claimer(Service):
             return
         self._running.difference_update(ended)
         self._isolation.ended(ended)
-        for consumer, runs in groupby(ended, _consumer):
+        for consumer, group in groupby(ended, _consumer):
+            runs = list(group)
             jobs = [job for run in runs for job in run.jobs]
             self.jobs_ended += len(jobs)
             consumer.ended(jobs)
+            if observers := consumer.definition.observers:
+                tell(observers, [job for run in runs if run.jobs[0].started for job in run.jobs])
 
     def _dispatch(self, consumer: Consumer, jobs: list[ClaimedJob]) -> None:
         self._idle_since, self._has_just_dispatched = None, True
@@ -258,6 +262,10 @@ class Claimer(Service):
             for run in self._running:
                 self.cancel(run.jobs)
                 run.consumer.held.hand_back_running(run.jobs)
+                if run.jobs[0].started:
+                    copies = [job.handed_back_copy(HANDED_BACK) for job in run.jobs]
+                    copies[0].ended = time.perf_counter()
+                    tell(run.consumer.definition.observers, copies)
             self._running.clear()
         return overdue > _LAST_WRITES or not self._holds_jobs
 

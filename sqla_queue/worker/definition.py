@@ -19,6 +19,8 @@ from sqla_queue.handling.around import AroundHook
 from sqla_queue.handling.environment import Environment, Host, StepHook
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.managers import Manager
+from sqla_queue.handling.observers import ObservedRunner, Observer
+from sqla_queue.handling.runner import Runner
 from sqla_queue.jobs.declared_hooks import DeclaredHooks
 from sqla_queue.jobs.headers import TRACE_HEADERS
 from sqla_queue.jobs.labels import Labelling
@@ -68,6 +70,7 @@ class QueueDefinition:
     handlers: dict[str, Handler] = field(default_factory=dict)
     around: list[AroundHook] = field(default_factory=list)
     around_step: list[StepHook] = field(default_factory=list)
+    observers: tuple[Observer, ...] = ()
     lifespan: Lifespan | None = None
     periodic: list[PeriodicCall] = field(default_factory=list)
     tasks: dict[str, Task[..., ..., Any]] = field(default_factory=dict)
@@ -117,6 +120,9 @@ class QueueDefinition:
     def expiries(self) -> dict[str, float]:
         """The seconds of `expires=`, by task."""
         return {name: each.expires for name, each in self.handlers.items() if each.expires}
+
+    def runner(self, handler: Handler, hooks: list[AroundHook], environment: Environment) -> Runner:
+        return (ObservedRunner if self.observers else Runner)(handler, hooks, environment)
 
     def environment(self, open_session: Callable[[], Any], *, is_async: bool) -> Environment:
         return Environment(

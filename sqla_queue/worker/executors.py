@@ -198,6 +198,7 @@ def _commit_later(run: Run, transaction: JobTransaction, on_end: OnEnd, start: S
             request.changes.variables.run(transaction.completion.complete)
         except BaseException:
             logger.exception("An error followed the commit of %s", run.runner.handler.name)
+        run.jobs[0].ended = time.perf_counter()
         on_end(run)
 
     sharing.submit(request, then)

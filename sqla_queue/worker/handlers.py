@@ -62,7 +62,7 @@ class Handlers:
             for is_async in _kinds(definition)
         }
         return {
-            name: Runner(
+            name: definition.runner(
                 handler,
                 [*self._hooks_for(definition, handler), *definition.around],
                 environments[handler.is_async],

@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import re
+import threading
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -22,7 +23,9 @@ from sqla_queue import Abort, AsyncContext, Context, JobQueue, Snooze
 from sqla_queue.jobs.headers import row_enqueue_hooks
 from sqla_queue.monitoring import logs, prometheus, scrape, tracing
 from sqla_queue.schema import columns_of
+from sqla_queue.testing import drain
 from tests.support.app import Email, Job, Order
+from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture
@@ -86,6 +89,56 @@ def test_a_worker_counts_each_attempt_once_by_its_outcome(app, act, registry):
     assert value(registry, "duration_seconds_count", **of_act) == 4
     assert value(registry, "attempts_total", outcome="done", **of_index) == 3
     assert value(registry, "attempts_total", outcome="dead", **of_index) == 1
+
+
+def test_a_rerun_counts_as_interrupted_and_the_wait_is_measured_once(app, registry):
+    prometheus.instrument(app.jobs, registry=registry)
+    runs = []
+
+    @app.jobs.task(name="count")
+    def count(order: Order):
+        order.receipts += 1
+        runs.append(order.id)
+        if len(runs) == 1:
+            app.sql("UPDATE orders SET receipts = 10")
+
+    app.sql("INSERT INTO orders VALUES (1, 'ada@example.com', 0)")
+    with app.Session.begin() as session:
+        session.enqueue(count, session.get(Order, 1))
+    app.sql("UPDATE jobs SET run_at = now() - interval '100 s'")
+    app.work()
+    labels = {"queue": "default", "task": "count"}
+    for how in ("interrupted", "done"):
+        assert value(registry, "attempts_total", outcome=how, **labels) == 1
+    waits = [value(registry, "wait_seconds_bucket", le=le, **labels) for le in ("60.0", "300.0")]
+    assert waits == [0, 1]
+    assert 0 < value(registry, "duration_seconds_sum", **labels) < 100
+
+
+def test_a_job_that_is_handed_back_while_it_runs_counts_as_interrupted(app, registry):
+    prometheus.instrument(app.jobs, registry=registry)
+    has_started, may_end = threading.Event(), threading.Event()
+
+    @app.jobs.task(name="linger")
+    def linger():
+        has_started.set()
+        may_end.wait(PATIENCE)
+
+    app.enqueue(linger)
+    with app.jobs.worker() as worker:
+        assert has_started.wait(PATIENCE)
+        worker.stop(now=True)
+    may_end.set()
+    labels = {"queue": "default", "task": "linger"}
+    assert value(registry, "attempts_total", outcome="interrupted", **labels) == 1
+
+
+def test_drain_counts_attempts_too(app, act, registry):
+    prometheus.instrument(app.jobs, registry=registry)
+    with app.Session() as session:
+        session.enqueue(act, "done")
+        drain(session, app.jobs)
+    assert value(registry, "attempts_total", outcome="done", queue="mail", task="act") == 1
 
 
 class Traces:
