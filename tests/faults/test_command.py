@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from sqla_queue.cli import main
+from sqla_queue.cli.commands.worker import _own_command, worker_command
 from tests.faults.processes import is_gone
 from tests.faults.workload import idle_queue
 from tests.support.waiting import wait_until
@@ -184,3 +185,20 @@ def test_bad_option_is_refused_with_the_fix(option, value, complaint):
     assert result.exit_code == 2
     assert complaint in result.output
     assert "hunter2" not in result.output
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--payload-budget 1.5kB --max-memory 2GB --max-jobs 5 --metrics-port 0 --burst",
+        "-q mail,reports -q bulk --schema acme -c 3 -p 2 --lease 1.5m --grace 0 --log-level ERROR",
+    ],
+)
+def test_a_child_process_is_started_with_the_same_options(options):
+    parent = worker_command.make_context("worker", ["shop:jobs", *options.split()])
+    words = _own_command(parent)
+
+    child = worker_command.make_context("worker", words[words.index("worker") + 1 :])
+
+    assert child.params == parent.params

@@ -34,17 +34,18 @@ from sqla_queue.worker.settings import (
 from sqla_queue.worker.worker import Worker
 
 _LISTEN_URL = "SQLA_QUEUE_LISTEN_URL"
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmg])i?b?)?", re.IGNORECASE)
-_SHIFTS = {"k": 10, "m": 20, "g": 30}
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmg])i?b?|(b))?", re.IGNORECASE)
+_SHIFTS = {"b": 0, "k": 10, "m": 20, "g": 30}
 
 
 def _size(_: object, __: object, typed: str | None) -> int | None:
+    """Bytes. A bare number counts megabytes."""
     if typed is None:
         return None
     found = _SIZE.fullmatch(typed.strip())
     if not found or not float(found[1]):
         raise click.BadParameter(f"{typed!r} is not a size such as 512MB or 2GB")
-    return round(float(found[1]) * (1 << _SHIFTS[(found[2] or "m").lower()]))
+    return round(float(found[1]) * (1 << _SHIFTS[(found[2] or found[3] or "m").lower()]))
 
 
 def _queue_names(_: object, __: object, typed: Sequence[str]) -> list[str]:
@@ -222,12 +223,12 @@ def _own_command(ctx: click.Context) -> list[str]:
     values = dict(ctx.params, reload=None, listen_url=None)
     if url := ctx.params["listen_url"]:
         os.environ[_LISTEN_URL] = url
-    if values["max_memory"]:
-        values["max_memory"] = f"{values['max_memory'] / 1024:f}KB"
     words = [sys.executable, "-P", "-c", "from sqla_queue.cli import main; main()", "worker"]
     for option in ctx.command.params:
         value = values.get(option.name or "")
         if isinstance(option, click.Option) and value is not None and value is not False:
+            if option.callback is _size:
+                value = f"{value}B"
             for each in value if option.multiple else [value]:
                 words.append(option.opts[0] if option.is_flag else f"{option.opts[0]}={each}")
     return [*words, "--", *ctx.params["names"]]
