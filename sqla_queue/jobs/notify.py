@@ -89,7 +89,8 @@ class Announcement:
 def announcement_of(session: Session, connection: Connection, c: QueueColumns) -> Announcement:
     """The announcement of the session's transaction. If unsent, it is tried again at commit."""
     announcements: dict[object, Announcement] = session.info.setdefault(_ANNOUNCEMENTS, {})
-    key = (c, connection.schema_for_object(c.table))
+    # A sharded session has the same table on several connections.
+    key = (c, connection, connection.schema_for_object(c.table))
     if key not in announcements:
         announcements[key] = Announcement(connection, c)
     return announcements[key]

@@ -75,6 +75,19 @@ def test_jobs_and_queued_rows_go_with_their_rows(shards, maker):
     assert shards[1].sql("SELECT queue_status FROM emails") == ["pending"]
 
 
+def test_the_workers_of_every_shard_are_woken(shards, maker):
+    task = shards[0].jobs.task(receipt)
+    first, second = (listen(shard.engine, "jobs_sqla_queue") for shard in shards)
+    with first as even, second as odd:
+        with maker.begin() as session:
+            for number in (1, 2):
+                session.add(order := Order(id=number))
+                session.enqueue(task, order)
+
+        assert even.get(PATIENCE)
+        assert odd.get(PATIENCE)
+
+
 def test_what_names_no_row_goes_to_the_transactions_only_shard(shards, maker):
     with listen(shards[1].engine, "orders") as events:
         with maker.begin() as session:
