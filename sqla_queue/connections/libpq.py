@@ -65,10 +65,11 @@ def _from_asyncpg(engine: Engine, given: dict[str, Any]) -> dict[str, Any]:
         for name in ("host", "port")
         if isinstance(given.get(name), list | tuple)
     }
-    if inspect.iscoroutinefunction(password := given.get("password")):
-        raise needs_both_kinds(engine, "its password has to be awaited")
-    if callable(password):
-        arguments["password"] = password()
+    if callable(given.get("password")):
+        arguments["password"] = password = given["password"]()
+        if inspect.isawaitable(password):
+            getattr(password, "close", lambda: None)()
+            raise needs_both_kinds(engine, "its password has to be awaited")
     if given.get("timeout"):
         arguments["connect_timeout"] = math.ceil(float(given["timeout"]))
     if 0 in (given.get("statement_cache_size"), given.get("prepared_statement_cache_size")):

@@ -12,7 +12,10 @@ from pathlib import Path
 # OpenSSL looks only at those files of a folder that are named for a certificate's hash.
 _HASHED_NAME = re.compile(r"[0-9a-f]{8}\.\d+")
 
-_files: dict[str, tuple[tempfile.TemporaryDirectory[str], Path]] = {}
+_files: dict[str, Path] = {}
+# Two threads may each write the same file. A folder is removed once nothing refers to it, so all
+# are kept here, or one thread would delete the file that the other is about to connect with.
+_folders: list[tempfile.TemporaryDirectory[str]] = []
 
 
 def system_roots() -> str | None:
@@ -39,8 +42,8 @@ def _file_of(certificates: list[str]) -> str | None:
     if not (text := "\n".join(certificates)):
         return None
     # The folder is removed at exit, which a forked child may have reached already.
-    if not (kept := _files.get(text)) or not kept[1].exists():
-        folder = tempfile.TemporaryDirectory(prefix="sqla-queue-roots-")
+    if not (file := _files.get(text)) or not file.exists():
+        _folders.append(folder := tempfile.TemporaryDirectory(prefix="sqla-queue-roots-"))
         (file := Path(folder.name, "roots.pem")).write_text(text, "latin-1")
-        kept = _files[text] = folder, file
-    return str(kept[1])
+        _files[text] = file
+    return str(file)

@@ -6,8 +6,12 @@ import shutil
 import socket
 import ssl
 import subprocess
+import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import asyncpg
 import pytest
@@ -16,6 +20,7 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from sqla_queue import AsyncContext, Context, DefinitionError, JobQueue, listen
+from sqla_queue.connections.trust import roots_of
 from sqla_queue.monitoring.sessions import open_session
 from sqla_queue.testing.postgres import PostgresServer
 from tests.chaos.proxy import Proxy
@@ -203,6 +208,30 @@ def test_no_more_is_trusted_than_asyncpg_trusts(tls, trust, tmp_path, roots):
     trust(certify(tmp_path, "stranger"))
     jobs = over_tls(tls[0], ssl.create_default_context() if roots == "context" else True)
     with open_session(jobs) as session, pytest.raises(OperationalError, match="verify failed"):
+        session.connection()
+
+
+def test_handlers_that_connect_at_once_all_find_their_root_certificates(tmp_path, monkeypatch):
+    context = ssl.create_default_context(cafile=certify(tmp_path, "authority"))
+    make_folder, both = tempfile.mkdtemp, threading.Barrier(2, timeout=PATIENCE)
+    monkeypatch.setattr(tempfile, "mkdtemp", lambda *given: (both.wait(), make_folder(*given))[1])
+
+    with ThreadPoolExecutor(2) as threads:
+        files = list(threads.map(roots_of, [context, context]))
+
+    assert all(Path(file).exists() for file in files)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_password_that_has_to_be_awaited_is_named(app, is_wrapped):
+    async def fetch():
+        return app.url.password
+
+    url = app.url.set(drivername="postgresql+asyncpg")
+    password = (lambda: fetch()) if is_wrapped else fetch
+    jobs = JobQueue(Job, create_async_engine(url, connect_args={"password": password}))
+
+    with open_session(jobs) as session, pytest.raises(DefinitionError, match="has to be awaited"):
         session.connection()
 
 
