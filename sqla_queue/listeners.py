@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from sqla_queue.claims import held
 from sqla_queue.handling import job_session
-from sqla_queue.jobs import buffer, notify
+from sqla_queue.jobs import buffer, large_arguments, notify
 from sqla_queue.schema.mixins import JobMixin, QueueMixin, install_job_table, install_row_queue
 
 
@@ -24,6 +24,8 @@ def _listen_to_models() -> None:
     event.listen(QueueMixin, "after_mapper_constructed", install_row_queue, propagate=True)
 
     event.listen(JobMixin, "after_insert", notify.announce_added_job, propagate=True)
+    for name in ("load", "refresh"):
+        event.listen(JobMixin, name, large_arguments.complete_instance, propagate=True, raw=True)
 
     # A worker tells our listeners from the application's by their module. With these options,
     # SQLAlchemy registers the function itself, and not a wrapper from a module of its own.

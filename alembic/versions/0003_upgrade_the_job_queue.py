@@ -267,6 +267,16 @@ def upgrade() -> None:
         )
 
     op.create_table(
+        "jobs_arguments",
+        sa.Column("job_id", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("payload", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("job_id", name=op.f("jobs_arguments_pkey")),
+    )
+    op.execute(
+        "DO $lz4$ BEGIN ALTER TABLE jobs_arguments ALTER payload SET COMPRESSION lz4; "
+        "EXCEPTION WHEN feature_not_supported THEN NULL; END $lz4$"
+    )
+    op.create_table(
         "jobs_messages",
         sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
         sa.Column("job_id", sa.BigInteger(), nullable=False),
@@ -424,6 +434,12 @@ def downgrade() -> None:
     op.drop_index(op.f("jobs_schedules_due"), table_name="jobs_schedules")
     op.drop_table("jobs_schedules")
     op.drop_table("jobs_messages")
+    for table in ("jobs", "jobs_history"):
+        op.execute(
+            f"UPDATE {table} j SET payload = a.payload::jsonb || (j.payload - '$large_arguments') "
+            "FROM jobs_arguments a WHERE a.job_id = j.id AND j.payload ? '$large_arguments'"
+        )
+    op.drop_table("jobs_arguments")
     op.execute(
         "DO $lock$ DECLARE usual text := current_setting('lock_timeout'); BEGIN LOCK "
         "TABLE jobs IN SHARE UPDATE EXCLUSIVE MODE; LOOP BEGIN SET LOCAL lock_timeout"

@@ -23,6 +23,9 @@ from sqla_queue.codec import jsonb
 NOTES = "$exact"
 """The payload's key for the notes, by argument. Only `**keywords` can take this name."""
 
+LEFT_OUT = "$large_arguments"
+"""Marks a stored payload whose large arguments are elsewhere. See `jobs/large_arguments.py`."""
+
 Note = dict[str, Any]
 
 fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

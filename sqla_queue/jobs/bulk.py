@@ -6,6 +6,7 @@ parameter, a line each, and the values that all its jobs share are sent once.
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import islice, repeat, tee
 from typing import Any
 
@@ -31,8 +32,10 @@ from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect, constant, from_now
 from sqla_queue.db.keys import labelled_keys, looks_up
 from sqla_queue.db.sessions import connection_for
+from sqla_queue.db.transactions import in_transaction
 from sqla_queue.errors import ArgumentError
-from sqla_queue.jobs import dependencies, enqueue, history_period, signals
+from sqla_queue.jobs import dependencies, enqueue, history_period, large_arguments, signals
+from sqla_queue.jobs.belongings import forgetting
 from sqla_queue.jobs.debounce import DEBOUNCE_MAX
 from sqla_queue.jobs.finish import after_leaving, flow_columns
 from sqla_queue.jobs.handles import JobBatch, JobHandle
@@ -170,10 +173,13 @@ def _insert_together(
     if headers:
         shared["headers"] = headers
     parameters = shared_parameters(shared)
-    parameters["payload_lines"] = payloads.decode()
+    own, large = large_arguments.split_lines(c, payloads)
+    parameters["payload_lines"] = own.decode()
     statement = _insert_lines(c, tuple(shared), notifies=announcement.take())
-    first, last, listed, *_ = connection.execute(statement, parameters).one()
-    ids = msgspec.json.decode(listed, type=list[int]) if listed else range(first, last + 1)
+    with in_transaction(connection) if large else nullcontext():
+        first, last, listed, *_ = connection.execute(statement, parameters).one()
+        ids = msgspec.json.decode(listed, type=list[int]) if listed else range(first, last + 1)
+        large_arguments.store(connection, c, zip(ids, large, strict=False))
     serial_keys = [shared["serial_key"]] if "serial_key" in shared else []
     signals.hold_back(connection, c, ids, parents, serial_keys)
     return ids
@@ -206,4 +212,5 @@ def _take_back(c: JobColumns) -> AnySelect:
     """Delete jobs that this transaction has inserted."""
     jobs = delete(c.table).where(looks_up(c.id, unnest("inserted", {"id": BigInteger()}).c.id))
     deleted = jobs.returning(*labelled_keys(c), *flow_columns(c)).cte("_taken_back")
-    return select(func.count()).select_from(deleted).add_cte(*after_leaving(c, deleted))
+    writes = (*after_leaving(c, deleted), *forgetting(deleted.c.key0, [c.arguments]))
+    return select(func.count()).select_from(deleted).add_cte(*writes)

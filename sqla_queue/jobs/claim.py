@@ -45,6 +45,7 @@ from sqla_queue.jobs.adoption import is_in_turn
 from sqla_queue.jobs.expiry import in_time
 from sqla_queue.jobs.fencing import fenced, held_claims
 from sqla_queue.jobs.lanes import due_in_lane, is_open, lane_heads, leading_heads, priorities
+from sqla_queue.jobs.large_arguments import size_left_out
 from sqla_queue.jobs.routing import as_defaults, priority_in, seen_as_defaults
 from sqla_queue.options import MAX_COUNT
 from sqla_queue.schema.columns import JobColumns, QueueColumns
@@ -156,10 +157,11 @@ def pick(
 def _payload_size(c: JobColumns) -> ColumnElement[int]:
     """Only unpacking a compressed payload shows its size, which `#>` does with an empty path."""
     unpacked = c.payload.op("#>")(literal_column("'{}'"))
-    return case(
+    own = case(
         (func.pg_column_compression(c.payload).is_(None), func.pg_column_size(c.payload)),
         else_=func.pg_column_size(unpacked),
     )
+    return own + size_left_out(c.payload)
 
 
 def pick_given(c: QueueColumns) -> CTE:

@@ -52,6 +52,7 @@ from sqla_queue.db.transactions import in_transaction
 from sqla_queue.jobs.declared_hooks import DeadHook, recorded
 from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.jobs.insert import PAYLOAD, insert_plain
+from sqla_queue.jobs.large_arguments import whole_payload
 from sqla_queue.jobs.notify import announce_on
 from sqla_queue.loggers import get_logger
 from sqla_queue.schema import JobMixin
@@ -194,7 +195,9 @@ def _insert(
 def _read(c: JobColumns) -> AnySelect:
     # A whole row goes by its table's name, which may also be a column's. An alias cannot be.
     whole = c.table.alias("_whole")
-    row = select(func.to_jsonb(whole.table_valued())).where(looks_up(whole.c.id, c.id))
+    payload = func.jsonb_build_object(constant(c.payload.name), whole_payload(c, whole))
+    values = func.to_jsonb(whole.table_valued()).op("||")(payload)
+    row = select(values).select_from(whole).where(looks_up(whole.c.id, c.id))
     copy = func.jsonb_build_object(constant(DEAD_JOB), row.correlate(c.table).scalar_subquery())
     return (
         select(c.id, c.task, c.queue, c.priority, c.finished_at, *_inherited(c))

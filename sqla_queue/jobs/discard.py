@@ -13,7 +13,7 @@ from sqla_queue.db import schema_check
 from sqla_queue.db.expressions import AnySelect, Condition, epoch, has_status, update_queue
 from sqla_queue.db.keys import labelled_keys
 from sqla_queue.db.sessions import connection_for
-from sqla_queue.jobs import dead_hooks, failure_times, steps
+from sqla_queue.jobs import belongings, dead_hooks, failure_times
 from sqla_queue.jobs.failure_times import Failures
 from sqla_queue.jobs.finish import after_leaving, flow_columns
 from sqla_queue.schema.columns import JobColumns, QueueColumns
@@ -44,4 +44,5 @@ def _discard(c: JobColumns, *where: Condition) -> AnySelect:
     count = select(func.count()).select_from(jobs).correlate(None).scalar_subquery()
     group = (jobs.c.task, c.queue_in(jobs), cast(func.floor(epoch(at)), BigInteger).label("at"))
     tally = select(count.label("jobs"), *group, func.count()).select_from(entries).group_by(*group)
-    return tally.add_cte(*after_leaving(c, jobs), *steps.forgetting(c, jobs.c.key0))
+    forgotten = belongings.forgetting(jobs.c.key0, belongings.tables(c))
+    return tally.add_cte(*after_leaving(c, jobs), *forgotten)

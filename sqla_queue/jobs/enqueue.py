@@ -14,14 +14,15 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import InstanceState, Session
 
 from sqla_queue.codec.arguments import Snapshot
-from sqla_queue.jobs import history_period
+from sqla_queue.db.transactions import in_transaction
+from sqla_queue.jobs import history_period, large_arguments
 from sqla_queue.jobs.aliases import use_names_of_duplicates
 from sqla_queue.jobs.buffer import Connect
 from sqla_queue.jobs.debounce import DEBOUNCE_MAX, insert_or_put_off
 from sqla_queue.jobs.declared_hooks import DeclaredHooks
 from sqla_queue.jobs.dependencies import waiting_for
 from sqla_queue.jobs.handles import JobHandle
-from sqla_queue.jobs.insert import PAYLOAD, insert_plain
+from sqla_queue.jobs.insert import PAYLOAD, JobValues, insert_plain
 from sqla_queue.jobs.notify import Announcement, announcement_of
 from sqla_queue.jobs.options import JobTemplate
 from sqla_queue.jobs.signals import hold_back
@@ -38,6 +39,8 @@ class NewJob:
     key: str | Callable[[], str] | None = None
     """What a `unique=` function made of the arguments, or will once its rows have been saved."""
     dead_hooks: DeclaredHooks | None = None
+    large: bytes | None = None
+    """The arguments that `parameters()` has left out of the payload."""
 
     @property
     def writer(self) -> Any:
@@ -53,7 +56,10 @@ class NewJob:
 
     def parameters(self) -> dict[str, Any]:
         payload = self.arguments.payload()
-        parameters = {**self.template.values, PAYLOAD: payload.decode()}
+        own, values = payload, self.template.values
+        if DEBOUNCE_MAX not in values:  # each call replaces such a job's payload, as a whole
+            own, self.large = large_arguments.split(self.template.columns, payload)
+        parameters = {**values, PAYLOAD: own.decode()}
         if self.key is not None:
             parameters["unique_key"] = self.key() if callable(self.key) else self.key
         elif self.template.unique_by_arguments:
@@ -79,8 +85,8 @@ def insert(
     # A parent may be earlier in this same call. Jobs with parents are therefore inserted in groups
     # of their own, once the jobs before them have their ids.
     for (dependant, aliases), neighbours in groupby(jobs, _grouping):
-        parents = dependant.parent_ids() if dependant else []
-        rows = [(job.handle, job.parameters() | waiting_for(parents)) for job in neighbours]
+        parents, group = dependant.parent_ids() if dependant else [], list(neighbours)
+        rows = [(job.handle, job.parameters() | waiting_for(parents)) for job in group]
         # Jobs with different parents are not duplicates, so the parents become part of the key.
         if dependant and dependant.is_unique:
             lineage = hashlib.sha256(repr(parents).encode()).hexdigest()
@@ -88,17 +94,29 @@ def insert(
                 row["unique_key"] += f" after {lineage}"
         if aliases:
             use_names_of_duplicates(connection, c, aliases, rows)
-        for (names, _), alike in groupby(rows, lambda row: ((*row[1],), row[1].get(DEBOUNCE_MAX))):
-            if DEBOUNCE_MAX in names:
-                insert_or_put_off(connection, c, list(alike))
-            elif "unique_key" in names:
-                insert_unless_duplicate(connection, c, list(alike))
-            else:
-                insert_plain(connection, c, list(alike), notifies=announcement.take())
+        if large := [job for job in group if job.large]:
+            with in_transaction(connection):
+                _insert_rows(connection, c, rows, announcement)
+                new = [job for job in large if not job.handle.duplicate]
+                large_arguments.store(connection, c, ((j.handle.id or 0, j.large) for j in new))
+        else:
+            _insert_rows(connection, c, rows, announcement)
         if waiting := [(job.id, row) for job, row in rows if "status" in row and not job.duplicate]:
             keys = {row["serial_key"] for _, row in waiting if "serial_key" in row}
             hold_back(connection, c, [job_id for job_id, _ in waiting if job_id], parents, keys)
     announcement.send()
+
+
+def _insert_rows(
+    connection: Connection, c: JobColumns, rows: list[JobValues], announcement: Announcement
+) -> None:
+    for (names, _), alike in groupby(rows, lambda row: ((*row[1],), row[1].get(DEBOUNCE_MAX))):
+        if DEBOUNCE_MAX in names:
+            insert_or_put_off(connection, c, list(alike))
+        elif "unique_key" in names:
+            insert_unless_duplicate(connection, c, list(alike))
+        else:
+            insert_plain(connection, c, list(alike), notifies=announcement.take())
 
 
 def _grouping(job: NewJob) -> tuple[JobTemplate | None, tuple[str, ...]]:

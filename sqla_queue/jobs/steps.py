@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 import msgspec
 from sqlalchemy import (
-    CTE,
     JSON,
     BigInteger,
     ColumnElement,
@@ -22,7 +21,6 @@ from sqlalchemy import (
     bindparam,
     case,
     cast,
-    delete,
     select,
 )
 from sqlalchemy.dialects.postgresql import insert
@@ -30,7 +28,6 @@ from sqlalchemy.types import TypeEngine
 
 from sqla_queue.db.citus import hold_in_place
 from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, from_now, one_of
-from sqla_queue.db.keys import looks_up
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.jobs.fencing import Claim, claim_parameters, fenced, held_claims
 from sqla_queue.schema.columns import JobColumns, per_model
@@ -151,11 +148,3 @@ def checkpoint_of(c: JobColumns, job_id: Any) -> ColumnElement[str]:
     step, name, occurrence = c.steps.c, constant(CHECKPOINT[0]), constant(CHECKPOINT[1])
     is_it = (step.job_id == job_id, step.name == name, step.occurrence == occurrence)
     return select(cast(step.result, Text)).where(*is_it).scalar_subquery()
-
-
-def forgetting(c: JobColumns, job_id: Any) -> list[CTE]:
-    """Delete the steps and messages of the jobs in this column."""
-    return [
-        delete(table).where(looks_up(table.c.job_id, job_id)).cte(name)
-        for name, table in (("_without_steps", c.steps), ("_without_messages", c.messages))
-    ]

@@ -36,18 +36,19 @@ def keep_partitions(maintainer: Maintainer) -> None:
 
 
 def delete_expired_rows(maintainer: Maintainer) -> bool:
-    """Delete one batch of expired rows or of their steps, and return whether there may be more."""
+    """Delete one batch of expired rows or their belongings, and say whether there may be more."""
     has_more = _apply(maintainer, "delete expired rows", _delete_expired)
-    return has_more or _delete_old_steps(maintainer)
+    return has_more or _delete_belongings(maintainer)
 
 
-def _delete_old_steps(maintainer: Maintainer) -> bool:
+def _delete_belongings(maintainer: Maintainer) -> bool:
     """A worker hurries on only while it finds some, as it may have a million sleepers to pass."""
-    if (c := maintainer.job_columns) and (search := maintainer.old_steps):
-        with maintainer.attempt("delete old steps"), maintainer.alone() as connection:
+    if (c := maintainer.job_columns) and (search := maintainer.gone_jobs):
+        with maintainer.attempt("clean up after old jobs"), maintainer.alone() as connection:
             has_more = search.step(connection, partitions.read(connection, c).retention.period)
             if search.deleted:
-                maintainer.report.done.append(f"Deleted the steps of {search.deleted:,} old jobs")
+                line = f"Deleted the steps and large arguments of {search.deleted:,} old jobs"
+                maintainer.report.done.append(line)
             return has_more and (maintainer.on_request or search.deleted > 0)
     return False
 

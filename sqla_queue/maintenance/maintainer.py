@@ -13,7 +13,7 @@ from sqla_queue.db import catalog
 from sqla_queue.db.locks import lock, try_lock
 from sqla_queue.db.settings import configure
 from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, is_node_away, sqlstate
-from sqla_queue.maintenance import bloat, old_steps
+from sqla_queue.maintenance import bloat, gone_jobs
 from sqla_queue.maintenance.expired_rows import Expiry
 from sqla_queue.maintenance.missed_signals import Sweep
 from sqla_queue.schema.columns import QueueColumns
@@ -63,7 +63,7 @@ class Maintainer:
         self.job_columns = c.as_jobs
         """`None` for a row queue, which has no history and no signals to maintain."""
         self.sweep = Sweep(self.job_columns) if self.job_columns else None
-        self.old_steps = old_steps.Search(self.job_columns) if self.job_columns else None
+        self.gone_jobs = gone_jobs.Search(self.job_columns) if self.job_columns else None
         self.expiry = Expiry()
         self.is_stopping = False
         self._engine = engine

@@ -84,6 +84,7 @@ def _complete_revision(context: AutogenContext, upgrade: UpgradeOps, _: set[str 
         # Each goes right after the table's creation, so the partition comes last and inherits.
         storage.complete_partitions(catalog, upgrade, table)
         storage.complete_settings(catalog, upgrade, table)
+    storage.keep_arguments_on_downgrade(upgrade, tables)
     columns.complete_types(context, upgrade, tables)
     for table in tables:
         online.rearrange(context, upgrade, table)

@@ -1,8 +1,11 @@
 """History's partitioning and the tables' storage settings, which Alembic leaves out."""
 
-from alembic.operations.ops import DropTableOp, UpgradeOps
+from collections.abc import Sequence
 
-from sqla_queue.jobs import history_period
+from alembic.operations.ops import DropTableOp, ExecuteSQLOp, UpgradeOps
+from sqlalchemy import ClauseElement
+
+from sqla_queue.jobs import history_period, large_arguments
 from sqla_queue.migration.catalog import Catalog
 from sqla_queue.migration.steps import DIALECT, PREPARER, Step, after_creating, execute
 from sqla_queue.migration.tables import QueueTable
@@ -39,9 +42,22 @@ def record_history_period(upgrade: UpgradeOps, jobs: QueueTable) -> None:
     """Record the model's period, in case another service's worker is the first to start."""
     c = jobs.table.info.get(QUEUE) if jobs.role == "jobs" else None
     if c and (period := history_period.chosen(c)):
-        statement = history_period.recording(c, period)
-        sql = statement.compile(dialect=DIALECT, compile_kwargs={"literal_binds": True})
-        upgrade.ops.append(Step([execute(" ".join(str(sql).splitlines()))]))
+        upgrade.ops.append(Step([_written_out(history_period.recording(c, period))]))
+
+
+def keep_arguments_on_downgrade(upgrade: UpgradeOps, tables: Sequence[QueueTable]) -> None:
+    """Put large arguments back into their jobs' rows before a downgrade drops their table."""
+    created = {each.table: each.create for each in tables if each.create}
+    for jobs in (each.table for each in tables if each.role == "jobs" and not each.create):
+        if (c := jobs.info.get(QUEUE)) and c.arguments in created:
+            updates = (large_arguments.putting_back(c, table) for table in (c.table, c.history))
+            after_creation = upgrade.ops.index(created[c.arguments]) + 1
+            upgrade.ops.insert(after_creation, Step(backward=[*map(_written_out, updates)]))
+
+
+def _written_out(statement: ClauseElement) -> ExecuteSQLOp:
+    sql = statement.compile(dialect=DIALECT, compile_kwargs={"literal_binds": True})
+    return execute(" ".join(str(sql).splitlines()))
 
 
 def complete_settings(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueTable) -> None:

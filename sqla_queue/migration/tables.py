@@ -17,7 +17,10 @@ from sqlalchemy.orm import MappedColumn
 from sqla_queue.schema import JobMixin, QueueMixin
 from sqla_queue.schema.companions import ROLE, suffixed
 
-_OF_JOBS = ("registry", "history", "signals", "dependencies", "schedules", "steps", "messages")
+_OF_JOBS = (
+    *("registry", "history", "arguments", "signals"),
+    *("dependencies", "schedules", "steps", "messages"),
+)
 _COMPANIONS = {
     "jobs": {role: role for role in _OF_JOBS},
     "rows": {"registry": "queue_registry"},

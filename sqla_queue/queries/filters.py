@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 from uuid import UUID
 
-from sqlalchemy import Column, LargeBinary, Table, cast, literal, select, tuple_
+from sqlalchemy import Column, ColumnElement, LargeBinary, Table, cast, literal, select, tuple_
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.types import JSON
 
@@ -13,6 +13,7 @@ from sqla_queue import options as check
 from sqla_queue import passwords
 from sqla_queue.db.expressions import NOW, Condition, constant
 from sqla_queue.errors import ArgumentError
+from sqla_queue.jobs.large_arguments import whole_payload
 from sqla_queue.queries import causes, flows
 from sqla_queue.queries.mentions import mentions
 from sqla_queue.queries.parsing import checked_text, value_from_text
@@ -113,7 +114,10 @@ def conditions_beside_status(c: QueueColumns, table: Table, wanted: JobFilter) -
     if (pattern := wanted.get("error_pattern")) is not None:
         found.append(causes.has_pattern(last_error, checked_text(pattern, "error_pattern")))
     if (words := wanted.get("argument")) is not None:
-        found.append(mentions(searched_columns(c, table), checked_text(str(words), "argument")))
+        searched: list[ColumnElement[Any]] = [*searched_columns(c, table)]
+        if c.as_jobs:
+            searched[0] = whole_payload(c.as_jobs, table)
+        found.append(mentions(searched, checked_text(str(words), "argument")))
     if (member := wanted.get("flow")) is not None:
         if not (jobs := c.as_jobs):
             raise ArgumentError("Only a JobQueue has flows, since rows never wait for each other")
@@ -137,7 +141,7 @@ def own_columns(c: QueueColumns) -> dict[str, Column[Any]]:
 
 
 def searched_columns(c: QueueColumns, table: Table) -> list[Column[Any]]:
-    """Where the filter `argument` looks."""
+    """Where the filter `argument` looks. A job's payload comes first."""
     ours = (jobs.payload, jobs.unique_key, jobs.serial_key) if (jobs := c.as_jobs) else ()
     shown = (each for name, each in own_columns(c).items() if not passwords.is_secret(name))
     return [table.c[each.key] for each in (*ours, *shown) if not isinstance(each.type, LargeBinary)]

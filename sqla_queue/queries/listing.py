@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, Table, Tuple, func, literal, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Table, Tuple, func, literal, select, tuple_
 
 from sqla_queue import options as check
 from sqla_queue.db.expressions import AnySelect, constant, has_status
 from sqla_queue.db.settings import FRESH_PLANS, steered
+from sqla_queue.jobs.large_arguments import size_left_out
 from sqla_queue.queries import filters
 from sqla_queue.queries.filters import JobFilter
 from sqla_queue.queries.ordering import Order, Position, order_for
@@ -136,7 +137,10 @@ class _Search:
     def _beyond_bytes(self, rows: AnySelect) -> AnySelect:
         """Large arguments take long to search, so a call looks through fewer of them."""
         searched = filters.searched_columns(self._columns, self._table)
-        sizes = (func.coalesce(func.pg_column_size(each), constant(0)) for each in searched)
+        sizes: list[ColumnElement[int]] = (
+            [size_left_out(searched[0])] if self._columns.as_jobs else []
+        )
+        sizes += (func.coalesce(func.pg_column_size(each), constant(0)) for each in searched)
         own = rows.add_columns(sum(sizes, constant(_ROW_BYTES))).limit(constant(SEARCHED + 1))
         *rank, size = own.subquery().c
         descending = [each.desc() for each in rank]

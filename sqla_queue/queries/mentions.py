@@ -9,7 +9,7 @@ import re
 import unicodedata
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Text, case, cast, false, func, literal
+from sqlalchemy import ColumnElement, Text, case, cast, false, func, literal
 from sqlalchemy.dialects.postgresql import JSONB, JSONPATH, array
 from sqlalchemy.types import JSON, TypeDecorator, TypeEngine
 
@@ -27,7 +27,7 @@ _SECRETS = (
 )
 
 
-def mentions(columns: list[Column[Any]], typed: str) -> Condition:
+def mentions(columns: list[ColumnElement[Any]], typed: str) -> Condition:
     """Whether the columns hold `typed` as whole words, in any letter case."""
     word = _as_regex(typed.strip())
     # An array, because a function takes at most 100 arguments.

@@ -5,13 +5,15 @@ page of rows, so the values are fetched as text, and one that is too much stays 
 """
 
 import json
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import Dialect, Table, Text, TypeDecorator, cast, select
+from sqlalchemy import ColumnElement, Dialect, Table, Text, TypeDecorator, cast, select
 
 from sqla_queue.codec.jsonb import MAX_DEPTH
 from sqla_queue.db.expressions import AnySelect
+from sqla_queue.jobs.large_arguments import whole_payload
 from sqla_queue.schema.columns import QueueColumns
 
 
@@ -39,8 +41,12 @@ def _is_too_deep(value: object) -> bool:
 
 def whole_rows(c: QueueColumns, table: Table) -> AnySelect:
     """Select all columns of the queue's table or of its history, as `record_of()` takes them."""
-    payload = [c.as_jobs.payload] if c.as_jobs else []
-    ours = {each.key for each in (*payload, c.result, c.errors, c.progress, c.headers)}
-    return select(
-        *(cast(each, _JsonOrText).label(each.key) if each.key in ours else each for each in table.c)
-    )
+    ours = {each.key: table.c[each.key] for each in (c.result, c.errors, c.progress, c.headers)}
+    if jobs := c.as_jobs:
+        return _select(table, ours | {jobs.payload.key: whole_payload(jobs, table)})
+    return _select(table, ours)
+
+
+def _select(table: Table, as_text: Mapping[str, ColumnElement[Any]]) -> AnySelect:
+    texts = {key: cast(value, _JsonOrText).label(key) for key, value in as_text.items()}
+    return select(*(texts.get(each.key, each) for each in table.c))

@@ -199,6 +199,10 @@ class JobColumns(QueueColumns):
         return companions.history_table(self.table)
 
     @cached_property
+    def arguments(self) -> Table:
+        return companions.arguments_table(self.table)
+
+    @cached_property
     def signals(self) -> Table:
         return companions.signals_table(self.table)
 
@@ -221,7 +225,7 @@ class JobColumns(QueueColumns):
     @property
     def tables(self) -> tuple[Table, ...]:
         flow = (self.signals, self.dependencies, self.schedules, self.steps, self.messages)
-        return (*super().tables, self.history, *flow)
+        return (*super().tables, self.history, self.arguments, *flow)
 
     @property
     def as_jobs(self) -> Self:

@@ -74,6 +74,18 @@ def history_table(jobs: Table) -> Table:
     return history
 
 
+def arguments_table(jobs: Table) -> Table:
+    """The large arguments of jobs, live or in history. `jobs/large_arguments.py` explains them."""
+    return _companion(
+        jobs,
+        "arguments",
+        Column("job_id", BigInteger, nullable=False, autoincrement=False),
+        # Unlike JSONB, this is read and written without being converted.
+        Column("payload", JSON, nullable=False),
+        key=("job_id",),
+    )
+
+
 def signals_table(jobs: Table) -> Table:
     """Requests to check whether waiting jobs can run now. `jobs/signals.py` explains them."""
     name = suffixed(jobs.name, "signals")

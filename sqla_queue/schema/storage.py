@@ -20,7 +20,7 @@ _CHURNING = {
     "vacuum_truncate": "false",
 }
 _SETTINGS = dict.fromkeys(("jobs", "signals", "dependencies", "schedules", "messages"), _CHURNING)
-HOLD_PAYLOADS = ("jobs", "history")
+HOLD_PAYLOADS = ("jobs", "history", "arguments")
 
 
 def storage_settings(table: Table) -> dict[str, str]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec import jsonb
@@ -11,6 +10,7 @@ from sqla_queue.db.expressions import one_of
 from sqla_queue.db.sessions import SessionFunction, connection_for
 from sqla_queue.errors import ArgumentError
 from sqla_queue.queries.records import JobRecord, record_of
+from sqla_queue.queries.stored_json import whole_rows
 from sqla_queue.task import Enqueueable
 
 _MOST_SHOWN = 10
@@ -28,7 +28,7 @@ def enqueued(
     call, task = task._bind(args, kwargs) if args or kwargs else {}, task._resolved()
     wanted = task._handler.codec.as_decoded(call)
     is_its_job = c.task.in_([task.name, *task._handler.aliases])
-    unstarted = select(c.table).where(is_its_job, one_of(c.status, ["pending", "waiting"]))
+    unstarted = whole_rows(c, c.table).where(is_its_job, one_of(c.status, ["pending", "waiting"]))
     rows = connection_for(session, c).execute(unstarted.order_by(c.id)).mappings()
     return [record_of(c, row) for row in rows if _has(task, row["payload"], wanted)]
 

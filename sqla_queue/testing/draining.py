@@ -39,7 +39,7 @@ from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.observers import tell
 from sqla_queue.handling.sessions import session_factory
 from sqla_queue.handling.steps import Suspended
-from sqla_queue.jobs import claim, dead_hooks, expiry, outcomes
+from sqla_queue.jobs import claim, dead_hooks, expiry, large_arguments, outcomes
 from sqla_queue.jobs.adoption import adopt
 from sqla_queue.jobs.claim import pick_in_order
 from sqla_queue.jobs.fencing import Claim
@@ -270,6 +270,8 @@ class _Drain:
         ):
             jobs.append(ClaimedJob.from_row(row[:-1], token, queue=row[0]))
             jobs[-1].lane, jobs[-1].schema = row.lane, self._definition.schema
+        if c.as_jobs and (lacking := large_arguments.lacking(jobs)):
+            large_arguments.restore(self.connection, c.as_jobs, lacking)
         return sorted(jobs, key=lambda job: (job.due, job.key))
 
     def _open_session(self, is_async: bool) -> Any:

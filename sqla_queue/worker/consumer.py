@@ -20,7 +20,7 @@ from sqla_queue.db.precompiled import Rows, fetch
 from sqla_queue.db.sqlstate import QUERY_CANCELED, is_refusal, sqlstate
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.runner import Runner
-from sqla_queue.jobs import expiry, fencing, finish, leases, reclaiming
+from sqla_queue.jobs import expiry, fencing, finish, large_arguments, leases, reclaiming
 from sqla_queue.jobs.claim import new_token
 from sqla_queue.jobs.failure_log import log_failure
 from sqla_queue.jobs.refused_claims import passed_over
@@ -196,10 +196,14 @@ class Consumer:
                 budget.slow_down()
             self._passing_over.claim_failed(error, self._parameters(lanes, limit, token))
             claimed = None
+        jobs, taken = claimed or ([], [])
+        if (c := self.columns.as_jobs) and (lacking := large_arguments.lacking(jobs)):
+            # If this raises, the token is still in doubt, and so the jobs are handed back.
+            with self._database.statement() as connection:
+                large_arguments.restore(connection, c, lacking)
         self._token_in_doubt = None
         if claimed is None:
             return []
-        jobs, taken = claimed
         self.held.claimed(jobs)
         if jobs and citus.is_behind(self._engine.dialect):
             # The jobs are ours and have to start, even if the connection is lost now.

@@ -125,6 +125,18 @@ def test_rows_are_kept(old):
     assert set(old.migrations.created_schema()) - set(old.migrations.schema()) == set()
 
 
+def test_a_downgrade_puts_large_arguments_back(app, old):
+    values = ["finished" * 1000, "pending" * 1000]
+    with app.Session.begin() as session:
+        ids = [session.enqueue(app.echo, value) for value in values]
+    app.ask(app.jobs.cancel, ids[0].id)
+    assert len(old.migrations.sql("SELECT job_id FROM jobs_arguments")) == 2
+    old.migrations.alembic("downgrade", "-1")
+    for table, job, value in zip(("jobs_history", "jobs"), ids, values, strict=True):
+        stored = old.migrations.sql(f"SELECT payload FROM {table} WHERE id = {job.id}")
+        assert stored == [({"value": value},)]
+
+
 def test_odd_rows_are_put_right_and_none_is_lost(project, library, url):  # noqa: F811
     old = Database(project, library, "--odd-rows")
     everything = (

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from sqla_queue import Abort, Context, JobFailed, Snooze
-from sqla_queue.maintenance import old_steps
+from sqla_queue.maintenance import gone_jobs
 from tests.support.app import Order
 from tests.support.maintaining import count, maintain, queue_keeping
 from tests.support.steps import let_pass, retry, send, steps_of, write
@@ -229,7 +229,7 @@ def test_children_need_history(app):
 
 
 def test_steps_and_messages_go_with_history_and_with_a_discard(app, monkeypatch):
-    monkeypatch.setattr(old_steps, "BATCH", 3)
+    monkeypatch.setattr(gone_jobs, "BATCH", 3)
     app.jobs._columns.statements.clear()
 
     @app.jobs.task

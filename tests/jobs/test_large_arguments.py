@@ -1,0 +1,216 @@
+"""Large arguments are stored once, beside their job, and every reader gets them whole."""
+
+import random
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sqlalchemy import text
+from sqlalchemy.exc import DBAPIError
+
+from sqla_queue import Abort, ArgumentError, Context, QueueSession
+from sqla_queue.jobs import large_arguments
+from sqla_queue.maintenance import gone_jobs
+from sqla_queue.schema import columns_of
+from sqla_queue.testing import drain, enqueued
+from sqla_queue.worker import consumer
+from tests.support.app import Job, Order
+from tests.support.maintaining import maintain, queue_keeping
+
+BODY = 'Zoë said "hi"\n\\ ' + random.Random(0).randbytes(5000).hex()
+STORED = "SELECT job_id FROM jobs_arguments ORDER BY 1"
+
+
+@pytest.fixture
+def seen():
+    return []
+
+
+@pytest.fixture
+def mail(app, seen):
+    @app.jobs.task
+    def mail(to: str = "", body: str = "no body") -> None:
+        seen.append((to, body))
+
+    return mail
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"unique": True}, {"serial": "k"}, {"unique": True, "debounce": 0.001}]
+)
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_each_job_gets_its_own_arguments(app, mail, seen, options, in_bulk):
+    calls = [{"to": str(n), "body": BODY + str(n) if n % 3 else "short"} for n in range(7)]
+    calls.append({"body": BODY})
+    with app.Session.begin() as session:
+        if in_bulk:
+            session.enqueue_many(mail.using(**options), calls)
+        else:
+            for call in calls:
+                session.enqueue(mail.using(**options), **call)
+    with app.Session() as session:
+        stored = [job.payload for job in enqueued(session, mail)]
+    assert sorted(stored, key=lambda call: call.get("to", "last")) == calls
+    app.sql("UPDATE jobs SET run_at = enqueued_at")
+    app.work()
+    assert sorted(seen) == sorted((call.get("to", ""), call["body"]) for call in calls)
+    assert len(app.sql(STORED)) == (0 if "debounce" in options else 5)
+
+
+def test_finishing_does_not_write_them_again_and_history_shows_them(app, mail):
+    job = app.enqueue(mail, "a@example.com", f"{BODY} needle")
+    app.work()
+    assert app.sql("SELECT pg_column_size(payload) < 100 FROM jobs_history") == [True]
+    assert app.sql("SELECT payload->>'to' FROM jobs_history") == ["a@example.com"]
+    assert app.get(job).payload == {"to": "a@example.com", "body": f"{BODY} needle"}
+    with app.Session() as session:
+        assert [each.id for each in app.jobs.find(session, argument="NEEDLE")] == [job]
+
+
+def test_rows_notes_and_structures_beside_them(app, seen):
+    @app.jobs.task
+    def report(order: Order, at: datetime, lines: list[tuple[int, str]]) -> None:
+        seen.append((order.id, at, at.tzinfo, lines))
+
+    at, lines = datetime(2026, 1, 1, tzinfo=ZoneInfo("Europe/Paris")), [(1, "é" * 9)] * 900
+    with app.Session.begin() as session:
+        session.add(order := Order(id=4))
+        session.enqueue(report, order, at, lines)
+        drain(session, app.jobs)
+    assert seen == [(4, at, at.tzinfo, lines)]
+    assert len(app.sql(STORED)) == 1
+
+
+def test_instances_are_whole(app, mail):
+    job, whole = app.enqueue(mail, "a", BODY), {"to": "a", "body": BODY}
+    with app.Session.begin() as session:
+        found = session.get(Job, job)
+        assert found.payload == whole
+        session.expire(found)
+        assert found.payload == whole
+        assert not session.is_modified(found)
+    with app.Session.begin() as session:
+        assert [each.payload for each in session.claim(Job, limit=1)] == [whole]
+
+
+async def test_instances_are_whole_in_an_async_session(app, async_app, mail):
+    job = app.enqueue(mail, "a", BODY)
+    async with async_app.Session() as session:
+        assert (await session.get(Job, job)).payload == {"to": "a", "body": BODY}
+
+
+@pytest.mark.parametrize(
+    ("payload", "expected"),
+    [
+        ("""payload || '{"to": "b"}'""", ("b", BODY)),
+        ("""payload || '{"body": "corrected"}'""", ("a", "corrected")),
+        ("""'{"to": "b"}'""", ("b", "no body")),
+    ],
+    ids=["small", "large", "all"],
+)
+def test_a_correction_in_plain_sql_holds(app, mail, seen, payload, expected):
+    job = app.enqueue(mail, "a", BODY)
+    app.sql(f"UPDATE jobs SET payload = {payload}")
+    app.work()
+    assert seen == [expected]
+    assert app.get(job).payload.get("body", "no body") == expected[1]
+
+
+@pytest.mark.parametrize("size", ["5000", "1e400", "-1.5", '"text"'])
+def test_a_copy_of_the_row_never_runs_without_them(app, mail, seen, size):
+    lenient = app.jobs.task(name="lenient")(lambda **arguments: seen.append(arguments))
+    for task in (mail, lenient):
+        insert = "INSERT INTO jobs (task, payload) VALUES (:task, CAST(:payload AS jsonb))"
+        app.sql(insert, task=task.name, payload=f'{{"$large_arguments": {size}}}')
+    app.work()
+    assert seen == []
+    assert app.sql("SELECT last_error LIKE '%large arguments%are missing%' FROM jobs") == [True] * 2
+
+
+def test_a_dead_hook_keeps_them_when_the_job_is_discarded(app, seen):
+    @app.jobs.task(queue="doomed")
+    def doomed(body: str) -> None:
+        raise Abort
+
+    @doomed.on_dead(queue="hooks")
+    def give_up(ctx: Context, body: str) -> None:
+        seen.append(body)
+
+    job = app.enqueue(doomed, BODY)
+    app.work(queues=["doomed"])
+    with app.Session.begin() as session:
+        app.jobs.discard(session, job)
+    assert app.sql(STORED) == []
+    app.work()
+    assert seen == [BODY]
+
+
+def test_a_duplicate_and_a_refused_call_leave_nothing(app, mail):
+    first = app.enqueue(mail.using(unique="k"), "a", BODY)
+    app.enqueue(mail.using(unique="k"), "b", BODY + "b")
+    with app.Session.begin() as session, pytest.raises(ArgumentError):
+        session.enqueue_many(mail, [{"body": BODY}] * 600 + [{"body": 1}])
+    assert app.sql(STORED) == [first]
+    assert app.get(first).payload["body"] == BODY
+
+
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_no_job_is_stored_without_them_in_autocommit_mode(app, mail, in_bulk):
+    app.sql("ALTER TABLE jobs_arguments ADD CHECK (job_id < 0)")
+    session = QueueSession(app.engine.execution_options(isolation_level="AUTOCOMMIT"))
+
+    def enqueue():
+        session.enqueue_many(mail, [{"body": BODY}]) if in_bulk else session.enqueue(mail, "", BODY)
+        session.flush()
+
+    with session, pytest.raises(DBAPIError):
+        enqueue()
+    assert app.counts() == {}
+
+
+def test_an_id_that_comes_up_again(app, mail, seen):
+    app.enqueue(mail, BODY, BODY)
+    app.sql("TRUNCATE jobs RESTART IDENTITY")
+    app.enqueue(mail, body=BODY + "new")
+    app.work()
+    assert seen == [("", BODY + "new")]
+
+
+def test_jobs_are_handed_back_if_the_read_fails(app, mail, seen, monkeypatch):
+    def break_once(connection, *arguments):
+        monkeypatch.undo()
+        connection.execute(text("SELECT pg_terminate_backend(pg_backend_pid())"))
+
+    monkeypatch.setattr(consumer.large_arguments, "restore", break_once)
+    job = app.enqueue(mail, "a", BODY)
+    app.work()
+    assert (seen, app.get(job).attempts) == ([("a", BODY)], 1)
+
+
+def test_they_go_with_history_a_bounded_amount_at_a_time(app, mail, monkeypatch):
+    monkeypatch.setattr(gone_jobs, "MOST_BYTES", 2 * len(BODY) - 1000)
+    ids = app.enqueue_many(mail, [{"body": BODY}] * 6)
+    app.work()
+    asleep = app.enqueue(mail.using(delay=3600), "", BODY)
+    long_ago = "now() - interval '30 days'"
+    app.sql(f"UPDATE jobs_history SET finished_at = {long_ago} WHERE id <> {ids[2]}")
+    deleted = [line.split(" of ")[1] for line in maintain(app.jobs).done if "arguments" in line]
+    assert deleted == ["2 old jobs", "2 old jobs", "1 old jobs"]
+    assert app.sql(STORED) == [ids[2], asleep]
+
+
+def test_without_history_they_stay_in_the_row(app):
+    jobs = queue_keeping(app.engine, False, "brief")
+    app.enqueue(jobs.task(name="mail")(lambda body: None), BODY)
+    assert app.sql("SELECT payload->>'body' FROM brief") == [BODY]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([0, 1, 2040, 4080, 4094, 4095, 4096, 9000]), min_size=1))
+def test_many_are_split_as_each_would_be(sizes):
+    c, lines = columns_of(Job), [b'{"a":"%s"}' % (b"x" * size) for size in sizes]
+    own, large = large_arguments.split_lines(c, bytearray(b"\n".join(lines)))
+    together = list(zip(own.split(b"\n"), large or [None] * len(lines), strict=True))
+    assert together == [large_arguments.split(c, line) for line in lines]
