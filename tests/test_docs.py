@@ -14,19 +14,22 @@ from tests.support.manual import BLOCK, assert_page_runs
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = {page.relative_to(ROOT).as_posix(): page.read_text() for page in PAGES}
+READMES = [
+    page for top in ("examples", "perf", "tests") for page in (ROOT / top).rglob("README.md")
+]
+LINKING = [*PAGES, *READMES, ROOT / "CHANGELOG.md"]
 LINK = re.compile(r"\]\((?!https?:|#)([^)#]+)")
 SECTION_LINK = re.compile(r"\]\((?!https?:)([^)#]*)#([^)]+)")
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
-def test_code_runs(page, url, tmp_path):
-    assert_page_runs(page.name, page.read_text(), url, tmp_path)
+@pytest.mark.parametrize("path", [path for path, text in MANUAL.items() if BLOCK.search(text)])
+def test_code_runs(path, url, tmp_path):
+    assert_page_runs(MANUAL, path, url, tmp_path)
 
 
 def test_links_lead_to_files():
-    links = [(page, link) for page in PAGES for link in LINK.findall(page.read_text())]
+    links = [(page, link) for page in LINKING for link in LINK.findall(page.read_text())]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
@@ -36,7 +39,7 @@ def anchors(page):
 
 
 def test_links_lead_to_sections():
-    links = [(page, *link) for page in PAGES for link in SECTION_LINK.findall(page.read_text())]
+    links = [(page, *link) for page in LINKING for link in SECTION_LINK.findall(page.read_text())]
     assert links
     assert [
         (page.name, file, anchor)
