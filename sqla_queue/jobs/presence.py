@@ -1,7 +1,8 @@
 """Which workers are alive.
 
 Each worker writes a `Report` to the registry table every few seconds, and removes it when it stops.
-An entry that has gone silent therefore marks a worker that crashed or lost its connection.
+An entry that has gone silent therefore marks a worker that crashed or lost its connection. One whose
+connection has closed too, as a killed one's does, is known by the first report that it misses.
 """
 
 import os
@@ -9,13 +10,14 @@ import socket
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Double, exists, func, select, update
+from sqlalchemy import ColumnElement, Connection, Double, exists, func, select, text, update
 
-from sqla_queue.db import backends, registry
-from sqla_queue.db.expressions import NOW, Condition, constant, from_now, has_status
+from sqla_queue.db import backends, readings, registry
+from sqla_queue.db.expressions import NOW, AnyRow, Condition, constant, from_now, has_status
 from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import QueueColumns
 
@@ -23,6 +25,12 @@ REPORT_EVERY = 3.0
 SILENT_AFTER = 15.0
 FORGOTTEN_AFTER = 3600.0
 _LEAST_SILENCE = 5.0
+_LATE_AFTER = timedelta(seconds=REPORT_EVERY + 1)
+
+# A pid means something only on one server, and until that restarts.
+_SERVER = "CAST(date_part('epoch', pg_catalog.pg_postmaster_start_time()) AS text)"
+_OWN_BACKEND = text(f"SELECT {_SERVER}, pg_catalog.pg_backend_pid()")
+_BACKENDS = text(f"SELECT {_SERVER}, array_agg(pid) FROM pg_catalog.pg_stat_activity")
 
 
 @dataclass(frozen=True)
@@ -68,9 +76,16 @@ class WorkerRecord(Report):
     is_alive: bool
 
 
-def report(connection: Connection, c: QueueColumns, name: str, report: Report) -> None:
-    entry = {"name": name, "data": asdict(report)}
-    connection.execute(registry.put(c, registry.Kind.WORKER), entry)
+def report(
+    connection: Connection, c: QueueColumns, name: str, report: Report, *, is_direct: bool = False
+) -> None:
+    """If no pooler stands between, the backend is the worker's own, and the entry names it."""
+    data = asdict(report)
+    if is_direct:
+        if _OWN_BACKEND not in connection.info:
+            connection.info[_OWN_BACKEND] = readings.read(connection, _OWN_BACKEND)
+        data["backend"] = [*chain(*connection.info[_OWN_BACKEND] or ())]
+    connection.execute(registry.put(c, registry.Kind.WORKER), {"name": name, "data": data})
 
 
 def vouch_for(connection: Connection, c: QueueColumns, name: str) -> None:
@@ -157,16 +172,29 @@ def _warn_once(worker: str, login: str) -> None:
 
 def workers(connection: Connection, c: QueueColumns) -> list[WorkerRecord]:
     """The workers that are alive, and those that went silent within the last hour."""
-    entries = registry.entries(c, registry.Kind.WORKER).add_columns(is_alive(c).label("is_alive"))
+    is_late = c.registry.c.updated_at < from_now(-_rest(c)) - _LATE_AFTER
+    states = is_alive(c).label("is_alive"), is_late.label("is_late")
+    query = registry.entries(c, registry.Kind.WORKER).add_columns(*states)
+    entries = connection.execute(query).all()
+    gone = _disconnected(connection, [each for each in entries if each.is_alive and each.is_late])
     return [
         msgspec.convert(
             {
                 **entry.data,
                 "name": entry.name,
                 "seen_at": entry.updated_at,
-                "is_alive": entry.is_alive,
+                "is_alive": entry.is_alive and entry.name not in gone,
             },
             WorkerRecord,
         )
-        for entry in connection.execute(entries)
+        for entry in entries
     ]
+
+
+def _disconnected(connection: Connection, entries: list[AnyRow]) -> set[str]:
+    """The names of those whose backend is known to have ended."""
+    known = {each.name: each.data["backend"] for each in entries if each.data.get("backend")}
+    if not (known and (found := readings.read(connection, _BACKENDS))):
+        return set()
+    [(server, pids)] = found
+    return {name for name, (at, pid) in known.items() if at == server and pid not in pids}

@@ -217,7 +217,13 @@ class Coordinator(Service):
                 "Worker %s is not healthy: %s", settings.name, "; ".join(report.problems)
             )
         with database.statement() as connection:
-            presence.report(connection, consumer.columns, settings.name, report)
+            presence.report(
+                connection,
+                consumer.columns,
+                settings.name,
+                report,
+                is_direct=not database.is_pooled,
+            )
         return min(presence.REPORT_EVERY, settings.lease / 3)
 
     def _end_silent_workers_transactions(

@@ -82,7 +82,8 @@ def test_a_killed_worker_is_not_said_to_run_anything(app, page, traffic):
             refresh_until(page, row.filter(has_text="2 of 2").is_visible)
         finally:
             worker.kill()
-    age = "UPDATE jobs_registry SET updated_at = now() - interval '15s' WHERE kind = 'worker'"
+    # The entry is held at one missed report, so only its closed connection can give it away.
+    age = "UPDATE jobs_registry SET updated_at = now() - interval '4s' WHERE kind = 'worker'"
     wait_until(lambda: app.sql(age) or refresh_now(page) or "silent" in row.inner_text())
     expect(row.locator("[data-label=Running]")).to_have_text("unknown")
 
