@@ -43,6 +43,14 @@ def test_status_shows_what_is_stuck(cli, failed):
     assert (document["counts"]["dead"], document["depths"][1]["scheduled"]) == (2, 1)
 
 
+def test_status_lists_the_queues_that_keep_up(cli, shop):
+    send = shop.jobs.task(name="send", queue="mail")(lambda: None)
+    shop.enqueue(send.using(queue="exports"))
+    shop.work()
+    lines = [" ".join(line.split()) for line in cli("status", "shop:jobs").stdout.splitlines()]
+    assert lines[2:4] == ["exports 0 0 0 0 0", "mail 0 0 0 0 0"]
+
+
 def test_watching_outlasts_a_lost_connection_and_ends_on_ctrl_c(cli, shop, monkeypatch):
     def meanwhile():
         others = "datname = current_database() AND pid <> pg_backend_pid()"

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from typing import Any
 
@@ -27,7 +27,7 @@ from sqla_queue.monitoring.formatting import (
     format_duration,
     relative,
 )
-from sqla_queue.monitoring.named_queues import has_worker
+from sqla_queue.monitoring.named_queues import all_depths, has_worker
 from sqla_queue.monitoring.sessions import database_time, label_of, latest_reports, open_session
 from sqla_queue.monitoring.states import worker_badge
 from sqla_queue.queries.counts import Overview
@@ -77,7 +77,9 @@ def read(queues: list[BaseQueue], *, exact: bool = False) -> Report:
     report = []
     for queue in queues:
         with open_session(queue) as session:
-            report.append((label_of(queue), queue.overview(session, exact=exact)))
+            overview = queue.overview(session, exact=exact)
+            depths = all_depths(queue, session, overview)
+        report.append((label_of(queue), replace(overview, depths=depths)))
     return report
 
 
@@ -107,10 +109,9 @@ def _section(table: str, overview: Overview) -> Iterator[RenderableType]:
         if jobs
     )
     yield text(table, "bold") + f": {totals or 'no jobs'}"
-    if overview.depths:
-        numbers = [Column(title.capitalize(), justify="right") for title in (*LIVE_STATES, "lag")]
-        rows = (_depth_row(depth, overview) for depth in overview.depths)
-        yield terminal.table(["Queue", *numbers, ""], rows)
+    numbers = [Column(title.capitalize(), justify="right") for title in (*LIVE_STATES, "lag")]
+    rows = (_depth_row(depth, overview) for depth in overview.depths)
+    yield terminal.table(["Queue", *numbers, ""], rows)
     if ALL_QUEUES in overview.paused:
         yield text("All queues are paused.", "yellow")
     running, slots = sum(w.running for w in alive), sum(w.concurrency for w in alive)
