@@ -47,6 +47,7 @@ from sqla_queue.schedules.records import ScheduleRecord
 from sqla_queue.worker import lifespan
 from sqla_queue.worker.definition import Lifespan, QueueDefinition
 from sqla_queue.worker.settings import WorkerOptions
+from sqla_queue.worker.stuck_jobs import present_names
 from sqla_queue.worker.worker import Worker
 
 Around = TypeVar("Around", bound=AroundHook)
@@ -270,7 +271,8 @@ class BaseQueue:
     def dead_letters(self, session: Session, *, limit: int = 50, offset: int = 0) -> DeadLetters:
         """Dead jobs grouped by task and cause, the largest groups first."""
         limit, offset = check.count(limit, "limit"), offset and check.count(offset, "offset")
-        return dead_letters.dead_letters(self._reader(session), self._columns, limit, offset)
+        connection, names = self._reader(session), present_names(self._definition)
+        return dead_letters.dead_letters(connection, self._columns, names, limit, offset)
 
     @SessionMethod
     def dependencies(self, session: Session, job: Any, *, limit: int = 100) -> Dependencies:

@@ -10,6 +10,7 @@ from starlette.responses import HTMLResponse
 from sqla_queue.dashboard import job_details, steps
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.monitoring import formatting, states
+from sqla_queue.queries.causes import fixed_parts
 from sqla_queue.queries.parsing import key_as_text
 
 _templates = Environment(
@@ -32,6 +33,7 @@ _templates.filters |= {
     "relative": formatting.relative,
     "utc": lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC",
     "key": key_as_text,
+    "fixed_parts": fixed_parts,
     # Browsers rewrite line breaks in a form's values, so names and keys travel percent-encoded.
     "quoted": quote,
     "state": states.job_state,

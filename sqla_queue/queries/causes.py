@@ -4,8 +4,9 @@ In SQL, `outline_of()` puts # in place of what is never a cause, such as ids, ti
 That leaves *fields* that could be either: 404 may be a status or an order, and 'email' a missing
 key or somebody's input. `patterns()` decides those by comparing the outlines with each other.
 
-In place of a field that was not kept, a pattern has #, or ## if names stood there too. The patterns
-of one call never overlap, so `has_pattern()` finds exactly the jobs that were counted under one.
+In place of a field that was not kept, a pattern has #, or ## if names stood there too. Names that
+look like any other word are left to `names.py`. The patterns of one call never overlap, so
+`has_pattern()` finds exactly the jobs that were counted under one.
 """
 
 import re
@@ -14,16 +15,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Text, func
+from sqlalchemy import ColumnElement, Text, case, false, func
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from sqla_queue import passwords
 from sqla_queue.db.expressions import Condition, constant
+from sqla_queue.queries.names import MOST_CAUSES, PLACEHOLDERS, without_names
 
 _ID, _ID_OR_NAME = "#", "##"
 _LONGEST, _MOST_WORDS = 700, 40
-_MOST_NAMES, _MOST_STATUSES, _MOST_CODES = 10, 16, 40
-"""A field with more values than this is no cause."""
+_MOST_STATUSES, _MOST_CODES = 16, 40
+"""A field with more numbers than this is no cause."""
 
 _CODE_WORDS = "code|errno|error|http|status|sqlstate"
 _LONG_CODE = rf"\m((?:{_CODE_WORDS})(?:\W{{1,3}}[0-9]{{2}}|_?))([0-9]{{2,3}})\M"
@@ -41,6 +43,7 @@ _PARTICULAR = "|".join(
         r"[\w.+-]+@[\w.-]*\w",  # a mail address
         r"(?<=\[)[0-9]+(?:, [0-9]+)*(?=\])",  # a list of numbers
         r"#[0-9]+\M",
+        "##+",  # which would pass for a placeholder
         # The first word is spared, since it names the exception.
         rf"(?<=\W)(?:{'|'.join(_IDS)}){_GOES_ON}*",
     ]
@@ -60,6 +63,7 @@ _STATUSES = {
 
 class _Outline(NamedTuple):
     text: str
+    wording: str
     fields: list[str]
     jobs: int
 
@@ -83,6 +87,14 @@ def outline_of(line: ColumnElement[str]) -> ColumnElement[str]:
 
 
 def has_pattern(error: ColumnElement[str], pattern: str) -> Condition:
+    line = first_line_of(error)
+    # Making an outline is slow, so only the errors that have the pattern's words get one.
+    has_words = line.like("%".join(["", *re.findall("[A-Za-z]+", pattern), ""]))
+    matches = outline_of(line).regexp_match(f"^{_regex_of(pattern)}$")
+    return case((has_words, matches), else_=false())
+
+
+def _regex_of(pattern: str) -> str:
     parts = _FIELD.split(pattern)
     pieces = [re.escape(part) for part in parts]
     for index in range(1, len(parts), 2):
@@ -91,16 +103,24 @@ def has_pattern(error: ColumnElement[str], pattern: str) -> Condition:
         elif parts[index] == _ID_OR_NAME:
             is_quoted = parts[index - 1].endswith(("'", '"')) and parts[index + 1][:1] in ("'", '"')
             pieces[index] = f"(?:{_WORD}|{_QUOTED})" if is_quoted else _WORD
-    return outline_of(first_line_of(error)).regexp_match(f"^{''.join(pieces)}$")
+        elif parts[index] in PLACEHOLDERS:
+            pieces[index] = PLACEHOLDERS[parts[index]]
+    return "".join(pieces)
 
 
 def patterns(jobs: Mapping[str, int]) -> Iterator[tuple[str, list[str]]]:
     """Given the number of jobs with each outline, yield each cause's pattern and outlines."""
-    by_wording: defaultdict[tuple[str, ...], list[_Outline]] = defaultdict(list)
+    outlines, totals = [], Counter[str]()
     for text, count in jobs.items():
         parts = _FIELD.split(text)
-        by_wording[tuple(parts[::2])].append(_Outline(text, parts[1::2], count))
-    for (start, *wording), alike in by_wording.items():
+        outlines.append(outline := _Outline(text, "\n".join(parts[::2]), parts[1::2], count))
+        totals[outline.wording] += count
+    nameless = without_names(totals)
+    by_wording: defaultdict[str, list[_Outline]] = defaultdict(list)
+    for each in outlines:
+        by_wording[nameless.get(each.wording, each.wording)].append(each)
+    for whole, alike in by_wording.items():
+        start, *wording = whole.split("\n")
         groups = {start: alike}
         for index, after in enumerate(wording):
             groups = {
@@ -129,12 +149,12 @@ def _divided(alike: list[_Outline], index: int, before: str) -> dict[str, list[_
 
 
 def _names_are_causes(names: set[str], jobs: Counter[str], before: str) -> bool:
-    if _ID_OR_NAME in names:
+    if not {_ID_OR_NAME, *PLACEHOLDERS}.isdisjoint(names):  # ids that stand side by side
         return False
     if not before and all(name[0].isupper() for name in names):  # those of exceptions
         return True
     # Among ids, a name that never repeats is an id that happens to have no digit.
-    return len(names) <= _MOST_NAMES and (_ID not in jobs or any(jobs[name] > 1 for name in names))
+    return len(names) <= MOST_CAUSES and (_ID not in jobs or any(jobs[name] > 1 for name in names))
 
 
 def _numbers_are_causes(numbers: set[str], before: str) -> bool:
@@ -143,9 +163,13 @@ def _numbers_are_causes(numbers: set[str], before: str) -> bool:
     return len(numbers) <= _MOST_STATUSES and 2 * len(numbers & _STATUSES) > len(numbers)
 
 
+def fixed_parts(pattern: str) -> list[str]:
+    return re.split("#+", pattern)
+
+
 def particulars(pattern: str, lines: Iterable[str]) -> list[list[str]]:
     """For each # of `pattern` at which these lines differ, what they have there."""
-    fixed = re.split("#+", pattern)
+    fixed = fixed_parts(pattern)
     shown = (passwords.masked_start(line, _LONGEST - passwords.SPARE_LENGTH) for line in lines)
     columns = zip(*(_between(fixed, line) for line in shown), strict=False)
     return [values for each in columns if len(values := list(dict.fromkeys(each))) > 1]

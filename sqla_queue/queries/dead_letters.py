@@ -1,6 +1,7 @@
 """Dead jobs, grouped by their task and what went wrong."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, islice
@@ -55,10 +56,16 @@ class _Cause(NamedTuple):
     """Rows of `_outlines()`, the latest first."""
 
 
-def dead_letters(connection: Connection, c: QueueColumns, limit: int, offset: int) -> DeadLetters:
-    """The largest groups first."""
+def dead_letters(
+    connection: Connection, c: QueueColumns, names: Mapping[str, str], limit: int, offset: int
+) -> DeadLetters:
+    """The largest groups first.
+
+    `names` gives a task's present name for each former one. A filter on the present name finds the
+    jobs of both, so they have to be one group.
+    """
     with steered(connection, FRESH_PLANS):
-        found = _causes(connection, c)
+        found = _causes(connection, c, names)
         page = DeadLetters(len(found), sum(cause.jobs for cause in found))
         for cause in found[offset : offset + limit]:
             if group := _described(connection, c, cause, page.jobs > depths.EXACT_UP_TO):
@@ -66,14 +73,15 @@ def dead_letters(connection: Connection, c: QueueColumns, limit: int, offset: in
     return page
 
 
-def _causes(connection: Connection, c: QueueColumns) -> list[_Cause]:
-    by_task: defaultdict[str, dict[str, AnyRow]] = defaultdict(dict)
+def _causes(connection: Connection, c: QueueColumns, names: Mapping[str, str]) -> list[_Cause]:
+    by_task: defaultdict[str, dict[str, list[AnyRow]]] = defaultdict(dict)
     for row in connection.execute(_outlines(c, depths.EXACT_UP_TO + 1)):
-        by_task[row.task][row.outline] = row
+        by_task[names.get(row.task, row.task)].setdefault(row.outline, []).append(row)
     found = []
     for task, rows in by_task.items():
-        for pattern, outlines in causes.patterns({text: row.jobs for text, row in rows.items()}):
-            members = [rows[outline] for outline in outlines]
+        jobs = {text: sum(row.jobs for row in alike) for text, alike in rows.items()}
+        for pattern, outlines in causes.patterns(jobs):
+            members = [row for outline in outlines for row in rows[outline]]
             found.append(_Cause(task, pattern, sum(row.jobs for row in members), members))
     # Groups of one size keep their order while more jobs die, so that pages hold still.
     return sorted(found, key=lambda cause: (-cause.jobs, cause.task, cause.pattern))
@@ -110,7 +118,7 @@ def _described(
     """`None` if somebody has retried or discarded the group's latest job since it was counted."""
     latest = cause.outlines[0]
     example = select(*c.keys, c.last_error).where(
-        *filters.conditions(c, c.table, {"status": "dead", "task": cause.task}),
+        *filters.conditions(c, c.table, {"status": "dead", "task": latest.task}),
         c.finished_at == latest.last,
         causes.first_line_of(c.last_error) == latest.lines[0],
     )

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from sqlalchemy import func, insert, select, true
+from sqlalchemy import func, insert, select, true, update
 
 from sqla_queue import Abort, ArgumentError
 from sqla_queue.jobs import failure_times
@@ -45,6 +45,33 @@ def test_a_number_is_a_status_only_among_statuses(app, session):
         ("Abort: Stripe gave 402", 1),
         ("Abort: Stripe gave 404", 1),
     ]
+
+
+def test_words_that_may_be_causes_are_not_taken_for_names(app, session):
+    words = [f"fa{letter}" for letter in "abcdefghijkl"]
+    die_of(session, [f"Abort: {word.title()} failed" for word in words])
+    die_of(session, [f"Abort: the bank said {word}" for word in [*words, *["declined"] * 20]])
+    die_of(session, [f"Abort: the shop said {word}" for word in words[:10]])
+    assert app.jobs.dead_letters(session).groups == 12 + 13 + 10
+
+
+def test_an_error_that_fits_two_groups_is_in_one(app, session):
+    names = [f"Fa{letter}" for letter in "abcdefghijkl"]
+    die_of(
+        session, {f"Abort: no {a} at {b} now" for x in names for a, b in [(x, "Faa"), ("Faa", x)]}
+    )
+    groups = app.jobs.dead_letters(session)
+    found = [len(app.jobs.ids(session, **group.filter)) for group in groups]
+    assert found == [group.count for group in groups] == [12] + [1] * 11
+
+
+def test_a_renamed_task_has_one_group_for_both_its_names(app, session):
+    app.jobs.task(name="labour", aliases=["work"])(lambda: None)
+    die_of(session, ["Abort: no", "Abort: no"])
+    session.execute(update(Job).where(Job.id == 1).values(task="labour"))
+    [group] = app.jobs.dead_letters(session)
+    assert (group.task, group.count) == ("labour", 2)
+    assert app.jobs.ids(session, **group.filter) == [1, 2]
 
 
 def test_a_group_shows_what_varies_and_no_password(app, session):
