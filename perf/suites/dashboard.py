@@ -84,7 +84,9 @@ CONFIRMATIONS = {
     "confirm due": [
         ("cancel", "status=due"),
         ("cancel", "status=due&queue=mail&task=resize_image"),
+        ("cancel", "status=due&column=tenant_id&value=7"),
     ],
+    "confirm flow": [("retry", "status=dead&flow={dead}")],
 }
 
 
@@ -146,7 +148,9 @@ def trial(url: URL, live: int) -> Metrics:
             for kind, pages in PAGES.items()
         }
         for kind, changes in CONFIRMATIONS.items():
-            seconds[kind] = max(median(ask_to, *each) for each in changes)
+            seconds[kind] = max(
+                median(ask_to, change, matching.format(dead=dead)) for change, matching in changes
+            )
     with open_session(jobs) as session:
         seconds["exact counts"] = timed(partial(jobs.counts, session, exact=True))
     return {f"{kind} ms": 1000 * each for kind, each in seconds.items()}

@@ -32,7 +32,8 @@ _CHANGES = {each.verb: each for each in JOB_CHANGES}
 
 class Plan(msgspec.Struct):
     verb: str
-    ids: list[str]
+    ids: list[int | str]
+    """Whole numbers stay as they are, since so many keys are slow to read back from text."""
     matching: str | None = None
     """The search that found the jobs, unless they were ticked."""
     has_more: bool = False
@@ -54,7 +55,8 @@ class Plan(msgspec.Struct):
         return bool(self.ids and (self.change.is_irreversible or self.matching or self.options))
 
     def keys(self, visit: Visit) -> list[Key]:
-        return [key_from_text(visit.source.columns, each) for each in self.ids]
+        c = visit.source.columns
+        return [(each,) if isinstance(each, int) else key_from_text(c, each) for each in self.ids]
 
     def condition(self, visit: Visit, **changed: Unpack[JobFilter]) -> Condition:
         """What a job must meet, both when it is chosen and when it is changed."""
@@ -94,6 +96,7 @@ def plan_of(change: JobChange, visit: Visit) -> Plan:
     chosen = selection(visit.session, c, ticked, plan.condition(visit))
     keys = select(*c.keys).where(*chosen).order_by(*c.keys).limit(MOST_JOBS + 1)
     found = connection_for(visit.session, c).execute(keys).all()
-    plan.ids = [key_as_text(key[0] if len(key) == 1 else tuple(key)) for key in found[:MOST_JOBS]]
+    ids = (key[0] if len(key) == 1 else tuple(key) for key in found[:MOST_JOBS])
+    plan.ids = [each if type(each) is int else key_as_text(each) for each in ids]
     plan.has_more, plan.unfit = len(found) > MOST_JOBS, len(ticked) - len(found) if ticked else 0
     return plan

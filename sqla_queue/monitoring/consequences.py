@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import BigInteger, ColumnElement, any_, exists, false, func, select
 from sqlalchemy.orm import Session
 
 from sqla_queue.base_queue import BaseQueue
-from sqla_queue.db.expressions import constant, has_status, one_of
+from sqla_queue.db.arrays import array
+from sqla_queue.db.expressions import Condition, constant, has_status, one_of
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.monitoring.formatting import counted
@@ -21,12 +22,19 @@ def warning(change: JobChange, queue: BaseQueue, session: Session, ids: Sequence
     c = columns_of(queue.model).as_jobs
     if c is None or change not in (CANCEL, DISCARD):
         return ""
-    edge, fits = c.dependencies.c, one_of(c.status, list(change.usual_states))
-    parents = select(c.id).where(fits, *selection(session, c, ids, None)).cte("parents")
-    children = select(edge.child_id).where(
-        looks_up(edge.parent_id, parents.c.id), edge.state != constant("done")
+    edge = c.dependencies.c
+    chosen = array("ids", BigInteger(), {"ids": [x[0] if type(x) is tuple else x for x in ids]})
+
+    def fits(job_id: ColumnElement[int]) -> Condition:
+        return exists().where(looks_up(c.id, job_id), one_of(c.status, change.usual_states))
+
+    # Few of the jobs have children, so this starts from those and not from the jobs.
+    edges = select(edge.parent_id, edge.child_id).where(
+        edge.parent_id == any_(chosen), edge.state != constant("done")
     )
-    others = select(func.count()).select_from(children.except_(select(parents)).subquery())
+    parent, child = edges.offset(constant(0)).subquery("edges").c
+    goes_too = child.in_(select(func.unnest(chosen))) & fits(child)
+    others = select(func.count(child.distinct())).where(fits(parent), goes_too.is_(false()))
     if not (count := connection_for(session, c).execute(others).scalar_one()):
         return ""
     waits, them = "waits" if count == 1 else "wait", "this job" if len(ids) == 1 else "these jobs"

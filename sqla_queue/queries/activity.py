@@ -30,7 +30,7 @@ from sqla_queue.queries.sampling import BlockSample
 from sqla_queue.schema.columns import QueueColumns
 
 READ_WHOLE_UP_TO = 300_000
-BLOCKS_READ = 2_500
+BLOCKS_READ = 1_500
 ERROR_LISTS_READ = 5_000
 """The most `errors` values that a chart unpacks. They hold tracebacks, so each is slow to read."""
 

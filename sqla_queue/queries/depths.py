@@ -33,6 +33,8 @@ from sqla_queue.status import Status
 
 EXACT_UP_TO = 250_000
 MOST_LANES = 2_000
+_FIRST_PART = 20
+"""One in so many of `EXACT_UP_TO` jobs are counted whatever the sample says."""
 
 LIVE_STATES = (DUE, SCHEDULED, "waiting", "processing", "dead")
 _Tally = dict[tuple[str, str], int]
@@ -70,7 +72,7 @@ def depths(connection: Connection, c: QueueColumns, *, exact: bool = False) -> l
             **{state: census.jobs.get((queue, state), 0) for state in LIVE_STATES},
             lag=ages.get(queue),
             is_paused=bool(paused & {queue, pause.ALL_QUEUES}),
-            estimated=frozenset(census.estimated[queue]),
+            estimated=frozenset(census.estimated[queue] | census.estimated_everywhere),
         )
         for queue in sorted({queue for queue, _ in census.jobs} | paused - {pause.ALL_QUEUES})
     ]
@@ -84,28 +86,31 @@ class _Census:
         self.jobs: _Tally = {}
         self.oldest: dict[str, datetime] = {}
         self.estimated: defaultdict[str, set[str]] = defaultdict(set)
+        self.estimated_everywhere: set[str] = set()
+        """States of which any queue may have a few jobs that the sample missed."""
 
     def count(self, status: Status) -> None:
         rows = _rows_with(self._columns, status)
         if rows is None:
             return
-        counted, is_complete = self._count(rows)
+        # Counting to the limit is slow, and no use if the sample says that there are far more.
+        counted, is_complete = self._count(rows, self._most and self._most // _FIRST_PART)
+        states = (DUE, SCHEDULED) if status == Status.PENDING else (status,)
+        sampled = {} if is_complete else {k: n for k, n in self._sampled.items() if k[1] in states}
+        if not is_complete and sum(sampled.values()) <= 2 * EXACT_UP_TO:
+            counted, is_complete = self._count(rows, self._most)
         self.jobs |= counted
         if is_complete:
             return
-        states = (DUE, SCHEDULED) if status == Status.PENDING else (status,)
-        sampled = {group: jobs for group, jobs in self._sampled.items() if group[1] in states}
         guessed = {group: max(counted.get(group, 0), sampled.get(group, 0)) for group in sampled}
         self.jobs |= guessed
-        for queue, _ in guessed | counted:
-            self.estimated[queue].update(map(str, states))
-        if status == Status.PENDING:
-            self._count_small_groups(counted | guessed)
+        if status != Status.PENDING or not self._count_small_groups(counted | guessed):
+            self.estimated_everywhere.update(map(str, states))
 
-    def _count(self, rows: Any) -> tuple[_Tally, bool]:
-        limited = rows if self._most is None else rows.limit(constant(self._most + 1))
+    def _count(self, rows: Any, most: int | None) -> tuple[_Tally, bool]:
+        limited = rows if most is None else rows.limit(constant(most + 1))
         tally = self._note(self._connection.execute(_grouped(limited.subquery("counted"))).all())
-        return tally, self._most is None or sum(tally.values()) <= self._most
+        return tally, most is None or sum(tally.values()) <= most
 
     @cached_property
     def _sampled(self) -> _Tally:
@@ -115,8 +120,8 @@ class _Census:
         tally = self._note(sample.read(self._connection, rows, _grouped))
         return {group: jobs * sample.weight for group, jobs in tally.items()}
 
-    def _count_small_groups(self, guessed: _Tally) -> None:
-        """Replace the estimates for small groups of pending jobs with exact counts.
+    def _count_small_groups(self, guessed: _Tally) -> bool:
+        """Count small groups of pending jobs exactly, unless there are too many lanes for that.
 
         A group is one queue's due jobs, or its scheduled ones. A sample can miss a small group
         altogether, while counting it lane by lane through the claim index is cheap.
@@ -130,20 +135,24 @@ class _Census:
             if first and first <= now and not c.mapper.inherits:
                 self.oldest[name] = min(first, self.oldest.get(name, first))
         if sum(row[1] for row in surveyed) > MOST_LANES:
-            return
+            return False
         ascending = sorted(guessed, key=guessed.__getitem__)
         totals = accumulate(guessed[group] for group in ascending)
-        budget = EXACT_UP_TO // 5
+        budget = EXACT_UP_TO // _FIRST_PART
         large = {group for group, total in zip(ascending, totals, strict=True) if total > budget}
         for state, is_so in ((DUE, c.run_at <= NOW), (SCHEDULED, c.run_at > NOW)):
             short = [row[0] for row in surveyed if (row[0], state) not in large]
             in_lane = _described(c, has_status(c, "pending"), lanes.same_lane(c, heads), is_so)
             each = in_lane.offset(constant(0)).correlate(heads).lateral("in_lane")
             rows = select(each).select_from(heads.join(each, true())).where(queue.in_(short))
-            counted, is_complete = self._count(rows)
-            for name in short if is_complete else ():
-                self.jobs[name, state] = counted.get((name, state), 0)
-                self.estimated[name].discard(state)
+            counted, is_complete = self._count(rows, self._most)
+            for name, *_ in surveyed:
+                if is_complete and (name, state) not in large:
+                    self.jobs[name, state] = counted.get((name, state), 0)
+                else:
+                    self.jobs.setdefault((name, state), 0)
+                    self.estimated[name].add(state)
+        return True
 
     def _note(self, groups: Any) -> _Tally:
         """Tally the rows of `_grouped()`, and remember each queue's oldest due job."""

@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from sqlalchemy import (
+    CTE,
     BigInteger,
+    Column,
     ColumnElement,
     Connection,
     any_,
     cast,
+    false,
     func,
     literal,
     select,
@@ -59,8 +62,9 @@ class Flow:
 def flow(connection: Connection, c: JobColumns, job_id: int, limit: int) -> Flow:
     edge = c.dependencies.c
     with steered(connection, FRESH_PLANS):
-        found = connection.scalars(_members(c, job_id, parents_of).limit(limit + 1)).all()
-        ids = found[:limit]
+        nearest = select(_walk(c, job_id, parents_of).c.id).limit(limit + 1)
+        found = connection.scalars(nearest).all()
+        ids = list(dict.fromkeys(found))[:limit]
         edges = select(edge.child_id, func.array_agg(edge.parent_id)).group_by(edge.child_id)
         # `IS true` makes this a lookup in a hash table, not an index descent for each pair.
         known = select(unnest("known", {"id": BigInteger()}, {"known_id": ids}).c.id)
@@ -78,8 +82,10 @@ def flow(connection: Connection, c: JobColumns, job_id: int, limit: int) -> Flow
     return Flow([stages[depth] for depth in sorted(stages)], parents, len(found) > limit)
 
 
-def is_in_flow(c: JobColumns, column: ColumnElement[int], job_id: int) -> Condition:
-    return column == any_(func.array(_members(c, job_id, _any_parents_of).scalar_subquery()))
+def is_in_flow(c: JobColumns, column: Column[int], job_id: int) -> Condition:
+    walk = _walk(c, job_id, _any_parents_of)
+    members = select(walk.c.id).where(*([~walk.c.is_done] if column.table is c.table else []))
+    return column == any_(func.array(members.scalar_subquery()))
 
 
 def related_jobs(connection: Connection, c: JobColumns, ids: Sequence[int]) -> list[RelatedJob]:
@@ -116,15 +122,20 @@ def children_of(c: JobColumns, job_id: ColumnElement[int]) -> AnySelect:
     return select(edge.child_id.label("id")).where(looks_up(edge.parent_id, job_id))
 
 
-def _members(c: JobColumns, job_id: int, parents: Callable[..., AnySelect]) -> AnySelect:
-    """The ids, nearest first. PostgreSQL walks no further than it is asked for rows."""
-    walk = select(cast(literal(job_id, BigInteger), BigInteger).label("id")).cte(
-        recursive=True, nesting=True
+def _walk(c: JobColumns, job_id: int, parents: Callable[..., AnySelect]) -> CTE:
+    """The members, nearest first. PostgreSQL walks no further than it is asked for rows.
+
+    Most of a large flow is done, and those jobs have no parents left to look up.
+    """
+    first = cast(literal(job_id, BigInteger), BigInteger)
+    walk = select(first.label("id"), false().label("is_done")).cte(recursive=True, nesting=True)
+    is_done = (c.dependencies.c.state == constant("done")).label("is_done")
+    ways = (
+        parents(c, walk.c.id).add_columns(is_done).where(~walk.c.is_done),
+        children_of(c, walk.c.id).add_columns(false()),
     )
-    ways = (each(c, walk.c.id).correlate(walk) for each in (parents, children_of))
-    neighbours = union_all(*ways).lateral("neighbours")
-    walk = walk.union(select(neighbours.c.id).join_from(walk, neighbours, true()))
-    return select(walk.c.id)
+    neighbours = union_all(*(each.correlate(walk) for each in ways)).lateral("neighbours")
+    return walk.union(select(neighbours).join_from(walk, neighbours, true()))
 
 
 def _is_among(column: ColumnElement[int], ids: Sequence[int]) -> Condition:

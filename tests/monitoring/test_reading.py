@@ -151,7 +151,7 @@ def test_large_numbers_are_estimated_and_small_ones_still_counted(app, session, 
     bulk, mail = app.jobs.depths(session)
     assert (bulk.due, bulk.estimated) == (3, {"scheduled", "dead"})
     assert bulk.lag == pytest.approx(3600, abs=120)
-    assert (mail.due, mail.estimated) == (2, set())
+    assert (mail.due, mail.estimated) == (2, {"dead"})  # a sample cannot tell that it has none
     estimate, exact = app.jobs.counts(session), app.jobs.counts(session, exact=True)
     assert (exact["pending"], exact["dead"], exact["done"]) == (20_005, 5_000, 20_000)
     assert estimate == pytest.approx(exact, rel=0.15)
