@@ -16,6 +16,7 @@ from sqlalchemy.orm.attributes import set_committed_value
 
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.arguments import ArgumentCodec
+from sqla_queue.db.keys import id_of
 from sqla_queue.errors import ArgumentError
 from sqla_queue.handling.handler import Handler
 from sqla_queue.jobs.headers import EnqueueHook
@@ -96,7 +97,7 @@ class NamedTask(Enqueueable[...]):
         if states := _states(value):
             if not all(state.has_identity for state in states):
                 raise codec.refusal(name, "has no id yet: call session.flush() first")
-            keys = [key[0] if len(key) == 1 else key for key in (s.identity or () for s in states)]
+            keys = [id_of(state.identity or ()) for state in states]
             value = keys if isinstance(value, list | tuple) else keys[0]
         try:
             text = jsonb.encode(value, self._handler.max_payload_size, is_argument=True)

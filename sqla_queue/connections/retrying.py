@@ -7,8 +7,12 @@ from collections.abc import Callable
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
-from sqla_queue.codec.failures import text_of
-from sqla_queue.db.sqlstate import is_about_availability, is_about_locks, sqlstate
+from sqla_queue.db.sqlstate import (
+    is_about_locks,
+    is_temporary,
+    reason_of,
+    sqlstate,
+)
 from sqla_queue.errors import QueueError
 from sqla_queue.loggers import get_logger
 from sqla_queue.passwords import without_credentials
@@ -27,7 +31,7 @@ _REFUSED_LOGIN = re.compile(
 def is_transient(error: BaseException) -> bool:
     """Whether the same call may succeed later, as after an outage or a lock timeout."""
     if sqlstate(error):
-        return is_about_availability(error) or is_about_locks(error)
+        return is_temporary(error)
     if isinstance(error, DBAPIError) and error.connection_invalidated:
         return True
     is_unreachable = isinstance(error, OperationalError | InterfaceError | OSError)
@@ -36,9 +40,7 @@ def is_transient(error: BaseException) -> bool:
 
 def brief(error: BaseException) -> str:
     """The first line of an error, with no statement, parameters or credentials."""
-    original = error.orig if isinstance(error, DBAPIError) else error
-    line = text_of(original).strip().partition("\n")[0] or type(original).__name__
-    return without_credentials(line)
+    return without_credentials(reason_of(error))
 
 
 def _is_worth_retrying(error: BaseException) -> bool:

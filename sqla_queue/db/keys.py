@@ -13,6 +13,11 @@ from sqla_queue.db.expressions import Condition
 from sqla_queue.schema.columns import Key, QueueColumns
 
 
+def id_of(key: Sequence[Any]) -> Any:
+    """A key as users see it: its one value, or a tuple if it has several."""
+    return key[0] if len(key) == 1 else tuple(key)
+
+
 def key_types(c: QueueColumns) -> dict[str, TypeEngine[Any]]:
     return {f"key{index}": column.type for index, column in enumerate(c.keys)}
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from sqlalchemy import Connection
+
 T = TypeVar("T")
 
 
@@ -37,3 +39,8 @@ def narrow(
     half = len(batch) // 2
     parts = [batch[:half], batch[half:]] if is_atomic else [[item] for item in batch]
     return [refused for part in parts for refused in narrow(part, action, is_refusal)]
+
+
+def check_constraints_at_once(connection: Connection) -> None:
+    """A deferred constraint would fail only the commit, which cannot be narrowed down to a row."""
+    connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, TextClause
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.db.savepoints import savepoint
-from sqla_queue.db.sqlstate import is_about_availability, is_about_locks, sqlstate
+from sqla_queue.db.sqlstate import is_temporary, sqlstate
 
 # Each refusal is a line in the server's log, so a connection waits this long before it asks again.
 _ASK_AGAIN_AFTER = 600.0
@@ -30,8 +30,7 @@ def read(
         with savepoint(connection):
             return connection.execute(question, parameters).all()
     except DBAPIError as error:
-        is_passing = is_about_availability(error) or is_about_locks(error)
-        if is_passing or error.connection_invalidated or not sqlstate(error):
+        if is_temporary(error) or error.connection_invalidated or not sqlstate(error):
             raise
     ask_again_at[question] = time.monotonic() + _ASK_AGAIN_AFTER
     return None

@@ -1,12 +1,34 @@
 """For registry entries that are added in the application's transaction, under its role."""
 
-from sqlalchemy import Text, cast, func, select
+import time
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import Connection, Dialect, Text, cast, func, select
 
 from sqla_queue.db.expressions import AnySelect, Condition, TableOid, constant
 from sqla_queue.schema.columns import QueueColumns
 
 THIS_TRANSACTION = cast(func.pg_current_xact_id(), Text)
 """Such an entry keeps this in its data, under the key "transaction"."""
+
+_CHECK_EVERY = 60.0
+
+
+class Checks:
+    """Spares busy paths the check that an entry is there, for a minute after it was found."""
+
+    def __init__(self, c: QueueColumns) -> None:
+        self._registry = c.registry
+        # By dialect, as each engine has its own, and then by schema.
+        self._due_at: WeakKeyDictionary[Dialect, dict[str | None, float]] = WeakKeyDictionary()
+
+    def is_due(self, connection: Connection) -> bool:
+        due_at = self._due_at.get(connection.dialect, {})
+        return due_at.get(connection.schema_for_object(self._registry), 0) <= time.monotonic()
+
+    def passed(self, connection: Connection) -> None:
+        due_at = self._due_at.setdefault(connection.dialect, {})
+        due_at[connection.schema_for_object(self._registry)] = time.monotonic() + _CHECK_EVERY
 
 
 def is_committed(c: QueueColumns) -> Condition:

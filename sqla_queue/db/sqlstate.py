@@ -5,6 +5,8 @@ from typing import Any
 
 from sqlalchemy.exc import DBAPIError
 
+from sqla_queue.codec.failures import text_of
+
 SERIALIZATION_FAILURE = "40001"
 DEADLOCK_DETECTED = "40P01"
 LOCK_NOT_AVAILABLE = "55P03"
@@ -25,8 +27,18 @@ _LOST_NODE = re.compile("connection marked as essential|closed the connection|fa
 _INSUFFICIENT_PRIVILEGE, _CONNECTION_FAILURE = "42501", "08006"
 
 
+def _original(error: BaseException) -> Any:
+    return error.orig if isinstance(error, DBAPIError) else error
+
+
+def reason_of(error: BaseException) -> str:
+    """The first line of the driver's message. Later ones may quote a row, and so a payload."""
+    original = _original(error)
+    return text_of(original).strip().partition("\n")[0] or type(original).__name__
+
+
 def sqlstate(error: BaseException) -> str | None:
-    original = error.orig if isinstance(error, DBAPIError) else error
+    original = _original(error)
     try:
         return getattr(original, "sqlstate", None) or getattr(original, "pgcode", None)
     except Exception:  # from the `__getattr__` of an application's error
@@ -45,6 +57,11 @@ def is_about_locks(error: BaseException) -> bool:
 def is_about_availability(error: BaseException) -> bool:
     """Is the server away, full, slow or read-only, or has it ended the session?"""
     return (sqlstate(error) or "").startswith(("08", "53", "57", "25P03", READ_ONLY_TRANSACTION))
+
+
+def is_temporary(error: BaseException) -> bool:
+    """Has the server reported a state that passes by itself, such as an outage or a lock?"""
+    return is_about_availability(error) or is_about_locks(error)
 
 
 def is_node_away(error: BaseException) -> bool:
@@ -77,8 +94,7 @@ def is_refusal(error: BaseException) -> bool:
     # Citus drops the SQLSTATE of a row that a node refuses in a COPY.
     if is_rule(error) or (_origin(error)[0] == _COPYING_TO_NODE and not is_node_away(error)):
         return True
-    is_passing = is_about_availability(error) or is_about_locks(error)
-    return bool(sqlstate(error) and not is_passing and _origin(error)[1])
+    return bool(sqlstate(error) and not is_temporary(error) and _origin(error)[1])
 
 
 def is_about_a_row(error: BaseException) -> bool:
@@ -102,7 +118,7 @@ def _origin(error: BaseException) -> tuple[str | None, str | None]:
 
 
 def _diagnostics(error: BaseException) -> tuple[str | None, str | None]:
-    original: Any = error.orig if isinstance(error, DBAPIError) else error
+    original = _original(error)
     if diagnostics := getattr(original, "diag", None):
         return diagnostics.source_function, diagnostics.context
     # SQLAlchemy's adapter for asyncpg raises an error of its own from the driver's.

@@ -21,6 +21,7 @@ from sqla_queue.errors import ArgumentError
 from sqla_queue.events.backlogs import backlogs
 from sqla_queue.jobs import cancel, discard, lanes
 from sqla_queue.loggers import get_logger
+from sqla_queue.queries.selection import autoflush
 from sqla_queue.schema.columns import JobColumns, per_model
 
 logger = get_logger("sqla_queue.events")
@@ -102,8 +103,7 @@ def register(c: JobColumns, groups: Sequence[Group], database: ServiceConnection
 
 
 def group_records(session: Session, c: JobColumns, declared: Sequence[Group]) -> list[GroupRecord]:
-    if session.autoflush:
-        session.flush()
+    autoflush(session)
     connection = connection_for(session, c)
     registered = _entries(connection, c, Kind.GROUP)
     removed = _entries(connection, c, Kind.REMOVED_GROUP)

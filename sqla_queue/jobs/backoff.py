@@ -10,7 +10,7 @@ from sqla_queue.durations import LONGEST, Duration
 from sqla_queue.errors import Retry
 from sqla_queue.loggers import get_logger
 
-logger = get_logger(__name__)
+logger = get_logger("sqla_queue.job")
 
 WaitStrategy = Callable[[RetryCallState], float]
 Backoff = Duration | WaitStrategy

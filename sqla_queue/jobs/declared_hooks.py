@@ -7,21 +7,18 @@ This may run in the application's transaction, so entries are added under random
 updated: they wait for no other transaction. Of the entries for one hook, the latest holds.
 """
 
-import time
 from collections.abc import Sequence
 from datetime import datetime
 from uuid import uuid4
-from weakref import WeakKeyDictionary
 
 import msgspec
-from sqlalchemy import Connection, Dialect, insert, select
+from sqlalchemy import Connection, insert, select
 
 from sqla_queue.db import recording, registry
 from sqla_queue.db.expressions import NOW, AnySelect, constant, from_now
 from sqla_queue.schema.columns import JobColumns, per_model
 
 _KIND = registry.Kind.DEAD_HOOK
-_CHECK_EVERY = 60.0
 _RECORD_EVERY = 6 * 3600.0
 _FORGOTTEN_AFTER = 24 * 3600.0
 
@@ -60,22 +57,18 @@ class DeclaredHooks:
     def __init__(self, c: JobColumns) -> None:
         self.columns = c
         self.hooks: list[DeadHook] = []
-        self._due_at: WeakKeyDictionary[Dialect, dict[str | None, float]] = WeakKeyDictionary()
+        self._checks = recording.Checks(c)
 
     def add(self, hook: DeadHook) -> None:
         self.hooks.append(hook)
-        self._due_at.clear()
+        self._checks = recording.Checks(self.columns)
 
     def record_now_and_then(self, connection: Connection) -> None:
         """`record()` for producers, whose role may have no right to the registry."""
-        if not self.hooks:
-            return
-        due_at = self._due_at.setdefault(connection.dialect, {})  # each engine has its own dialect
-        schema, now = connection.schema_for_object(self.columns.registry), time.monotonic()
-        if due_at.get(schema, now) <= now:
+        if self.hooks and self._checks.is_due(connection):
             may_record = all(connection.execute(recording.rights(self.columns)).one())
             if not may_record or self.record(connection):
-                due_at[schema] = now + _CHECK_EVERY
+                self._checks.passed(connection)
 
     def record(self, connection: Connection) -> bool:
         """Add the entries that are missing. Return false if a rollback could still take any."""

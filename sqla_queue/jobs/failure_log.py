@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select
 
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import AnySelect
-from sqla_queue.db.keys import key_parameters, key_types, same_row
+from sqla_queue.db.keys import id_of, key_parameters, key_types, same_row
 from sqla_queue.db.tenancy import schema_of
 from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import Key, QueueColumns, per_model
@@ -62,7 +62,7 @@ def log_deaths(connection: Connection, c: QueueColumns, statuses: Mapping[Key, S
     rows = connection.execute(_described(c), key_parameters("dead", c, dead))
     schema = schema_of(connection)
     for *key, task, queue, attempt, error in rows:
-        job_id = key[0] if len(key) == 1 else tuple(key)
+        job_id = id_of(key)
         fields = {"job_id": job_id, "task": task, "queue": queue, "attempt": attempt}
         logger.error(
             "Job %s (%s) is dead: %s",

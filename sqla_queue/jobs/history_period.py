@@ -9,14 +9,11 @@ the last history that it wrote, so that a model that goes on to choose a shorter
 """
 
 import math
-import time
 from datetime import timedelta
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from sqlalchemy import (
     Connection,
-    Dialect,
     Double,
     Insert,
     MetaData,
@@ -32,7 +29,7 @@ from sqlalchemy import (
 
 from sqla_queue.db import registry
 from sqla_queue.db.expressions import NOW, AnySelect, constant
-from sqla_queue.db.recording import THIS_TRANSACTION, is_committed, rights
+from sqla_queue.db.recording import THIS_TRANSACTION, Checks, is_committed, rights
 from sqla_queue.loggers import get_logger
 from sqla_queue.schema.columns import JobColumns, columns_of, per_model
 from sqla_queue.schema.companions import job_tables
@@ -41,7 +38,6 @@ from sqla_queue.schema.mixins import JobMixin
 
 logger = get_logger("sqla_queue.history")
 
-_CHECK_EVERY = 60.0
 _KIND = registry.Kind.HISTORY_PERIOD
 _DEFAULT = registry.Kind.DEFAULT_HISTORY
 _MARGIN = timedelta(days=1)
@@ -109,10 +105,8 @@ def noted_default(connection: Connection, c: JobColumns) -> float:
 
 def record_now_and_then(connection: Connection, c: JobColumns) -> None:
     """`record()` for busy paths. Once the entry is committed, it is looked for once a minute."""
-    due_at = _next_checks(c).setdefault(connection.dialect, {})  # each engine has its own dialect
-    schema, now = connection.schema_for_object(c.registry), time.monotonic()
-    if due_at.get(schema, now) <= now and record(connection, c):
-        due_at[schema] = now + _CHECK_EVERY
+    if (checks := _checks(c)).is_due(connection) and record(connection, c):
+        checks.passed(connection)
 
 
 def replace(connection: Connection, c: JobColumns) -> None:
@@ -146,8 +140,8 @@ def _covering(c: JobColumns, period: float) -> AnySelect:
 
 
 @per_model
-def _next_checks(_: JobColumns) -> WeakKeyDictionary[Dialect, dict[str | None, float]]:
-    return WeakKeyDictionary()
+def _checks(c: JobColumns) -> Checks:
+    return Checks(c)
 
 
 def _family(c: JobColumns) -> list[JobColumns]:

@@ -19,10 +19,11 @@ from typing import Any, Generic, TypeVar
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from sqla_queue.codec.failures import Failure, text_of
+from sqla_queue.codec.failures import Failure
 from sqla_queue.db.expressions import still_has_status
+from sqla_queue.db.keys import id_of
 from sqla_queue.db.narrowing import narrow
-from sqla_queue.db.sqlstate import is_about_a_row, is_conflict, is_refusal, is_rule
+from sqla_queue.db.sqlstate import is_about_a_row, is_conflict, is_refusal, is_rule, reason_of
 from sqla_queue.jobs import fencing
 from sqla_queue.jobs.failure_log import log_deaths, logger
 from sqla_queue.jobs.fencing import Claim
@@ -199,7 +200,7 @@ class Refusals(Generic[C]):
         for each in self._rows.values() if has_given_way else ():
             each.passes_before = math.inf
         for claim, error in failed:
-            message = f"The database refused {self._stage}: {_first_line(error)}"
+            message = f"The database refused {self._stage}: {reason_of(error)}"
             each = self._rows.setdefault(claim, Refused(claim, error, message, passes, began))
             each.passes_before = min(each.passes_before, passes)
             # The traceback would keep the whole batch alive, with its payloads.
@@ -217,9 +218,9 @@ class Refusals(Generic[C]):
         more = "; any more in this minute are left to `sqla-queue doctor`"
         logger.error(
             "Job %s in %s: %s%s",
-            *(job_id(refused.claim), self._columns.table.name, refused.message),
+            *(id_of(refused.claim.key), self._columns.table.name, refused.message),
             more if self._logged == _LOGGED_PER_MINUTE else "",
-            extra={"job_id": job_id(refused.claim)},
+            extra={"job_id": id_of(refused.claim.key)},
         )
 
 
@@ -248,7 +249,9 @@ class RefusedRows:
             by_message[Failure.of(each.message).message].append(each.claim)
         commonest = sorted(by_message.items(), key=lambda item: -len(item[1]))[:_MOST_REPORTED]
         return [
-            RefusalReport(message, len(claims), [str(job_id(c)) for c in claims[:_MOST_REPORTED]])
+            RefusalReport(
+                message, len(claims), [str(id_of(c.key)) for c in claims[:_MOST_REPORTED]]
+            )
             for message, claims in commonest
         ]
 
@@ -287,17 +290,6 @@ def _despite_conflicts(write: Callable[[list[C]], int], claims: list[C]) -> int:
             if not (is_conflict(error) and is_rule(error)):
                 raise
     return write(claims)
-
-
-def job_id(claim: Claim) -> object:
-    return claim.key[0] if len(claim.key) == 1 else claim.key
-
-
-def _first_line(error: Exception) -> str:
-    """The lines after the first may quote the row, and with it a payload."""
-    return (
-        text_of(error.orig if isinstance(error, DBAPIError) else error).strip().partition("\n")[0]
-    )
 
 
 def _without_tracebacks(error: Exception) -> Exception:

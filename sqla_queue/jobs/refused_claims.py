@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.db.expressions import AnyRow, AnySelect
 from sqla_queue.db.keys import key_parameters
+from sqla_queue.db.narrowing import check_constraints_at_once
 from sqla_queue.db.sqlstate import is_about_a_row, is_conflict
 from sqla_queue.jobs.claim import is_picked
 from sqla_queue.jobs.fencing import Claim, HeldClaim, claim_parameters
@@ -108,7 +109,7 @@ class RefusedClaims:
         with suppress(_TrialOver), self._block() as connection:
             count = connection.execute(self._claim_given(), parameters).rowcount
             if self._owns_transaction:
-                connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+                check_constraints_at_once(connection)
             raise _TrialOver
         return count
 

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy.exc import DBAPIError, OperationalError, StatementError
 
-from sqla_queue.db.sqlstate import sqlstate
+from sqla_queue.db.sqlstate import reason_of, sqlstate
 from sqla_queue.errors import QueueError
 from sqla_queue.passwords import without_passwords
 
@@ -80,7 +80,7 @@ def describe_error(error: BaseException) -> str:
 
 def _words(error: BaseException) -> str:
     if isinstance(error, DBAPIError):
-        reason = str(error.orig).strip().partition("\n")[0]
+        reason = reason_of(error)
         if sqlstate(error) in _MISSING_TABLE_OR_COLUMN:
             return f"{reason}. Run the application's migrations, or create_all(), on this database"
         if isinstance(error, OperationalError) and error.statement is None:

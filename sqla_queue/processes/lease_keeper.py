@@ -18,8 +18,9 @@ from sqla_queue.db.sqlstate import is_about_a_row
 from sqla_queue.jobs import fencing, leases, presence, retry
 from sqla_queue.jobs.backoff import DEFAULT_BACKOFF, delay_after
 from sqla_queue.jobs.failure_log import log_deaths
-from sqla_queue.jobs.fencing import HeldClaim
+from sqla_queue.jobs.fencing import Claim, HeldClaim
 from sqla_queue.jobs.notify import announce_on
+from sqla_queue.jobs.refused_claims import as_claims
 from sqla_queue.jobs.retry import HANDED_BACK, Requeue
 from sqla_queue.processes import messages
 from sqla_queue.processes.crashes import requeue_crashed
@@ -136,7 +137,7 @@ class LeaseKeeper(Service):
                 raise
 
     def _renew_claims(
-        self, database: ServiceConnection, c: QueueColumns, claims: list[HeldClaim]
+        self, database: ServiceConnection, c: QueueColumns, claims: list[Claim]
     ) -> None:
         with database.statement() as connection:
             leases.renew(connection, c, claims, self._lease, spares_snapshots=True)
@@ -167,7 +168,7 @@ def _requeue(
     database: ServiceConnection,
     definition: QueueDefinition,
     dead: _DeadWorker,
-    claims: list[HeldClaim],
+    claims: list[Claim],
 ) -> None:
     """Requeue those of a dead worker's jobs that nobody has locked."""
     c = definition.columns
@@ -186,8 +187,8 @@ def _requeue(
         announce_on(connection, c)
 
 
-def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[HeldClaim, Requeue]:
-    requeues = {}
+def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[Claim, Requeue]:
+    requeues: dict[Claim, Requeue] = {}
     for run in runs:
         # After a deploy, a child may have a task that the older supervisor never loaded.
         handler = definition.handlers.get(run.task)
@@ -206,7 +207,7 @@ def _timeouts(definition: QueueDefinition, runs: list[messages.Began]) -> dict[H
 
 def _live_claims(
     connection: Connection, c: QueueColumns, worker: str, tokens: Collection[int], within: float
-) -> list[HeldClaim]:
+) -> list[Claim]:
     """The worker's claims that have one of `tokens` or are under `within` seconds old."""
     rows = connection.execute(_held(c, worker).add_columns(c.started_at > from_now(-within)))
     return [
@@ -214,8 +215,8 @@ def _live_claims(
     ]
 
 
-def _claims(connection: Connection, c: QueueColumns, worker: str) -> list[HeldClaim]:
-    return [HeldClaim(tuple(key), token) for *key, token in connection.execute(_held(c, worker))]
+def _claims(connection: Connection, c: QueueColumns, worker: str) -> list[Claim]:
+    return as_claims(connection.execute(_held(c, worker)))
 
 
 def _held(c: QueueColumns, worker: str) -> AnySelect:

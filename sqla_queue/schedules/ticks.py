@@ -14,6 +14,7 @@ from sqla_queue.codec import jsonb
 from sqla_queue.codec.arguments import Snapshot
 from sqla_queue.codec.failures import Failure
 from sqla_queue.db.expressions import constant, json_text
+from sqla_queue.db.narrowing import check_constraints_at_once
 from sqla_queue.db.settings import configure
 from sqla_queue.db.sqlstate import is_about_locks, is_refusal
 from sqla_queue.jobs import enqueue
@@ -72,7 +73,7 @@ def by_any_name(tasks: Mapping[str, Enqueueable[...]]) -> dict[str, Enqueueable[
 def fail_early(connection: Connection) -> None:
     """Have a tick's own INSERT fail, not the commit of all, and wait only briefly for a lock."""
     configure(connection, {"lock_timeout": "25ms"}, local=True)
-    connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+    check_constraints_at_once(connection)
 
 
 def is_own_fault(error: Exception) -> bool:

@@ -3,6 +3,7 @@
 from sqlalchemy import select
 
 from sqla_queue.connections.service_connection import ServiceConnection
+from sqla_queue.db.narrowing import check_constraints_at_once
 from sqla_queue.jobs import adoption
 from sqla_queue.schema.columns import QueueColumns
 
@@ -12,6 +13,5 @@ def adopt_batch(database: ServiceConnection, c: QueueColumns) -> int:
         if not connection.scalar(select(adoption.has_unadopted(c))):
             return 0
     with database.transaction() as connection:
-        # A refusal that came only at the commit could not be narrowed down to its row.
-        connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+        check_constraints_at_once(connection)
         return adoption.adopt(connection, c)

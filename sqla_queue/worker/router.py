@@ -9,6 +9,7 @@ from sqla_queue.db.arrays import unnest
 from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, one_of, update_queue
 from sqla_queue.db.keys import key_parameters, key_types, same_row
+from sqla_queue.db.narrowing import check_constraints_at_once
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.jobs.claim import pick_given
 from sqla_queue.jobs.fencing import Claim, claim_parameters
@@ -67,8 +68,7 @@ class Router:
             return len(some)
 
         if jobs:
-            # A refusal that came only at the commit could not be narrowed down to its row.
-            connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+            check_constraints_at_once(connection)
             refusals.attempt(jobs, move, lambda each: bury(block, c, Status.PENDING, each))
             announce_on(connection, c)
         return marks
