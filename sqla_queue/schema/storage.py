@@ -10,12 +10,14 @@ from sqlalchemy.sql.compiler import DDLCompiler
 from sqla_queue.schema.companions import ROLE, suffixed
 
 # Every row of these tables is soon deleted or updated, so vacuum is triggered mostly by a fixed
-# number of dead rows, rather than by their share of the table.
+# number of dead rows, rather than by their share of the table. A mass of future jobs would
+# otherwise put vacuum off. The fillfactor stays at 100: a claim changes indexed columns, so spare
+# room in a page would never make it a HOT update.
 _CHURNING = {
     "autovacuum_vacuum_scale_factor": "0.01",
     "autovacuum_vacuum_threshold": "5000",
     "autovacuum_analyze_scale_factor": "0.05",
-    "autovacuum_vacuum_cost_delay": "0",
+    "autovacuum_vacuum_cost_delay": "0",  # a throttled vacuum falls behind a busy queue
     # Truncating takes an exclusive lock, only for the table to grow again.
     "vacuum_truncate": "false",
 }
