@@ -1,5 +1,6 @@
 """The claim API's first half: leasing rows from a session, with or without a worker."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
@@ -7,6 +8,7 @@ from typing import Any, TypedDict, TypeVar, Unpack
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import (
+    CTE,
     Boolean,
     Connection,
     Integer,
@@ -17,6 +19,7 @@ from sqlalchemy import (
     null,
     or_,
     select,
+    true,
 )
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Mapper, Session, aliased
@@ -26,6 +29,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from sqla_queue import options as check
 from sqla_queue.claims import held
+from sqla_queue.claims.resuming import Resumption, heads_at_marks
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.citus import refuse_layout
 from sqla_queue.db.citus_commits import wait_for_nodes
@@ -166,10 +170,12 @@ class _Claim:
         self._where = where
         self._limit = limit
         self._parameters = parameters
-        by_pool, pool = _refused_rows(c), connection.engine.pool
+        by_pool, pool = _memories(c), connection.engine.pool
         # Tenants share a pool, and their rows have the same keys.
         by_schema, schema = by_pool.setdefault(pool, {}), connection.schema_for_object(c.table)
-        self._refused = by_schema.get(schema) or by_schema.setdefault(schema, RefusedRows(c))
+        if schema not in by_schema:
+            by_schema[schema] = RefusedRows(c), Resumption(c)
+        self._refused, self._resumption = by_schema[schema]
 
     def rows(self, *, loads: bool) -> Sequence[AnyRow]:
         c = self._columns
@@ -179,18 +185,22 @@ class _Claim:
         return claims.despite(partial(self._claim, loads), self._picked)
 
     def _claim(self, loads: bool) -> Sequence[AnyRow]:
-        passes_over = bool(self._refused.claim)
+        c, connection, passes_over = self._columns, self._connection, bool(self._refused.claim)
         with self._undoable() as steering:
-            shape = (self._limit, self._where, loads, passes_over, steering.may_restore)
-            statement = _statement(self._columns, *shape)
-            claimed = self._execute(statement, passes_over, caught_up=False)
-            # Either nothing is due or the statement found overdue work. Somebody else may have done
-            # that work since, so the claim is repeated in any case.
-            if not claimed:
-                _catch_up(self._connection, self._columns, self._refused)
-                claimed = self._execute(statement, passes_over, caught_up=True)
-            steering.is_restored = bool(claimed)
-        return claimed
+            shape = (c, self._limit, self._where, loads, passes_over, steering.may_restore)
+            if marks := self._resumption.parameters(connection):
+                rows = self._execute(_statement(*shape, True), passes_over, caught_up=True, **marks)
+                if rows:
+                    steering.is_restored = True
+                    return rows
+            statement, started = _statement(*shape, False), time.monotonic()
+            rows = self._execute(statement, passes_over, caught_up=False)
+            self._resumption.took(time.monotonic() - started)
+            if not rows:  # the statement has found overdue work
+                _catch_up(connection, c, self._refused)
+                rows = self._execute(statement, passes_over, caught_up=True)
+            steering.is_restored = bool(rows)
+        return rows if rows and rows[0][1] is not None else ()
 
     def _picked(self) -> Sequence[AnyRow]:
         c = self._columns
@@ -199,7 +209,7 @@ class _Claim:
             _catch_up(self._connection, c, self._refused)  # the failed claim has undone its own
             return self._execute(claims_of(c, pick_in_order(c, conditions, self._limit)), True)
 
-    def _execute(self, statement: AnySelect, passes_over: bool, **more: bool) -> Sequence[AnyRow]:
+    def _execute(self, statement: AnySelect, passes_over: bool, **more: Any) -> Sequence[AnyRow]:
         c, given = self._columns, self._parameters | self._where.parameters | more
         if passes_over:
             given |= passed_over(c, self._refused.claim)
@@ -223,8 +233,10 @@ class _Claim:
 
 
 @per_model
-def _refused_rows(_: QueueColumns) -> WeakKeyDictionary[Pool, dict[str | None, RefusedRows]]:
-    """What this process passes over, in each database that has the table."""
+def _memories(
+    _: QueueColumns,
+) -> WeakKeyDictionary[Pool, dict[str | None, tuple[RefusedRows, Resumption]]]:
+    """What this process passes over and where it resumes, in each database that has the table."""
     return WeakKeyDictionary()
 
 
@@ -287,9 +299,10 @@ def _lease(
     where: Sequence[Condition],
     parameters: dict[str, Any],
     model: Any = None,
+    heads: CTE | None = None,
 ) -> Update:
     cap = bindparam("attempt_cap", parameters.get("attempt_cap"), Integer)
-    picked = pick_in_order(c, where, limit)
+    picked = pick_in_order(c, where, limit, heads)
     # No worker will run these rows apart after a crash, so a lapsed lease always counts for them.
     return lease(c, picked, cap, isolated=True, parameters=parameters, model=model)
 
@@ -301,26 +314,36 @@ def _lease_given(c: QueueColumns) -> Update:
 
 @lru_cache(maxsize=256)
 def _statement(
-    c: QueueColumns, limit: int, where: Filter, loads: bool, passes_over: bool, restores: bool
+    c: QueueColumns,
+    limit: int,
+    where: Filter,
+    loads: bool,
+    passes_over: bool,
+    restores: bool,
+    resumes: bool,
 ) -> AnySelect:
     """The claim. It selects `RESTORED`, the token, the attempt, and the instance or else its key.
 
     Expired leases and signals must be dealt with first, but asking would cost every claim a round
-    trip. So the statement checks for them itself, and claims nothing if there are any, unless
-    `caught_up`.
+    trip. So the statement checks for them itself, and returns no row if there are any, unless
+    `caught_up`. If nothing is due it returns one row without a token, unless it `resumes`.
     """
     is_ready = or_(bindparam("caught_up", type_=Boolean), ~or_(*_overdue_work(c)))
+    ready = select(true().label("is_ready")).where(is_ready).cte("_ready")
     conditions = [*where.conditions, *([is_not_among(c, "passed_over")] if passes_over else ())]
-    lease = _lease(c, limit, conditions, {}).where(select(is_ready).scalar_subquery())
+    lease = _lease(c, limit, conditions, {}, heads=heads_at_marks(c) if resumes else None)
+    lease = lease.where(select(ready).scalar_subquery())
     order = (c.priority, c.run_at, *c.keys)
     returned = c.table.columns if loads else (c.claim_token, c.attempts, *order)
     claimed = lease.returning(*returned).cte("_claimed")
     token, attempt, priority, run_at, *keys = (
         claimed.c[column.key] for column in (c.claim_token, c.attempts, *order)
     )
+    instances = aliased(c.mapper, claimed) if loads else None
     return (
         select(RESTORED if restores else null(), token, attempt)
-        .add_columns(*([aliased(c.mapper, claimed)] if loads else keys))
+        .add_columns(*(keys if instances is None else [instances]))
+        .join_from(ready, claimed if instances is None else instances, true(), isouter=not resumes)
         .order_by(priority.desc(), run_at, *keys)
         .execution_options(**_REFRESHING)
     )

@@ -28,7 +28,7 @@ def plan_nodes(
     connection: Connection, statement: ClauseElement, *, analyze: bool = False
 ) -> list[PlanNode]:
     """Every node of the statement's plan. With `analyze`, the statement is also run."""
-    flags = "ANALYZE, TIMING false, FORMAT JSON" if analyze else "FORMAT JSON"
+    flags = "ANALYZE, BUFFERS, TIMING false, FORMAT JSON" if analyze else "FORMAT JSON"
     plan = connection.execute(_Explain(statement, flags)).scalar_one()
     plan = json.loads(plan) if isinstance(plan, str) else plan
     return list(_nodes(plan[0]["Plan"]))

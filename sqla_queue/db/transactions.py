@@ -7,11 +7,21 @@ from sqlalchemy import Connection
 
 from sqla_queue.db.precompiled import command
 
+_IDLE = 0  # libpq's PQTRANS_IDLE
 _IS_OPEN = "sqla_queue.explicit_transaction"
 
 
 def is_autocommit(connection: Connection) -> bool:
     return getattr(connection.connection.dbapi_connection, "autocommit", False) is True
+
+
+def is_idle(connection: Connection) -> bool:
+    """Whether the server has no transaction open. Drivers send BEGIN with the first statement."""
+    name, driver = connection.dialect.driver, connection.connection.driver_connection
+    assert driver
+    if name == "asyncpg":
+        return not driver.is_in_transaction()
+    return name in ("psycopg", "psycopg2") and driver.info.transaction_status == _IDLE
 
 
 def has_snapshot(isolation_level: str | None) -> bool:

@@ -20,6 +20,7 @@ from sqlalchemy import (
     and_,
     bindparam,
     case,
+    desc,
     false,
     func,
     literal_column,
@@ -184,13 +185,19 @@ def is_picked(c: QueueColumns, picked: CTE) -> Condition:
     return and_(*(system_column(c.table, name) == picked.c[f"at_{name}"] for name in _ADDRESS))
 
 
-def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CTE:
-    """Lock the first `limit` due rows by priority, due time and key."""
+def pick_in_order(
+    c: QueueColumns, where: Sequence[Condition], limit: int, known: CTE | None = None
+) -> CTE:
+    """Lock the first `limit` due rows by priority, due time and key.
+
+    With the heads of the `known` lanes, no others are looked for.
+    """
     count, given, where = constant(limit), where, [*where, *in_time(c, {})]
     if c.as_jobs is None:  # rows have one lane for each priority, so lanes need no merging
-        return pick(c, select(priorities(c), count.label("take")).subquery("_lanes"), where, count)
+        each = select(priorities(c)) if known is None else select(known).order_by(desc("lane_id"))
+        return pick(c, each.add_columns(count.label("take")).subquery("_lanes"), where, count)
 
-    heads = leading_heads(c.as_jobs, given, limit)
+    heads = leading_heads(c.as_jobs, given, limit) if known is None else known
     whole, shares = (
         select(heads, count.label("take")),
         _shares(c, heads, seen_as_defaults(c.as_jobs, heads, where), count),
@@ -208,7 +215,7 @@ def pick_in_order(c: QueueColumns, where: Sequence[Condition], limit: int) -> CT
     # The other lanes are looked up only if locks have left the claim short even so.
     lanes = union_all(
         leading.order_by(priority_in(rounds).desc(), rounds.c.round, rounds.c.run_at),
-        select(rest, count, constant(0)),
+        *([select(rest, count, constant(0))] if known is None else ()),
     )
     ordered = lanes.subquery("_lanes")
     locked = pick(c, ordered, seen_as_defaults(c.as_jobs, ordered, where), count)

@@ -41,7 +41,7 @@ def lane_heads(
     c: QueueColumns, *more: ColumnElement[Any], after: ColumnElement[int] | None = None
 ) -> CTE:
     """The first row of every lane, or of those `after` one, found with one index descent each."""
-    first = _first_row(c, *more)
+    first = first_row(c, *more)
     start = first if after is None else first.where(c.lane_id > after)
     found = select(start.subquery("_first_head")).cte("_heads", recursive=True)
     return found.union_all(_for_each(found, first.where(c.lane_id > found.c.lane_id)))
@@ -58,9 +58,9 @@ def leading_heads(c: JobColumns, where: Sequence[Condition], count: int) -> CTE:
         )
         return (before + cast(has_row & is_open(c, head), Integer)).label("with_rows")
 
-    first = _first_row(c).subquery("_first_leading")
+    first = first_row(c).subquery("_first_leading")
     found = select(first, counted(first, constant(0))).cte("_leading", recursive=True)
-    head = _first_row(c).where(c.lane_id > found.c.lane_id).correlate(found).lateral("_following")
+    head = first_row(c).where(c.lane_id > found.c.lane_id).correlate(found).lateral("_following")
     is_needed = or_(found.c.with_rows < constant(count), priority_in(head) == priority_in(found))
     following = select(head, counted(head, found.c.with_rows)).select_from(found.join(head, true()))
     return found.union_all(following.where(is_needed))
@@ -86,7 +86,7 @@ def heads_from_marks(
     Known lanes come with a time each, and are entered there. The gaps between them share one time.
     See `worker/marks.py`.
     """
-    first = _first_row(c, *more)
+    first = first_row(c, *more)
     marks = unnest("marks", {"lane_id": BigInteger(), "due": Double()})
     known = first.where(
         c.lane_id == marks.c.lane_id, c.run_at.between(func.to_timestamp(marks.c.due), until)
@@ -101,7 +101,7 @@ def heads_from_marks(
     return union_all(_for_each(marks, known), heads).subquery("_heads")
 
 
-def _first_row(c: QueueColumns, *more: ColumnElement[Any]) -> AnySelect:
+def first_row(c: QueueColumns, *more: ColumnElement[Any]) -> AnySelect:
     return (
         select(c.lane_id.label("lane_id"), *c.lane_columns, c.run_at.label("run_at"))
         .add_columns(*labelled_keys(c), *more)
