@@ -15,6 +15,7 @@ from sqlalchemy import (
     Insert,
     Update,
     and_,
+    bindparam,
     case,
     false,
     func,
@@ -92,12 +93,15 @@ def _watch(c: JobColumns) -> Update:
     return update_queue(c, {c.watched: true()}).where(looks_up(c.id, _signalled().c.id))
 
 
-def links(connection: Connection, c: JobColumns, parents: list[int]) -> list[Link]:
+def links(
+    connection: Connection, c: JobColumns, parents: list[int], most: int | None
+) -> list[Link]:
     """Lock the children that have yet to learn how one of `parents` ended. Never waits.
 
     A parent that is still not `watched` is listed too, as a job that could not be locked.
     """
-    return list(map(Link._make, fetch(connection, _links(c), {"signalled_id": parents})))
+    parameters = {"signalled_id": parents, "most_children": most}
+    return list(map(Link._make, fetch(connection, _links(c), parameters)))
 
 
 @per_model
@@ -128,6 +132,7 @@ def _links(c: JobColumns) -> Executable:
         .add_columns(untold.c.step.is_not(None))
         .join_from(outcomes, untold, true())
         .outerjoin(locked, true())
+        .limit(bindparam("most_children", type_=BigInteger))
     )
     unwatched = select(outcomes.c.id, outcomes.c.id.label("job"), *[false()] * 4)
     # PostgreSQL allows no row locks directly in a UNION.

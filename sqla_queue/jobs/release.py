@@ -5,6 +5,7 @@ that lock is taken, or a job is locked, or the database refuses to write it, the
 in the table to be tried again, and all the other jobs go on.
 """
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -38,6 +39,10 @@ from sqla_queue.status import Status
 
 _FORGOTTEN_AFTER = 60.0
 """A refused job that has not been tried for this long has gone, or was released elsewhere."""
+_LARGE = 25
+"""After a batch that wrote this many jobs, more batches are likely to follow."""
+_QUIET_FOR = 0.05
+"""Seconds after a large batch's NOTIFY in which the polls of the woken workers have to do."""
 
 _Subject = str | int | tuple[int | None] | None
 """A serial key, a parent's id, or a sleeper's id in a tuple."""
@@ -50,6 +55,9 @@ class Memory:
     tally: bookmarks.Tally = field(default_factory=bookmarks.Tally)
     unheard: set[str] = field(default_factory=set)
     """Keys with a signal that was read but not acted on, and that may belie their bookmark."""
+    cuts: int = 0
+    """How many batches in a row had more children than they could tell."""
+    quiet_until: float = -math.inf
 
 
 class Batch:
@@ -70,6 +78,8 @@ class Batch:
         self.position = position
         """Where the next batch starts."""
         self.had_turn = self.is_full = self.has_progressed = False
+        self.is_cut = False
+        """Whether children remain to be told, so that the same signals have to be read again."""
         self.left: dict[int, bool] = {}
         """The signals that are still in the table, and whether a refusal is the reason."""
         self.written: list[int] = []
@@ -80,13 +90,17 @@ class Batch:
         self._unfinished: dict[_Subject, bool] = {}
         """What needs another try, and whether a refusal is the reason."""
 
+    @property
+    def is_large(self) -> bool:
+        return len(self.written) >= _LARGE
+
     def run(self, again: list[int] | None) -> None:
         connection, c, memory = self._connection, self._columns, self._memory
         hold_in_place(connection, c.signals)
         taken = signal_reader.take(connection, c, again or self.position, as_worker=bool(memory))
         if taken is None:
             return
-        self.had_turn, (snapshot, batch) = True, taken
+        self.had_turn, (snapshot, batch), start = True, taken, self.position
         if not again:
             self.is_full = len(batch) == signal_reader.BATCH
             stopped_at = max(batch)[:2] if self.is_full else None
@@ -95,22 +109,28 @@ class Batch:
         if memory:
             memory.unheard.update(s.serial_key for s in batch if s.serial_key and not s.is_ours)
         if parents := sorted({each.job_id for each in ours if each.job_id and each.is_parent}):
-            self._tell_children(parents)
+            # The first of many children can run while the rest are told. Each part passes over
+            # those before it, so the parts double.
+            most = signal_reader.BATCH << memory.cuts if memory and not again else None
+            self._tell_children(parents, most)
         if keyed := [each for each in ours if each.serial_key is not None]:
             self._move_lines(keyed)
         if sleepers := {each.sleeper_id for each in ours if each.sleeper_id}:
             for job, is_ours in self._wake(sleepers).items():
                 self._put_off((job,), job, is_ours)
+        if self.is_cut:
+            self.position = start
+            return
         self._delete_or_leave(batch)
         if snapshot is None:
             self.position = self.position.passing(self.left, instead_of=again or ())
 
     def _delete_or_leave(self, batch: list[Signal]) -> None:
         """Delete the signals that were acted on, but keep one for each unfinished key or parent."""
-        ours = sorted((each for each in batch if each.is_ours), reverse=True)
+        ours = [each for each in batch if each.is_ours]
         kept = {
             subject: each.id
-            for each in ours
+            for each in (sorted(ours, reverse=True) if self._unfinished else ())
             for subject in (
                 each.serial_key,
                 each.job_id if each.is_parent else None,
@@ -124,11 +144,12 @@ class Batch:
         self.left = {each.id: False for each in batch if each.id not in deleted}
         self.left |= {each: self._unfinished[subject] for subject, each in kept.items()}
 
-    def _tell_children(self, parents: list[int]) -> None:
+    def _tell_children(self, parents: list[int], most: int | None) -> None:
         connection, c = self._connection, self._columns
         unwatched = dependencies.lock_unwatched(connection, c, parents)
         self._write(unwatched, partial(dependencies.watch, connection, c))
-        links = dependencies.links(connection, c, parents)
+        links = dependencies.links(connection, c, parents, most)
+        self.is_cut = most is not None and len(links) >= most
         stored_results.store(connection, c, {e.parent for e in links if e.is_done and e.is_large})
         died: list[int] = []
         self._write(
@@ -238,12 +259,14 @@ def release_batch(
                 command(connection, "SET CONSTRAINTS ALL IMMEDIATE")
             batch = Batch(connection, c, position, refusals, memory, narrows=narrows)
             batch.run(again)
-            if memory and batch.has_progressed:
+            if memory and batch.has_progressed and (now := time.monotonic()) > memory.quiet_until:
                 announce_on(connection, c)
+                memory.quiet_until = now + _QUIET_FOR * batch.is_large
         for job in batch.written if refusals else ():
             refusals.forget(_as_claim(job))
         if memory:
             memory.unheard -= batch.keys
+            memory.cuts = memory.cuts + 1 if batch.is_cut else 0
         return batch
 
     for each in refusals.rows:

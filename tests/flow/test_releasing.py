@@ -278,3 +278,19 @@ def test_signal_that_commits_behind_the_workers_position_is_read(app, note, seen
         wait_until(lambda: len(seen) == 3)
         late.commit()
         wait_until(lambda: "late" in seen)
+
+
+def test_children_are_told_in_parts_that_get_past_locked_ones(app, note, seen, small_batches):
+    parent = app.enqueue(note, "parent")
+    held = app.enqueue_many(note.using(after=parent), [{"name": "held"}] * 5)
+    app.enqueue_many(note.using(after=parent), [{"name": "free"}] * 20)
+    with app.Session() as session:
+        for job in held:
+            hold(app, session, LOCK, job)
+        app.work()
+        assert seen == ["parent", *["free"] * 20]
+    # Each part has a transaction of its own, and so a due time of its own.
+    parts = "SELECT count(DISTINCT run_at) FROM jobs_history WHERE payload->>'name' = 'free'"
+    assert 1 < app.sql(parts)[0] < 6
+    app.work()
+    assert (seen.count("held"), count(app, "jobs_signals")) == (5, 0)
