@@ -5,7 +5,7 @@ An entry has a kind, a name and JSON data.
 
 from enum import StrEnum
 
-from sqlalchemy import Delete, Insert, delete, select
+from sqlalchemy import Delete, FromClause, Insert, delete, select
 from sqlalchemy.dialects.postgresql import insert
 
 from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant
@@ -45,9 +45,13 @@ def entries(c: QueueColumns, kind: Kind) -> AnySelect:
     return select(c.registry).where(c.registry.c.kind == constant(kind)).order_by(c.registry.c.name)
 
 
-def put(c: QueueColumns, kind: Kind) -> Insert:
-    """Add or replace entries. Execute with `name` and `data`."""
-    statement = insert(c.registry).values(kind=constant(kind), updated_at=NOW)
+def put(c: QueueColumns, kind: Kind, source: FromClause | None = None) -> Insert:
+    """Add or replace entries. Execute with `name` and `data`, unless a `source` has the two."""
+    if source is None:
+        statement = insert(c.registry).values(kind=constant(kind), updated_at=NOW)
+    else:
+        rows = select(constant(kind), NOW, source)
+        statement = insert(c.registry).from_select(["kind", "updated_at", "name", "data"], rows)
     return statement.on_conflict_do_update(
         index_elements=["kind", "name"],
         set_={name: statement.excluded[name] for name in ("data", "updated_at")},

@@ -8,9 +8,10 @@ lock, and claims only what they allow in the same transaction.
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import BigInteger, Double, bindparam, func, select, true, union
+from sqlalchemy import BigInteger, Connection, Double, bindparam, func, select, true, union
 
 from sqla_queue import options as check
+from sqla_queue.db import locks
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import (
     NOW,
@@ -21,9 +22,11 @@ from sqla_queue.db.expressions import (
     still_has_status,
 )
 from sqla_queue.db.keys import looks_up
+from sqla_queue.db.precompiled import fetch
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
 from sqla_queue.jobs.labels import Labelling, is_limited
+from sqla_queue.schema.columns import QueueColumns, per_model
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,6 +50,16 @@ class Limit:
 
 def per_seconds(limit: Limit) -> float:
     return check.seconds(limit.per, "per", positive=True)
+
+
+def take_turn(connection: Connection, c: QueueColumns) -> bool:
+    """Try the lock under which a worker counts and claims."""
+    return bool(fetch(connection, _take_turn(c), {})[0][0])
+
+
+@per_model
+def _take_turn(c: QueueColumns) -> AnySelect:
+    return select(locks.trying(c, "limits"))
 
 
 def count_running(labelling: Labelling) -> AnySelect:

@@ -4,7 +4,8 @@ A pause is an entry in the registry table. Every claim checks for it in SQL, so 
 workers as soon as it commits. Running jobs carry on, and new ones can still be enqueued.
 """
 
-from sqlalchemy import ColumnElement, exists, or_
+from sqlalchemy import ColumnElement, Text, cast, func, select
+from sqlalchemy.dialects.postgresql import array
 from sqlalchemy.orm import Session
 
 from sqla_queue import options as check
@@ -42,11 +43,11 @@ def paused(session: Session, c: QueueColumns) -> list[str]:
 
 
 def is_paused(c: QueueColumns, queue: ColumnElement[str]) -> Condition:
+    """The pauses are read once for a statement, however many lanes it asks about."""
     entry = c.registry.c
-    return exists().where(
-        entry.kind == constant(Kind.PAUSE),
-        or_(entry.name == queue, entry.name == constant(ALL_QUEUES)),
-    )
+    names = select(entry.name).where(entry.kind == constant(Kind.PAUSE)).correlate(None)
+    wanted = array([cast(queue, Text), constant(ALL_QUEUES)])
+    return func.array(names.scalar_subquery()).op("&&", is_comparison=True)(wanted)
 
 
 def _name(c: QueueColumns, queue: str) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from sqlalchemy import (
     ColumnElement,
     Connection,
@@ -24,11 +25,13 @@ from sqlalchemy import (
     func,
     select,
 )
+from sqlalchemy.dialects.postgresql import JSONB
 
 from sqla_queue.db import registry
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, epoch
 from sqla_queue.db.keys import looks_up
+from sqla_queue.db.precompiled import fetch
 from sqla_queue.schema.columns import QueueColumns, per_model
 
 _RESOLUTION = 50
@@ -76,7 +79,7 @@ def read(
 ) -> dict[str, RateWindow]:
     """Read the windows of these names. Each comes with its rate and period."""
     windows = {}
-    for name, now, entry, data in connection.execute(_read(c), {"windows_name": list(rates)}):
+    for name, now, entry, data in fetch(connection, _read(c), {"windows_name": list(rates)}):
         starts, writes = (data["starts"], data.get("writes", 0)) if data else ([], 0)
         windows[name] = RateWindow(name, *rates[name], now, entry, starts, writes)
     return windows
@@ -107,12 +110,14 @@ def write(connection: Connection, c: QueueColumns, windows: list[RateWindow]) ->
             entries[window.name] = {"starts": [], "moved_to": entry}
         expires = window.starts[-1][0] + window.per
         entries[entry] = {"starts": window.starts, "expires": expires, "writes": writes}
-    connection.execute(_put(c), [{"name": name, "data": data} for name, data in entries.items()])
+    fetch(connection, _put(c), {"entries": msgspec.json.encode(entries).decode()})
 
 
 @per_model
 def _put(c: QueueColumns) -> Insert:
-    return registry.put(c, registry.Kind.RATE)
+    given = func.jsonb_each(cast(bindparam("entries", type_=Text), JSONB))
+    entries = given.table_valued("key", "value")
+    return registry.put(c, registry.Kind.RATE, entries).returning(c.registry.c.kind)
 
 
 @per_model

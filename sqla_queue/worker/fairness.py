@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count, groupby, takewhile
 from operator import attrgetter
-from typing import Any
 
 from sqla_queue.handling.handler import Handler
 from sqla_queue.schema.columns import Key
 
 _OLDEST = 0.0
+_order = attrgetter("rank", "turn", "due")
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +29,7 @@ class Lane:
     label: str | None
     """The label of the jobs to claim. See `jobs/relabelling.py` for why there may be others."""
     rank: float = 0
+    """The lowest is next: the priority with its aging, negated."""
     turn: int = 0
     """When the lane last gave a job, as a count. Among lanes of equal rank, the lowest is next."""
     take: int = 0
@@ -59,7 +60,7 @@ class Lanes:
         self._lanes = list(lanes)
         ranks = self._ranks(now)
         for lane in self._lanes:
-            lane.rank = ranks[lane.priority]
+            lane.rank = -ranks[lane.priority]
             lane.turn = self._last_turn.get(lane.id, 0)
         self._last_turn = {lane.id: lane.turn for lane in self._lanes}
         self._lanes.sort(key=_order)
@@ -98,8 +99,15 @@ class Lanes:
                 has_run_dry = True
             elif lane.take:
                 # A lane whose limit had no room is dropped instead, until a survey finds it again.
-                insort(self._lanes, lane, key=_order)
+                self._put_back(lane)
         return has_run_dry
+
+    def _put_back(self, lane: Lane) -> None:
+        # Among equals it goes last, which needs no search.
+        if self._lanes and _order(lane) < _order(self._lanes[-1]):
+            insort(self._lanes, lane, key=_order)
+        else:
+            self._lanes.append(lane)
 
     def _ranks(self, now: float) -> dict[int, float]:
         """Rank each priority, raised by how long its oldest job has waited.
@@ -111,7 +119,3 @@ class Lanes:
             waited[lane.priority] = max(now - max(lane.due, _OLDEST), waited.get(lane.priority, 0))
         aging = self._aging or math.inf
         return {priority: priority + seconds // aging for priority, seconds in waited.items()}
-
-
-def _order(lane: Lane) -> tuple[Any, ...]:
-    return (-lane.rank, lane.turn, lane.due)

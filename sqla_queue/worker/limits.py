@@ -7,10 +7,10 @@ from itertools import chain
 
 from sqlalchemy import Connection
 
-from sqla_queue.db.locks import try_lock
+from sqla_queue.db.precompiled import fetch
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.jobs import rate_windows
-from sqla_queue.jobs.limits import per_seconds
+from sqla_queue.jobs.limits import per_seconds, take_turn
 from sqla_queue.jobs.rate_windows import RateWindow
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.worker.fairness import Lane
@@ -32,6 +32,7 @@ class Limits:
         self._statements = statements
         self._resting: dict[_Bucket, float] = {}
         self._full: set[_Bucket] = set()
+        self._tight: set[str] = set()
         self._windows: dict[_Bucket, RateWindow] = {}
         self._read_at = 0.0
         self._lookback = Lookback()
@@ -42,6 +43,14 @@ class Limits:
     def rests_until(self, lane: Lane) -> float:
         """The monotonic time before which a claim from this lane would be in vain."""
         return self._resting.get(_bucket(lane), -math.inf)
+
+    def is_tight(self, lanes: list[Lane]) -> bool:
+        """Whether jobs that have ended should leave the table before these lanes are counted.
+
+        They count as running until then. While at most half of a limit is in use, there is room to
+        replace them all even so.
+        """
+        return any(lane.handler.name in self._tight for lane in lanes)
 
     def make_room(self, ended: list[ClaimedJob]) -> bool:
         """Let limits that were full be tried again now that jobs have ended. Return whether any
@@ -63,7 +72,7 @@ class Limits:
         self._full.intersection_update(self._resting)
         self._windows = {}
         limited = [lane for lane in lanes if lane.handler.limit]
-        if not try_lock(connection, self._columns, "limits"):
+        if not take_turn(connection, self._columns):
             for lane in limited:
                 lane.cap(0)
                 self._resting[_bucket(lane)] = now + _REST_WHEN_LOCKED
@@ -71,13 +80,17 @@ class Limits:
         running = self._count_running(connection, limited)
         self._read_windows(connection, limited)
         granted: Counter[_Bucket] = Counter()
+        self._tight -= {lane.handler.name for lane in limited}
         for lane in limited:
             bucket, limit = _bucket(lane), lane.handler.limit
             assert limit
             window = self._windows.get(bucket)
             if limit.running is not None:
                 renamed = sum(running[alias, lane.limit_key] for alias in lane.handler.aliases)
-                lane.cap(limit.running - running[bucket] - renamed - granted[bucket])
+                in_use = running[bucket] + renamed + granted[bucket]
+                lane.cap(limit.running - in_use)
+                if 2 * (in_use + lane.take) > limit.running:
+                    self._tight.add(lane.handler.name)
             if window is not None:
                 lane.cap(window.room - granted[bucket])
             if window is not None and not window.room:
@@ -105,7 +118,7 @@ class Limits:
         with self._lookback.scan() as depth:
             earlier = [] if depth is self._lookback.whole else self._running
             parameters = {"running_id": earlier, "started_since": depth.before(self._counted_at)}
-            rows = connection.execute(self._statements.running, parameters).all()
+            rows = fetch(connection, self._statements.running, parameters)
         running = {(task, limit_key): ids for _, task, limit_key, ids in rows if ids}
         self._counted_at, self._running = rows[0][0], list(chain(*running.values()))
         return Counter({bucket: len(ids) for bucket, ids in running.items()})
