@@ -32,6 +32,7 @@ from sqlalchemy.orm import InstanceState, Session
 
 from sqla_queue.codec.arguments import Snapshot
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.chains import Chain, FollowUp
 from sqla_queue.db.expressions import AnySelect, constant, json_text, one_of
 from sqla_queue.db.registry import Kind
 from sqla_queue.events.groups import Group
@@ -96,7 +97,7 @@ def _deliver(connection: Connection, route: Route, events: list[NewEvent]) -> in
             "events_headers": [each.headers and _json(each.headers) for each in part],
             "events_key": keys,
         }
-        count: int = connection.execute(statement, shared | arrays | only).scalar_one()
+        count: int = statement.execute(connection, shared | arrays | only)[0][0]
         return count
 
     if not c.computes_defaults(beside=route.values):
@@ -137,9 +138,7 @@ def _audience(c: JobColumns) -> AnySelect:
 
 
 @per_model
-def _insert_jobs(
-    c: JobColumns, shared: tuple[str, ...], *, keyed: bool, one_group: bool
-) -> AnySelect:
+def _insert_jobs(c: JobColumns, shared: tuple[str, ...], *, keyed: bool, one_group: bool) -> Chain:
     """Insert a job for each event and group, and select how many there were.
 
     An ordered group gets events with a key one at a time, so those jobs start out waiting. A row in
@@ -170,11 +169,10 @@ def _insert_jobs(
     )
     count = select(func.count()).select_from(jobs)
     if not keyed:
-        return count
+        return Chain(count)
     key = jobs.c.serial_key
     firsts = select(func.min(jobs.c.id), key).where(key.is_not(None)).group_by(key)
-    signalled = insert(c.signals).from_select(["job_id", "serial_key"], firsts)
-    return count.add_cte(signalled.cte("signalled"))
+    return Chain(count, FollowUp("signalled", insert(c.signals), ["job_id", "serial_key"], firsts))
 
 
 def _events() -> CTE:
@@ -184,8 +182,11 @@ def _events() -> CTE:
 
 
 def _materialized(rows: AnySelect, name: str) -> CTE:
-    """Without MATERIALIZED, PostgreSQL would inline the query and parse its JSON for every job."""
-    return rows.cte(name).prefix_with("MATERIALIZED")
+    """Without MATERIALIZED, PostgreSQL would inline the query and parse its JSON for every job.
+
+    It is nested in the INSERT, or Citus would send its rows to every node.
+    """
+    return rows.cte(name, nesting=True).prefix_with("MATERIALIZED")
 
 
 def _field(data: ColumnElement[Any], name: str) -> ColumnElement[str]:

@@ -29,6 +29,7 @@ from sqlalchemy.orm import Session
 
 from sqla_queue.codec.arguments import ArgumentCodec, Snapshot
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.chains import Chain
 from sqla_queue.db.expressions import AnySelect, constant, from_now
 from sqla_queue.db.keys import labelled_keys, looks_up
 from sqla_queue.db.sessions import connection_for
@@ -103,7 +104,7 @@ def enqueue_many(
         # Earlier chunks are inserted already, so they are deleted again. Rolling back to a
         # SAVEPOINT would also undo whatever the `calls` generator did with the session.
         if inserted and session.is_active and not isinstance(error, DBAPIError):
-            connection.execute(_take_back(c), {"inserted_id": inserted})
+            _take_back(c).execute(connection, {"inserted_id": inserted})
         raise
     return batch
 
@@ -208,9 +209,9 @@ def _insert_lines(c: JobColumns, shared: tuple[str, ...], *, notifies: bool) -> 
 
 
 @per_model
-def _take_back(c: JobColumns) -> AnySelect:
+def _take_back(c: JobColumns) -> Chain:
     """Delete jobs that this transaction has inserted."""
     jobs = delete(c.table).where(looks_up(c.id, unnest("inserted", {"id": BigInteger()}).c.id))
     deleted = jobs.returning(*labelled_keys(c), *flow_columns(c)).cte("_taken_back")
     writes = (*after_leaving(c, deleted), *forgetting(deleted.c.key0, [c.arguments]))
-    return select(func.count()).select_from(deleted).add_cte(*writes)
+    return Chain(select(func.count()).select_from(deleted), *writes)

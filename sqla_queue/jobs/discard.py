@@ -10,7 +10,8 @@ from sqlalchemy import BigInteger, cast, delete, func, null, select
 from sqlalchemy.orm import Session
 
 from sqla_queue.db import schema_check
-from sqla_queue.db.expressions import AnySelect, Condition, epoch, has_status, update_queue
+from sqla_queue.db.chains import Chain
+from sqla_queue.db.expressions import Condition, epoch, has_status, update_queue
 from sqla_queue.db.keys import labelled_keys
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.jobs import belongings, dead_hooks, failure_times
@@ -26,13 +27,14 @@ def discard(session: Session, c: QueueColumns, where: Sequence[Condition]) -> in
     if not (jobs := c.as_jobs):
         rows = update_queue(c, {c.status: null()}).where(has_status(c, "dead"), *where)
         return connection.execute(rows).rowcount
-    tally = connection.execute(_discard(jobs, *where)).all()
-    if failures := [Failures(*row[1:]) for row in tally if row.at is not None]:
+    tally = _discard(jobs, *where).execute(connection)
+    counted = (Failures(*row[1:]) for row in tally)
+    if failures := [each for each in counted if each.at is not None]:
         failure_times.remember(connection, c, failures)
-    return tally[0].jobs if tally else 0
+    return tally[0][0] if tally else 0
 
 
-def _discard(c: JobColumns, *where: Condition) -> AnySelect:
+def _discard(c: JobColumns, *where: Condition) -> Chain:
     """Each row has the number of all jobs that were deleted, and then some of their `Failures`."""
     jobs = (
         delete(c.table)
@@ -45,4 +47,4 @@ def _discard(c: JobColumns, *where: Condition) -> AnySelect:
     group = (jobs.c.task, c.queue_in(jobs), cast(func.floor(epoch(at)), BigInteger).label("at"))
     tally = select(count.label("jobs"), *group, func.count()).select_from(entries).group_by(*group)
     forgotten = belongings.forgetting(jobs.c.key0, belongings.tables(c))
-    return tally.add_cte(*after_leaving(c, jobs), *forgotten)
+    return Chain(tally, *after_leaving(c, jobs), *forgotten)

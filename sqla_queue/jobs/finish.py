@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import (
     CTE,
+    BigInteger,
     ColumnElement,
     Connection,
-    Executable,
     Text,
     case,
     cast,
@@ -33,17 +33,16 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSONB
 
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.chains import Chain, FollowUp
 from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import (
     NOW,
-    AnySelect,
     Condition,
     Values,
     constant,
     update_queue,
 )
 from sqla_queue.db.keys import key_parameters, key_types, keys_in, labelled_keys, looks_up, same_row
-from sqla_queue.db.precompiled import fetch
 from sqla_queue.db.schema_check import referencing_tables, refuse_foreign_keys
 from sqla_queue.db.settings import RESTORED, steered
 from sqla_queue.jobs.fencing import Claim, claim_parameters, fenced, held_claims
@@ -72,22 +71,21 @@ def complete(
     # A single row of the application's is found by its key, as in any UPDATE of the application's
     # own, so it needs no planner settings.
     if is_steered or (c.as_jobs is None and len(claims) == 1):
-        rows = connection.execute(_complete_returning_keys(c, restores=False), parameters).all()
+        rows = _complete_returning_keys(c, restores=False).execute(connection, parameters)
     else:
         with steered(connection) as steering:
             statement = _complete_returning_keys(c, restores=steering.may_restore)
-            rows = connection.execute(statement, parameters).all()
+            rows = statement.execute(connection, parameters)
             steering.is_restored = bool(rows)
     count_lost(connection, c, claims, len(rows))
     return {tuple(key): Completion(status, at) for _, status, at, *key in rows}
 
 
 @per_model
-def _complete_returning_keys(c: QueueColumns, *, restores: bool) -> AnySelect:
+def _complete_returning_keys(c: QueueColumns, *, restores: bool) -> Chain:
     done = completing(c)
-    return done.select(
-        RESTORED if restores else null(), done.rows.c.outcome, NOW, *keys_in(c, done.rows)
-    )
+    columns = (RESTORED if restores else null(), done.rows.c.outcome, NOW, *keys_in(c, done.rows))
+    return Chain(select(*columns), *done.writes)
 
 
 def complete_and_count(
@@ -103,15 +101,15 @@ def complete_and_count(
     With `only_done`, those that ended as cancelled are left out of the count.
     """
     statement = _complete_returning_count(c, only_done)
-    count: int = fetch(connection, statement, completion_parameters(c, claims, results))[0][0]
+    count: int = statement.fetch(connection, completion_parameters(c, claims, results))[0][0]
     return count
 
 
 @per_model
-def _complete_returning_count(c: QueueColumns, only_done: bool) -> AnySelect:
+def _complete_returning_count(c: QueueColumns, only_done: bool) -> Chain:
     done = completing(c)
-    count = done.select(func.count())
-    return count.where(done.rows.c.outcome == constant("done")) if only_done else count
+    wanted = [done.rows.c.outcome == constant("done")] if only_done else []
+    return Chain(select(func.count()).select_from(done.rows).where(*wanted), *done.writes)
 
 
 def finish_cancelled(connection: Connection, c: QueueColumns, keys: Sequence[Key]) -> list[int]:
@@ -121,24 +119,24 @@ def finish_cancelled(connection: Connection, c: QueueColumns, keys: Sequence[Key
     """
     if not keys:
         return []
-    finished = list(connection.scalars(_finish_cancelled(c), key_parameters("rows", c, keys)))
+    rows = _finish_cancelled(c).execute(connection, key_parameters("rows", c, keys))
+    finished = [row[0] for row in rows]
     count_lost(connection, c, keys, finished.count(None))
     return [child for child in finished if child is not None]
 
 
 @per_model
-def _finish_cancelled(c: QueueColumns) -> Executable:
+def _finish_cancelled(c: QueueColumns) -> Chain:
     """Select NULL for each finished row, and the id of each unfinished child."""
     given = same_row(c, unnest("rows", key_types(c)))
     cancelled = Finish(c, [given], constant("cancelled"), c.result)
+    finished = select(cast(null(), BigInteger)).select_from(cancelled.rows)
     if not c.as_jobs:
-        return cancelled.select(null())
+        return Chain(finished)
     # The deleted dependencies are read from their CTE, as on Citus the table has lost them by then.
-    edge = cancelled.writes[-1].c
+    edge = cancelled.forgotten.c
     children = select(edge.parent_id).where(edge.step.is_not(None), edge.state != constant("done"))
-    return union_all(children, select(null()).select_from(cancelled.rows)).add_cte(
-        *cancelled.writes
-    )
+    return Chain(union_all(children, finished), *cancelled.writes)
 
 
 def count_lost(connection: Connection, c: QueueColumns, tried: Sized, finished: int) -> int:
@@ -161,14 +159,11 @@ class Finish:
         status: ColumnElement[str],
         result: ColumnElement[Any],
     ) -> None:
-        self.writes: list[CTE] = []
+        self.writes: list[CTE | FollowUp] = []
         if jobs := c.as_jobs:
             self.rows = self._archive(jobs, where, status, result)
         else:
             self.rows = self._mark(c, where, status, result)
-
-    def select(self, *columns: Any) -> AnySelect:
-        return select(*columns).select_from(self.rows).add_cte(*self.writes)
 
     def _archive(
         self,
@@ -189,9 +184,10 @@ class Finish:
         )
         if c.keeps_history:
             kept_rows = select(*(rows.c[value.name] for value in labelled))
-            archive = insert(c.history).from_select(c.history.columns.values(), kept_rows)
-            self.writes.append(archive.cte("_archived"))
-        self.writes += after_leaving(c, rows)
+            keys = c.history.columns.keys()
+            self.writes.append(FollowUp("_archived", insert(c.history), keys, kept_rows))
+        self.forgotten = _forget_parents(c, rows)
+        self.writes += [signal_ended(c, rows), self.forgotten]
         return rows
 
     def _mark(
@@ -253,20 +249,21 @@ def flow_columns(c: JobColumns) -> list[ColumnElement[Any]]:
     return [c.watched, c.serial_key, c.parents_left]
 
 
-def after_leaving(c: JobColumns, rows: CTE) -> list[CTE]:
+def after_leaving(c: JobColumns, rows: CTE) -> list[CTE | FollowUp]:
     """Signal the jobs that wait for the deleted `rows`, and delete the dependencies of `rows`."""
+    return [signal_ended(c, rows), _forget_parents(c, rows)]
+
+
+def _forget_parents(c: JobColumns, rows: CTE) -> CTE:
     edge = c.dependencies.c
     forgotten = delete(c.dependencies).where(
         rows.c.parents_left.is_not(None), looks_up(edge.child_id, rows.c.key0)
     )
-    return [
-        signal_ended(c, rows),
-        forgotten.returning(edge.parent_id, edge.step, edge.state).cte("_forgotten"),
-    ]
+    return forgotten.returning(edge.parent_id, edge.step, edge.state).cte("_forgotten")
 
 
-def signal_ended(c: JobColumns, rows: CTE, *where: Condition) -> CTE:
+def signal_ended(c: JobColumns, rows: CTE, *where: Condition) -> FollowUp:
     """Insert a signal for each of `rows` that other jobs may be waiting for."""
     is_awaited = rows.c.watched | rows.c.serial_key.is_not(None)
     ended = select(rows.c.key0, rows.c.serial_key).where(is_awaited, *where)
-    return insert(c.signals).from_select(["job_id", "serial_key"], ended).cte("_signalled")
+    return FollowUp("_signalled", insert(c.signals), ["job_id", "serial_key"], ended)

@@ -23,6 +23,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import JSONB
 
+from sqla_queue.db.chains import Chain
 from sqla_queue.db.expressions import (
     NOW,
     AnySelect,
@@ -96,14 +97,14 @@ def reclaim(
 ) -> dict[Key, Status]:
     """Take back rows whose lease ran out, or only those among `claims`."""
     parameters = {} if claims is None else claim_parameters(c, claims)
-    rows = connection.execute(_reclaim(c, is_given=claims is not None), parameters).all()
+    rows = _reclaim(c, is_given=claims is not None).execute(connection, parameters)
     statuses = statuses_after_requeue(connection, c, rows)
     log_deaths(connection, c, statuses)
     return statuses
 
 
 @per_model
-def _reclaim(c: QueueColumns, *, is_given: bool) -> AnySelect:
+def _reclaim(c: QueueColumns, *, is_given: bool) -> Chain:
     """Requeue a batch of rows whose lease ran out.
 
     A crash ends all of a worker's jobs, whichever of them caused it. So a job dies of a lapse on

@@ -24,6 +24,7 @@ from sqlalchemy.orm import InstanceState, Session
 
 from sqla_queue import options as check
 from sqla_queue.codec import jsonb
+from sqla_queue.db.chains import Chain, FollowUp
 from sqla_queue.db.expressions import AnySelect, Condition, constant
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import ArgumentError
@@ -56,9 +57,9 @@ def send(
         .returning(c.messages.c.job_id)
         .cte("_sent")
     )
-    signalled = insert(c.signals).from_select(["sleeper_id"], select(sent.c.job_id))
-    statement = select(func.count()).select_from(sent).add_cte(signalled.cte("_signalled"))
-    count: int = connection_for(session, c).execute(statement).scalar_one()
+    signalled = FollowUp("_signalled", insert(c.signals), ["sleeper_id"], select(sent.c.job_id))
+    statement = Chain(select(func.count()).select_from(sent), signalled)
+    count: int = statement.execute(connection_for(session, c))[0][0]
     if count:
         notify.announce(session, c)
     return count

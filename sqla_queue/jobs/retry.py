@@ -31,11 +31,10 @@ from sqlalchemy.orm import Session
 from sqlalchemy.sql.selectable import FromClause
 
 from sqla_queue.codec.failures import Failure
+from sqla_queue.db.chains import Chain, FollowUp
 from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import (
     NOW,
-    AnyRow,
-    AnySelect,
     Condition,
     Values,
     constant,
@@ -45,6 +44,7 @@ from sqla_queue.db.expressions import (
     update_queue,
 )
 from sqla_queue.db.keys import keys_in, labelled_keys, looks_up
+from sqla_queue.db.precompiled import Rows
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.durations import LONGEST
 from sqla_queue.errors import ArgumentError
@@ -100,7 +100,7 @@ def requeue_all(
         error=[failure and failure.message for failure in failures],
         traceback=[failure and failure.traceback for failure in failures],
     )
-    rows = connection.execute(_requeue_claimed(c), parameters).all()
+    rows = _requeue_claimed(c).execute(connection, parameters)
     pairs = zip(claims, requeues, strict=True)
     if c.as_jobs and (sleepers := [claim.key[0] for claim, each in pairs if each.may_be_woken]):
         waking.signal(connection, c.as_jobs, sleepers)
@@ -108,7 +108,7 @@ def requeue_all(
 
 
 @per_model
-def _requeue_claimed(c: QueueColumns) -> AnySelect:
+def _requeue_claimed(c: QueueColumns) -> Chain:
     """Record what became of claimed rows that failed, were snoozed or are handed back."""
     flags = {name: Boolean() for name in ("free", "fatal", "unrun")}
     held = held_claims(c, delay=Double(), error=Text(), traceback=Text(), **flags)
@@ -131,7 +131,7 @@ def _expiry_values(c: JobColumns, held: FromClause) -> Values:
     }
 
 
-def requeueing(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:
+def requeueing(c: QueueColumns, held: FromClause, more: Values) -> Chain:
     """The statement that ends the claims in `held`, and also sets the values in `more`.
 
     `held` has a key and a token, and the columns `delay`, `free`, `fatal`, `error` and `traceback`.
@@ -161,14 +161,12 @@ def requeueing(c: QueueColumns, held: FromClause, more: Values) -> AnySelect:
         .cte("_requeued")
     )
     statement = select(*keys_in(c, rows), rows.c.outcome, rows.c.cancel_requested)
-    if jobs:
-        died = rows.c.outcome == constant("dead")
-        statement = statement.add_cte(signal_ended(jobs, rows, died))
-    return statement
+    died = rows.c.outcome == constant("dead")
+    return Chain(statement, signal_ended(jobs, rows, died)) if jobs else Chain(statement)
 
 
 def statuses_after_requeue(
-    connection: Connection, c: QueueColumns, rows: Sequence[AnyRow]
+    connection: Connection, c: QueueColumns, rows: Rows
 ) -> dict[Key, Status]:
     """Read the rows of `requeueing()`, finish jobs that were asked to cancel, and hook deaths."""
     cancelled = [tuple(key) for *key, _, is_cancelled in rows if is_cancelled]
@@ -213,7 +211,7 @@ def retry(
     elif jobs:
         children = rewinding.reopen_failed(connection, jobs, where)
     dead_hooks.enqueue_missed(connection, c, where)
-    count: int = connection.execute(_retry(c, *where)).scalar_one()
+    count: int = _retry(c, *where).execute(connection)[0][0]
     if jobs and children:
         retry(session, c, [rewinding.among(jobs, children)])
     if count:
@@ -221,7 +219,7 @@ def retry(
     return count
 
 
-def _retry(c: QueueColumns, *where: Condition) -> AnySelect:
+def _retry(c: QueueColumns, *where: Condition) -> Chain:
     """Give dead jobs a fresh set of attempts, and make those that wait for a retry due now."""
     is_dead = has_status(c, "dead")
     is_backing_off = and_(has_status(c, "pending"), c.attempts > constant(0), c.run_at > NOW)
@@ -236,10 +234,10 @@ def _retry(c: QueueColumns, *where: Condition) -> AnySelect:
     if jobs := c.as_jobs:
         return _retry_jobs(jobs, values, chosen)
     rows = update_queue(c, values).where(*chosen)
-    return select(func.count()).select_from(rows.returning(*c.keys).cte("_retried"))
+    return Chain(select(func.count()).select_from(rows.returning(*c.keys).cte("_retried")))
 
 
-def _retry_jobs(c: JobColumns, values: Values, chosen: Sequence[Condition]) -> AnySelect:
+def _retry_jobs(c: JobColumns, values: Values, chosen: Sequence[Condition]) -> Chain:
     """A dead job with a serial key or parents waits again, and a signal has it looked at."""
     is_dead = has_status(c, "dead")
     must_wait = and_(is_dead, or_(c.serial_key.is_not(None), c.parents_left > constant(0)))
@@ -259,5 +257,6 @@ def _retry_jobs(c: JobColumns, values: Values, chosen: Sequence[Condition]) -> A
         looks_up(edge.child_id, jobs.c.id), edge.state != constant("done")
     )
     keys = select(null(), jobs.c.serial_key).where(jobs.c.serial_key.is_not(None))
-    signalled = insert(c.signals).from_select(["job_id", "serial_key"], union(parents, keys))
-    return select(func.count()).select_from(jobs).add_cte(signalled.cte("_signalled"))
+    signals = union(parents, keys)
+    signalled = FollowUp("_signalled", insert(c.signals), ["job_id", "serial_key"], signals)
+    return Chain(select(func.count()).select_from(jobs), signalled)

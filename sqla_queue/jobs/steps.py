@@ -15,7 +15,6 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Double,
-    Executable,
     Integer,
     Text,
     bindparam,
@@ -26,9 +25,9 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.types import TypeEngine
 
+from sqla_queue.db.chains import Chain, FollowUp
 from sqla_queue.db.citus import hold_in_place
 from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch, from_now, one_of
-from sqla_queue.db.precompiled import fetch
 from sqla_queue.jobs.fencing import Claim, claim_parameters, fenced, held_claims
 from sqla_queue.schema.columns import JobColumns, per_model
 
@@ -105,11 +104,11 @@ def write(connection: Connection, c: JobColumns, entries: Sequence[Entry]) -> li
     parameters = claim_parameters(c, [claim for claim, _ in entries], **values)
     statement = _write(c, replaces=any(step.is_stored for step in steps))
     hold_in_place(connection, c.table)
-    return [row[0] - 1 for row in fetch(connection, statement, parameters)]
+    return [row[0] - 1 for row in statement.fetch(connection, parameters)]
 
 
 @per_model
-def _write(c: JobColumns, *, replaces: bool) -> Executable:
+def _write(c: JobColumns, *, replaces: bool) -> Chain:
     held, step = held_claims(c, **_ALWAYS, **_TIMES, **_SOMETIMES), c.steps.c
     # The lock keeps the job from being reclaimed until this commits, and lets a heartbeat through.
     locked = (
@@ -127,7 +126,7 @@ def _write(c: JobColumns, *, replaces: bool) -> Executable:
         "finished_at": from_now(-ours.c.finished_ago),
         "wake_at": from_now(ours.c.wakes_in),
     }
-    statement = insert(c.steps).from_select(list(values), select(*values.values()))
+    statement = insert(c.steps)
     if replaces:
         new, key = statement.excluded, c.steps.primary_key.columns.keys()
         changed: dict[str, Any] = {name: new[name] for name in values if name not in key}
@@ -140,7 +139,8 @@ def _write(c: JobColumns, *, replaces: bool) -> Executable:
             set_=changed,
             where=step.finished_at.is_(None) | (step.kind == constant("checkpoint")),
         )
-    return select(ours.c.position).add_cte(statement.cte("_written"))
+    written = FollowUp("_written", statement, list(values), select(*values.values()))
+    return Chain(select(ours.c.position), written)
 
 
 def checkpoint_of(c: JobColumns, job_id: Any) -> ColumnElement[str]:

@@ -22,6 +22,7 @@ from sqlalchemy.sql.selectable import TableValuedAlias
 
 from sqla_queue.db import registry
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.chains import Chain
 from sqla_queue.db.expressions import (
     AnySelect,
     Condition,
@@ -110,7 +111,7 @@ class WorkStatements:
         done, claimed = finish.completing(self._c), self.claim.cte("_claimed")
         padding = [null()] * (len(claimed.c) - 1)
         tally = select(func.count(), *padding).select_from(done.rows)
-        return union_all(select(claimed), tally).add_cte(*done.writes)
+        return Chain(union_all(select(claimed), tally), *done.writes).whole
 
     @cached_property
     def relabel(self) -> AnySelect:
