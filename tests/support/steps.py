@@ -1,6 +1,6 @@
 """What the tests of steps do to their jobs."""
 
-from tests.support.app import Effect
+from tests.support.app import Effect, Order
 
 
 def write(ctx, number: int) -> int:
@@ -30,3 +30,16 @@ def let_pass(app, seconds):
 
 def steps_of(app, job):
     return [(step.name, step.status) for step in app.get(job).steps]
+
+
+def fail_once(ctx):
+    if ctx.attempt == 1:
+        raise RuntimeError("not yet")
+
+
+def new_order(app):
+    with app.Session.begin() as session:
+        session.add(order := Order())
+        session.flush()
+        session.expunge(order)
+    return order
