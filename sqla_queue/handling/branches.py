@@ -8,8 +8,6 @@ from typing import Any
 
 from greenlet import getcurrent, greenlet
 
-_END_WITHIN = 5.0
-
 
 class Branches(dict[asyncio.Task[Any] | None, greenlet]):
     """Each call on an async session runs in a greenlet of its own, which ends with the call."""
@@ -20,9 +18,3 @@ class Branches(dict[asyncio.Task[Any] | None, greenlet]):
 
     def left_behind(self) -> list[asyncio.Task[Any]]:
         return [task for task, call in self.items() if task and call and call is not getcurrent()]
-
-    async def cancel(self) -> None:
-        if tasks := self.left_behind():
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks, timeout=_END_WITHIN)

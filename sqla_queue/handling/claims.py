@@ -39,14 +39,14 @@ class Claims:
             raise LeaseLost(_LOST)
 
     def pin(self, connection: Connection, *, is_async: bool) -> None:
-        """Keep the claims without heartbeats, for a transaction that has one snapshot throughout.
+        """Keep the claims without renewals, for a transaction that has one snapshot throughout.
 
         Such a transaction cannot complete a job whose row was updated after it began. That is
-        what a cancel wants, but a heartbeat must not do it.
+        what a cancel wants, but a renewal must not do it.
         """
         for job in self._jobs:
             job.has_snapshot = True
-        # A heartbeat that is already under way has to commit before the snapshot is taken.
+        # A renewal that is already under way has to commit before the snapshot is taken.
         for job in self._jobs:
             if job.renewal:
                 wait_for(job.renewal, is_async=is_async)

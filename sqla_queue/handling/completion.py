@@ -27,9 +27,9 @@ class Completion:
     step: Step | None = None
     """The step that the commit under way has yet to write, in place of the completion."""
 
-    def __init__(self, run: "JobTransaction") -> None:
+    def __init__(self, transaction: "JobTransaction") -> None:
         # Weak, so that both are freed without the cycle collector.
-        self._run: JobTransaction = weakref.proxy(run)
+        self._transaction: JobTransaction = weakref.proxy(transaction)
         self.deferred: Commit | None = None
         """The request that is left to make, if the run doesn't wait for its commit."""
         self.has_begun = self.has_enqueued = False
@@ -45,47 +45,47 @@ class Completion:
         With nothing to commit, the worker completes the jobs. With `may_defer`, the run need not
         wait for a shared commit: its executor submits `deferred`, and calls `complete()` later.
         """
-        run = self._run
-        if run.verdict:
-            raise run.verdict
-        if run.steps is not None:
-            run.steps.turns.refuse_unfinished()
-        if not run.is_open:
+        transaction = self._transaction
+        if transaction.verdict:
+            raise transaction.verdict
+        if transaction.steps is not None:
+            transaction.steps.turns.refuse_unfinished()
+        if not transaction.is_open:
             return False
-        session = run.sync_session
-        if run.branches and run.branches.left_behind():
+        session = transaction.sync_session
+        if transaction.branches and transaction.branches.left_behind():
             raise TransactionError(
                 "The handler returned while another task was still using ctx.session. "
                 "Await that task first, and use the session from one task at a time"
             )
-        run.claims.refuse_cancelled()
-        self._done = [job for job in run.jobs if job.requeue is None]
+        transaction.claims.refuse_cancelled()
+        self._done = [job for job in transaction.jobs if job.requeue is None]
         if not (self._done and session.in_transaction()):
             return False
         self.has_begun, self._may_share = True, False
         observed = listeners.observed(session)
         self._can_share = observed.isdisjoint(listeners.FLUSH)
-        if run.guards or session.in_nested_transaction() or observed & listeners.COMMIT:
+        if transaction.guards or session.in_nested_transaction() or observed & listeners.COMMIT:
             return True
         if internals.is_clean(session):
             return False
         self._may_share = True
         request = self._request = self._shared_commit()
         if request and may_defer and not observed and not request.changes.needs_its_thread:
-            run.timeout.stop()
+            transaction.timeout.stop()
             self.deferred, self._allow_use = request, session.refuse_use()
         return self.deferred is None
 
     def complete(self) -> None:
         """Complete the jobs and commit. It does no I/O if a deferred commit has done that."""
-        session, request, self._request = self._run.sync_session, self._request, None
+        session, request, self._request = self._transaction.sync_session, self._request, None
         if request and self.deferred:
             self.deferred = None
             self._allow_use()
             if not request.is_committed:
                 request.changes.keep_defaults()
         elif request:
-            self._ask(request)
+            self._transaction.ask(request)
         if not (request and self._take_answer(request)):
             session.commit()
         elif listeners.observed(session) or request.changes.commit_has_events:
@@ -95,15 +95,15 @@ class Completion:
             request.changes.mark_flushed(session, leaves_updates=session.expire_on_commit)
             if session.expire_on_commit:
                 session.expire_all()
-        self._run.close()
+        self._transaction.close()
 
     def before_commit(self) -> None:
         """Comes after the application's listeners, which see the session still unflushed."""
-        session = self._run.sync_session
+        session = self._transaction.sync_session
         if session.in_nested_transaction():
             return
-        if self._run.verdict:
-            raise self._run.verdict
+        if self._transaction.verdict:
+            raise self._transaction.verdict
         self._may_share = True  # not sooner, or a listener's own flush would commit the job
         # The application's before_flush listeners go first, and then before_flush() tries.
         if "before_flush" not in listeners.observed(session) and self.share():
@@ -119,58 +119,48 @@ class Completion:
         """Have the committer write the session's changes, or return False with nothing done."""
         if (request := self._shared_commit()) is None:
             return False
-        self._ask(request)
+        self._transaction.ask(request)
         if self._take_answer(request):
-            request.changes.mark_flushed(self._run.sync_session)
+            request.changes.mark_flushed(self._transaction.sync_session)
         return request.is_committed
 
     def _shared_commit(self) -> Commit | None:
         """Only what the completion would flush first can be shared, so this gives one at most."""
-        run = self._run
         if not (self._may_share and self._can_share):
             return None
         self._can_share = False
-        sharing, rows = run.environment.sharing, run.rows.guarded() if run.rows else ()
-        if run.guards or sharing is None:
-            return None
-        return sharing.commit_of(run.sync_session, self._done, rows)
-
-    def _ask(self, request: Commit) -> None:
-        assert self._run.environment.sharing
-        self._run.environment.sharing.ask(request, is_async=self._run.environment.is_async)
+        return self._transaction.shared_commit(self._done)
 
     def _take_answer(self, request: Commit) -> bool:
-        if request.lost_reply:
-            self._run.connect_error = ConnectionError("No answer came to the commit of the job")
-            raise self._run.connect_error from request.lost_reply
+        self._transaction.require_answer(request)
         if request.is_committed:
             self.after_commit()
             self.has_enqueued = bool(request.changes.enqueued)
         return request.is_committed
 
     def _prepare_own_commit(self) -> None:
-        run = self._run
-        session = run.sync_session
-        if not (self.has_begun or run.guards or self.step):
+        transaction = self._transaction
+        session = transaction.sync_session
+        if not (self.has_begun or transaction.guards or self.step):
             return
-        connection = connection_for(session, run.environment.columns)
-        if run.rows and not self.has_begun:
-            run.rows.note_commit()
-        for guard in run.guards:
+        connection = connection_for(session, transaction.environment.columns)
+        if transaction.rows and not self.has_begun:
+            transaction.rows.note_commit()
+        for guard in transaction.guards:
             guard.make_ready_to_commit()
-        [guard] = (each for each in run.guards if each.connection is connection)
+        [guard] = (each for each in transaction.guards if each.connection is connection)
         if step := self.step:
             self.step = None
-            run.claims.write_step(connection, step)
+            transaction.claims.write_step(connection, step)
         elif guard.is_read_only:  # so it holds no writes, and the worker completes the job
             self._done = []
         elif self.has_begun:
-            run.claims.complete(connection, self._done, is_steered=not guard.is_borrowed)
+            transaction.claims.complete(connection, self._done, is_steered=not guard.is_borrowed)
         else:
-            run.claims.hold(connection)
+            transaction.claims.hold(connection)
         self.has_enqueued |= has_announced(session)
 
     def after_commit(self) -> None:
-        if not self._run.sync_session.in_nested_transaction():
+        if not self._transaction.sync_session.in_nested_transaction():
             for job in self._done:
                 job.is_stored = True

@@ -7,24 +7,26 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from sqla_queue.handling.hot_rows import Turns
+from sqla_queue.handling.hot_rows import RowTurns
 from sqla_queue.handling.sharing import Sharing
 from sqla_queue.schema.columns import QueueColumns
 
 if TYPE_CHECKING:
     from sqla_queue.handling.transaction import JobTransaction
 
-current_job: ContextVar["JobTransaction | None"] = ContextVar("sqla_queue.job", default=None)
+current_transaction: ContextVar["JobTransaction | None"] = ContextVar(
+    "sqla_queue.job", default=None
+)
 
 StepHook = Callable[[str, str], AbstractContextManager[object]]
 """Takes a step's name and kind, and encloses its work and its commit. Replays don't enter it."""
 
 
 @dataclass(eq=False)
-class Activity:
+class ConnectionUse:
     """What a worker's jobs are doing with connections, for those who watch over them."""
 
-    turns: Turns = field(default_factory=Turns)
+    turns: RowTurns = field(default_factory=RowTurns)
     connected: set["JobTransaction"] = field(default_factory=set)
     waiting_since: dict[object, float] = field(default_factory=dict)
     """An entry for each job that is getting a connection from its pool."""
@@ -60,7 +62,7 @@ class Environment:
     has_hooks: bool
     """Whether the application has `around` hooks, which enclose a job's loads and its commit."""
     around_step: Sequence[StepHook] = ()
-    activity: Activity = field(default_factory=Activity)
+    connection_use: ConnectionUse = field(default_factory=ConnectionUse)
     sharing: Sharing | None = None
     reading_columns: set[str] = field(default_factory=set)
     """The tasks whose jobs have used `ctx.columns` or `ctx.enqueued_at`."""

@@ -43,7 +43,7 @@ class HotRows:
         return used_at is not None and time.monotonic() - used_at < _FORGOTTEN_AFTER
 
 
-class Turns:
+class RowTurns:
     """Lets one job of a process at a time ask the database for a row's lock.
 
     If they all waited in the database, the jobs of one row would hold every connection.

@@ -35,33 +35,35 @@ class Loader:
 
     def load(
         self,
-        job: "JobTransaction",
+        transaction: "JobTransaction",
         calls: Sequence[dict[str, Any]],
         references: Mapping[str, Reference],
     ) -> RowArguments:
         """Replace the keys in these keyword arguments with instances."""
-        rows = RowArguments(job.sync_session, calls, references)
-        is_rerun = any(each.conflicts for each in job.jobs)
+        rows = RowArguments(transaction.sync_session, calls, references)
+        is_rerun = any(each.conflicts for each in transaction.jobs)
         if is_rerun or self.hot_rows:
             for row in rows.rows:
                 row.wants_lock |= is_rerun or row.name in self.hot_rows
         was_shared = False
         if locked := [row for row in rows.rows if row.wants_lock]:
-            with job.timeout.paused():
-                self._lock(job, rows, locked)
+            with transaction.timeout.paused():
+                self._lock(transaction, rows, locked)
                 rows.load_rest()
-        elif job.guards:  # a hook has begun the transaction, and may have set it up
+        elif transaction.guards:  # a hook has begun the transaction, and may have set it up
             rows.load_rest()
-        elif not (was_shared := _load_shared(job, rows.rows)):
-            with job.timeout.paused():
-                _load_alone(job, rows)
+        elif not (was_shared := _load_shared(transaction, rows.rows)):
+            with transaction.timeout.paused():
+                _load_alone(transaction, rows)
         self.shared = references if was_shared else {}
         rows.hand_over()
         return rows
 
-    def _lock(self, job: "JobTransaction", rows: RowArguments, locked: list[RowArgument]) -> None:
+    def _lock(
+        self, transaction: "JobTransaction", rows: RowArguments, locked: list[RowArgument]
+    ) -> None:
         self.hot_rows.add([row.name for row in locked if row.name in self.hot_rows])
-        job.take_turns(locked)
+        transaction.take_turns(locked)
         try:
             rows.lock()
         except Exception as error:
@@ -69,14 +71,15 @@ class Loader:
             if sqlstate(error) == SERIALIZATION_FAILURE:
                 raise RowChanged from error
             raise
-        job.claims.refuse_cancelled()
+        transaction.claims.refuse_cancelled()
         for row in locked:
             row.is_locked = True
 
 
-def _load_shared(job: "JobTransaction", rows: list[RowArgument]) -> bool:
+def _load_shared(transaction: "JobTransaction", rows: list[RowArgument]) -> bool:
     """Load those that can be loaded with the rows of other jobs. Were they all?"""
-    session, sharing, first = job.sync_session, job.environment.sharing, job.jobs[0]
+    session, sharing = transaction.sync_session, transaction.environment.sharing
+    first = transaction.jobs[0]
     found, first.loaded = first.loaded or {}, None
     if sharing is None or not listeners.observed(session).isdisjoint(listeners.LOAD):
         return False
@@ -88,18 +91,18 @@ def _load_shared(job: "JobTransaction", rows: list[RowArgument]) -> bool:
     }
     sharable = [row for row in rows if row.model in models]
     if missing := [(row.model, row.key) for row in sharable if (row.model, row.name) not in found]:
-        with job.timeout.paused():
-            found |= sharing.load(missing, is_async=job.environment.is_async)
+        with transaction.timeout.paused():
+            found |= sharing.load(missing, is_async=transaction.environment.is_async)
     for row in sharable:
         if values := found.get((row.model, row.name)):
             shared_loads.build(session, row, values)
     return all(row.instance is not None for row in rows)
 
 
-def _load_alone(job: "JobTransaction", rows: RowArguments) -> None:
+def _load_alone(transaction: "JobTransaction", rows: RowArguments) -> None:
     rows.load_rest()
     # At a stricter isolation level, the rows belong in the snapshot of the handler's other work.
-    must_stay = any(guard.has_written or guard.has_snapshot for guard in job.guards)
-    if job.guards and not must_stay and internals.is_clean(job.sync_session):
-        job.release_connection()
-        job.sync_session.begin()
+    must_stay = any(guard.has_written or guard.has_snapshot for guard in transaction.guards)
+    if transaction.guards and not must_stay and internals.is_clean(transaction.sync_session):
+        transaction.release_connection()
+        transaction.sync_session.begin()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from time import perf_counter
 
-from sqla_queue.handling.environment import current_job
+from sqla_queue.handling.environment import current_transaction
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.runner import Jobs, Runner
 from sqla_queue.handling.transaction import JobTransaction
@@ -44,7 +44,7 @@ class ObservedRunner(Runner):
 
 def running_job() -> ClaimedJob | None:
     """The observed job that the caller is a part of. For a batch, the first of its present call."""
-    job, transaction = _running.get(), current_job.get()
+    job, transaction = _running.get(), current_transaction.get()
     return transaction.jobs[0] if job and transaction else job
 
 

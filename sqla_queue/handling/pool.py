@@ -8,7 +8,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from sqla_queue.connections import engines
 from sqla_queue.handling import connection_state, guard
-from sqla_queue.handling.environment import current_job
+from sqla_queue.handling.environment import current_transaction
 from sqla_queue.internals import engines as internals
 
 
@@ -18,21 +18,21 @@ class HandlerEngine(Engine):
     runs_code_to_connect = True
 
     def raw_connection(self) -> PoolProxiedConnection:
-        job = current_job.get()
-        if job is None:
+        transaction = current_transaction.get()
+        if transaction is None:
             return self._prepared()
-        job.note_use()
-        waiting_since, wait = job.environment.activity.waiting_since, object()
+        transaction.note_use()
+        waiting_since, wait = transaction.environment.connection_use.waiting_since, object()
         waiting_since[wait] = time.monotonic()
         try:
-            with job.timeout.paused():
+            with transaction.timeout.paused():
                 # Jobs that each hold a connection and want another could wait for ever.
-                while job.can_wait:
+                while transaction.can_wait:
                     with suppress(exc.TimeoutError):
                         return self._prepared()
                 return self._prepared()
         except Exception as error:
-            job.connect_error = error
+            transaction.connect_error = error
             raise
         finally:
             del waiting_since[wait]

@@ -16,7 +16,7 @@ from sqla_queue.handling import batches, own_columns, returned
 from sqla_queue.handling.around import Around, AroundHook
 from sqla_queue.handling.claims import CompletionImpossible
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
-from sqla_queue.handling.environment import Environment, current_job
+from sqla_queue.handling.environment import Environment, current_transaction
 from sqla_queue.handling.failures import CommitRefused, explained, is_free
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.job import ClaimedJob
@@ -127,7 +127,7 @@ class Runner:
 
     def _call(self, transaction: JobTransaction, is_last: bool) -> None:
         context = Context(transaction)
-        current_job.set(transaction)
+        current_transaction.set(transaction)
         try:
             if transaction.jobs[0].task in self.environment.reading_columns:
                 own_columns.read_ahead(transaction)
@@ -143,13 +143,13 @@ class Runner:
             transaction.close()
 
     async def _try_async(self, transaction: JobTransaction, is_last: bool) -> Sequence[Jobs]:
-        outside = current_job.set(transaction)
+        outside = current_transaction.set(transaction)
         try:
             await self._call_async(transaction, is_last)
         except BaseException as error:
             return self._raised(transaction.jobs, error, transaction)
         finally:
-            current_job.reset(outside)
+            current_transaction.reset(outside)
         return ()
 
     async def _call_async(self, transaction: JobTransaction, is_last: bool) -> None:

@@ -6,7 +6,7 @@ from sqlalchemy.ext.asyncio import async_scoped_session
 from sqlalchemy.orm import scoped_session
 
 from sqla_queue.errors import TransactionError
-from sqla_queue.handling.environment import current_job
+from sqla_queue.handling.environment import current_transaction
 from sqla_queue.handling.transaction import JobTransaction
 
 Scoped = scoped_session[Any] | async_scoped_session[Any]
@@ -25,28 +25,30 @@ class _Registry:
         self._usual = scoped.registry
 
     def __call__(self) -> Any:
-        if (job := self._job()) is None:
+        if (transaction := self._transaction()) is None:
             return self._usual()
         if isinstance(self._scoped, scoped_session):
-            return job.sync_session
-        if not job.environment.is_async:
+            return transaction.sync_session
+        if not transaction.environment.is_async:
             raise TransactionError(
                 "An async_scoped_session cannot join the transaction of a `def` handler. "
                 "Declare the handler with `async def`, or use ctx.session"
             )
-        return job.session
+        return transaction.session
 
     def has(self) -> bool:
-        job = self._job()
-        return self._usual.has() if job is None else job.is_open
+        transaction = self._transaction()
+        return self._usual.has() if transaction is None else transaction.is_open
 
     def clear(self) -> None:
-        if self._job() is None:
+        if self._transaction() is None:
             self._usual.clear()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._usual, name)
 
-    def _job(self) -> JobTransaction | None:
-        job = current_job.get()
-        return job if job and not job.has_ended and self._scoped in job.environment.scoped else None
+    def _transaction(self) -> JobTransaction | None:
+        transaction = current_transaction.get()
+        if transaction is None or transaction.has_ended:
+            return None
+        return transaction if self._scoped in transaction.environment.scoped else None

@@ -14,7 +14,7 @@ from sqla_queue.connections import drivers
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db import backends, readings
 from sqla_queue.errors import TransactionError
-from sqla_queue.handling.environment import Activity, current_job
+from sqla_queue.handling.environment import ConnectionUse, current_transaction
 from sqla_queue.handling.transaction import JobTransaction
 
 _LOOK_EVERY = 0.5
@@ -38,28 +38,33 @@ _BLOCKED = text("""
 class SelfBlockWatch:
     """Cancels such a handler's waiting statement, and has its job fail with the cause."""
 
-    def __init__(self, activity: Activity) -> None:
-        self._activity = activity
+    def __init__(self, connection_use: ConnectionUse) -> None:
+        self._connection_use = connection_use
         self._looks: dict[tuple[JobTransaction, int], int] = {}
         # The second connection may come from any engine, so all pools are followed.
         if not event.contains(Pool, "checkout", _note_checkout):
             event.listen(Pool, "checkout", _note_checkout)
 
     def __call__(self, database: ServiceConnection) -> float:
-        waits = [(job, pid) for job in list(self._activity.connected) for pid in _waiting(job)]
+        connected = list(self._connection_use.connected)
+        waits = [(each, pid) for each in connected for pid in _waiting(each)]
         self._looks = {wait: self._looks.get(wait, 0) + 1 for wait in waits}
         if suspects := {wait: looks for wait, looks in self._looks.items() if looks > 1}:
             with database.statement() as connection, backends.as_login(connection):
                 blocked = readings.read(connection, _BLOCKED) or ()
-                for (job, pid), looks in suspects.items():
-                    _examine(connection, job, pid, looks * _LOOK_EVERY, blocked)
+                for (transaction, pid), looks in suspects.items():
+                    _examine(connection, transaction, pid, looks * _LOOK_EVERY, blocked)
         return _LOOK_EVERY
 
 
 def _examine(
-    connection: Connection, job: JobTransaction, pid: int, waited: float, blocked: Iterable[Any]
+    connection: Connection,
+    transaction: JobTransaction,
+    pid: int,
+    waited: float,
+    blocked: Iterable[Any],
 ) -> None:
-    for guard in list(job.guards):
+    for guard in list(transaction.guards):
         for wait in blocked:
             if guard.backend_name:
                 # A pooler makes process ids up, so the waiter is known by when it began to wait.
@@ -68,7 +73,7 @@ def _examine(
             else:
                 is_it = (wait.pid, wait.holder) == (pid, _pid(guard.raw))
             if is_it:
-                job.fail_with(
+                transaction.fail_with(
                     TransactionError(
                         "The handler waited for itself: it used a second session or connection "
                         "on a row that ctx.session had locked, by a flush or through Locked[...]. "
@@ -80,14 +85,12 @@ def _examine(
                 return
 
 
-def _waiting(job: JobTransaction) -> list[int]:
+def _waiting(transaction: JobTransaction) -> list[int]:
     """The job's other connections that wait for an answer."""
-    own, pids = [guard.raw for guard in list(job.guards)], []
-    for raw in (reference() for reference in job.checkouts):
+    own, pids = {id(guard.raw) for guard in list(transaction.guards)}, []
+    for raw in (reference() for reference in transaction.checkouts):
         with suppress(Exception):  # it is closed by now, or leads to another kind of database
-            if not any(raw is each for each in own) and drivers.is_awaiting_reply(
-                raw.driver_connection
-            ):
+            if id(raw) not in own and drivers.is_awaiting_reply(raw.driver_connection):
                 pids.append(drivers.backend_pid(raw.driver_connection))
     return pids
 
@@ -99,5 +102,6 @@ def _pid(raw: Any) -> int | None:
 
 
 def _note_checkout(_: object, __: object, raw: Any) -> None:
-    if job := current_job.get():
-        job.checkouts = [*(each for each in job.checkouts if each()), weakref.ref(raw)]
+    if transaction := current_transaction.get():
+        alive = [each for each in transaction.checkouts if each()]
+        transaction.checkouts = [*alive, weakref.ref(raw)]

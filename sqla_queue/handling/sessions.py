@@ -42,7 +42,7 @@ def session_factory(
 class HandlerSessions:
     """A worker's sessions, from pools of its own, so that neither side starves the other.
 
-    A handler of the kind that the application has no engine for gets a twin of the other.
+    If the application has only a sync engine, or only an async one, the other is made from it.
     """
 
     def __init__(self, binds: Binds) -> None:

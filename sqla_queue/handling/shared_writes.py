@@ -58,7 +58,7 @@ Shape = tuple[Kind, Model, tuple[str, ...]]
 """What is done to which model, with values for which attributes."""
 
 
-class Refused(Exception):
+class NotWritten(Exception):
     """A job has lost its claim, or a row wasn't there to be written. Roll back."""
 
 
@@ -110,9 +110,9 @@ def write(
         buffer.write(Session(), lambda _: connection, enqueued)
     results = [job.result for job in jobs]
     if jobs and finish.complete_and_count(connection, c, jobs, results, only_done=True) < len(jobs):
-        raise Refused
+        raise NotWritten
     if entries and c.as_jobs and len(steps.write(connection, c.as_jobs, entries)) < len(entries):
-        raise Refused
+        raise NotWritten
     # Last, since a row that is its own job has to be there for the completion to be fenced.
     for (kind, model, _), writes in reversed(in_order):
         if kind == "delete":
@@ -149,7 +149,7 @@ def _changes_a_row(write: Write) -> bool:
 def _execute(connection: Connection, statement: Executable, writes: list[Write]) -> None:
     result = connection.execute(statement, [_parameters(each) for each in writes])
     if 0 <= result.rowcount < len(writes):  # a trigger or a policy has passed over a row
-        raise Refused
+        raise NotWritten
 
 
 def _update_all(
@@ -162,7 +162,7 @@ def _update_all(
     elif len(
         fetch(connection, statement, arrays | key_arrays([each.key for each in writes]))
     ) < len(writes):
-        raise Refused
+        raise NotWritten
 
 
 def _value_arrays(model: Model, keys: tuple[str, ...], writes: list[Write]) -> dict[str, Any]:
@@ -194,7 +194,7 @@ def _insert_all(
     if from_arrays is not None and (arrays := _value_arrays(model, keys, writes)):
         made = fetch(connection, from_arrays, arrays)
         if len(made) < len(writes):
-            raise Refused
+            raise NotWritten
         found: Sequence[Any] = sorted(made, key=itemgetter(returned.index(model.key[0])))
     else:
         names = [(key, model.columns[key].key) for key in keys]

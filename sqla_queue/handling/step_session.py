@@ -30,15 +30,15 @@ _LARGEST_SHARED = 64 * 1024
 
 
 class StepSession:
-    def __init__(self, run: "JobTransaction", c: JobColumns) -> None:
-        self._run = run
+    def __init__(self, transaction: "JobTransaction", c: JobColumns) -> None:
+        self._transaction = transaction
         self._columns = c
         self._refreshes = False
 
     def uncommitted(self) -> str | None:
         """What the handler has written since the last commit, in words, if anything."""
-        session = self._run.sync_session
-        if any(guard.holds_writes() for guard in self._run.guards):
+        session = self._transaction.sync_session
+        if any(guard.holds_writes() for guard in self._transaction.guards):
             return "wrote through ctx.session"
         if internals.is_clean(session):
             return None
@@ -52,146 +52,139 @@ class StepSession:
 
     def has_settings(self) -> bool:
         """Would a commit end settings that no listener makes again, such as a tenant's?"""
-        has_any = any(guard.state.has_settings for guard in self._run.guards)
-        return has_any and "after_begin" not in listeners.observed(self._run.sync_session)
+        has_any = any(guard.state.has_settings for guard in self._transaction.guards)
+        return has_any and "after_begin" not in listeners.observed(self._transaction.sync_session)
 
     def commit(self, step: Step) -> None:
         """Commit the session's writes with the step's row, if the job's claim still holds."""
-        run = self._run
+        transaction = self._transaction
         if not self._commit_shared(step):
             self._commit_alone(step)
-        run.pass_on_turns()
-        if run.is_open and not self._refreshes:
+        transaction.pass_on_turns()
+        if transaction.is_open and not self._refreshes:
             self._refresh_what_is_locked_later()
-        if run.completion.has_enqueued:
-            run.completion.has_enqueued = False
-            run.environment.on_enqueue()
+        if transaction.completion.has_enqueued:
+            transaction.completion.has_enqueued = False
+            transaction.environment.on_enqueue()
 
     def give_ids(self, result: object) -> None:
         """A step's result may hold the handles of jobs, which have no ids until a flush."""
-        run = self._run
+        transaction = self._transaction
         if (
-            run.is_open
-            and buffer.entries(run.sync_session)
+            transaction.is_open
+            and buffer.entries(transaction.sync_session)
             and type(result) not in (int, str, bool)
         ):
-            run.sync_session.flush()
+            transaction.sync_session.flush()
 
     def undo(self) -> None:
-        run = self._run
-        if run.is_open and (run.guards or not run.sync_session.is_active or self.uncommitted()):
-            run.sync_session.rollback()
+        transaction = self._transaction
+        if transaction.is_open and (
+            transaction.guards or not transaction.sync_session.is_active or self.uncommitted()
+        ):
+            transaction.sync_session.rollback()
 
     def load(self, reference: Reference, stored: Any) -> object:
         """The rows in a step's result, which are then guarded as the handler's arguments are."""
-        run, call = self._run, {"result": stored}
-        rows = RowArguments(run.sync_session, [call], {"result": reference})
+        transaction, call = self._transaction, {"result": stored}
+        rows = RowArguments(transaction.sync_session, [call], {"result": reference})
         for row in rows.rows:
-            row.wants_lock |= run.is_hot(row)
+            row.wants_lock |= transaction.is_hot(row)
         with self.reading():
             rows.lock()
             rows.load_rest()
             rows.hand_over()
-            run.rows = run.rows or RowArguments(run.sync_session, [], {})
-            run.rows.add(rows)
+            transaction.rows = transaction.rows or RowArguments(transaction.sync_session, [], {})
+            transaction.rows.add(rows)
         return call["result"]
 
     def lock_again(self) -> None:
         """A commit has let go of the rows that the handler wants locked."""
-        if self._run.rows and any(row.wants_lock for row in self._run.rows.rows):
-            try:
+        if self._transaction.rows and any(row.wants_lock for row in self._transaction.rows.rows):
+            with self._transaction.ending_on_error():
                 self.reload()
-            except BaseException as error:
-                self._run.verdict = self._run.verdict or error
-                raise
 
     def reload(self) -> None:
         """Load the handler's rows afresh, as a run that started now would have them."""
-        run = self._run
-        if not (run.rows and (rows := run.rows.in_session())):
+        transaction = self._transaction
+        if not (transaction.rows and (rows := transaction.rows.in_session())):
             return
-        with run.timeout.paused(), self.reading():
-            run.take_turns([row for row in rows if row.wants_lock])
+        with transaction.timeout.paused(), self.reading():
+            transaction.take_turns([row for row in rows if row.wants_lock])
             for row in rows:  # the transaction takes their locks as it begins
-                load_one(run.sync_session, row.model.mapper, row.key)
+                load_one(transaction.sync_session, row.model.mapper, row.key)
                 row.is_locked = row.wants_lock
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Give back the connection that the block takes, unless it holds the locks of rows."""
-        run = self._run
-        had_connection = bool(run.guards)
+        transaction = self._transaction
+        had_connection = bool(transaction.guards)
         yield
-        for guard in run.guards:
+        for guard in transaction.guards:
             guard.may_hide_writes = False
-        wants_locks = run.rows and any(row.wants_lock for row in run.rows.rows)
-        if not (had_connection or wants_locks) and internals.is_clean(run.sync_session):
-            run.release_connection()
+        wants_locks = transaction.rows and any(row.wants_lock for row in transaction.rows.rows)
+        if not (had_connection or wants_locks) and internals.is_clean(transaction.sync_session):
+            transaction.release_connection()
 
     def _refresh_what_is_locked_later(self) -> None:
         """A commit has ended the locks on objects that it hasn't expired, so they may go stale.
 
         The handler's own rows need no such care, as they are checked when they are written.
         """
-        run, session = self._run, self._run.sync_session
-        if len(session.identity_map) > (len(run.rows.rows) if run.rows else 0):
+        transaction, session = self._transaction, self._transaction.sync_session
+        if len(session.identity_map) > (len(transaction.rows.rows) if transaction.rows else 0):
             event.listen(session, "do_orm_execute", _refresh_if_locking)
             self._refreshes = True
 
     def _shared(self, step: Step) -> Commit | None:
-        run, sharing = self._run, self._run.environment.sharing
-        if sharing is None or run.guards or len(step.result or "") > _LARGEST_SHARED:
+        transaction, sharing = self._transaction, self._transaction.environment.sharing
+        if sharing is None or transaction.guards or len(step.result or "") > _LARGEST_SHARED:
             return None
-        if not run.is_open or internals.is_clean(run.sync_session):
-            return Commit.of_step(run.jobs[0], step)
-        session = run.sync_session
+        if not transaction.is_open or internals.is_clean(transaction.sync_session):
+            return Commit.of_step(transaction.jobs[0], step)
+        session = transaction.sync_session
         if not listeners.observed(session).isdisjoint(listeners.FLUSH | listeners.COMMIT):
             return None
-        request = sharing.commit_of(session, [], run.rows.guarded() if run.rows else ())
-        if request:
-            request.step = run.jobs[0], step
+        if request := transaction.shared_commit([]):
+            request.step = transaction.jobs[0], step
         return request
 
     def _commit_shared(self, step: Step) -> bool:
         if (request := self._shared(step)) is None:
             return False
-        run = self._run
-        assert run.environment.sharing
-        try:
-            run.environment.sharing.ask(request, is_async=run.environment.is_async)
-            if request.lost_reply:
-                run.connect_error = ConnectionError("No answer came to the commit of a step")
-                raise run.connect_error from request.lost_reply
-        except BaseException as error:  # only the next run can tell whether it has committed
-            run.verdict = error
-            raise
+        transaction = self._transaction
+        with transaction.ending_on_error():
+            transaction.ask(request)
+            transaction.require_answer(request)
         changes = request.changes
         if not (changes.writes or changes.enqueued):
             return request.is_committed
         if not request.is_committed:
             changes.keep_defaults()
             return False
-        changes.mark_flushed(run.sync_session)
-        if run.rows:
-            run.rows.note_written((write.state, write.values) for write in changes.writes)
-        run.completion.has_enqueued |= bool(changes.enqueued)
-        internals.mark_committed(run.sync_session)
+        changes.mark_flushed(transaction.sync_session)
+        if transaction.rows:
+            transaction.rows.note_written((write.state, write.values) for write in changes.writes)
+        transaction.completion.has_enqueued |= bool(changes.enqueued)
+        internals.mark_committed(transaction.sync_session)
         return True
 
     def _commit_alone(self, step: Step) -> None:
-        run, session = self._run, self._run.sync_session
+        transaction, session = self._transaction, self._transaction.sync_session
         expires, session.expire_on_commit = session.expire_on_commit, False
-        run.completion.step = step
+        transaction.completion.step = step
         try:
             session.commit()
         except BaseException as error:
             # Unless the step's own writes were refused, it may have committed or lost its claim.
-            is_its_own = run.completion.step is step or (sqlstate(error) or "").startswith("23")
+            is_violation = (sqlstate(error) or "").startswith("23")
+            is_its_own = transaction.completion.step is step or is_violation
             if not (is_its_own and isinstance(error, Exception)):
-                run.verdict = run.verdict or error
+                transaction.verdict = transaction.verdict or error
             raise
         finally:
-            run.completion.step, session.expire_on_commit = None, expires
+            transaction.completion.step, session.expire_on_commit = None, expires
 
 
 def _refresh_if_locking(query: ORMExecuteState) -> None:

@@ -13,21 +13,21 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from sqlalchemy.util import greenlet_spawn
 
 from sqla_queue.errors import DefinitionError, TransactionError
+from sqla_queue.handling.waiting import cancel_and_wait
 from sqla_queue.jobs.steps import Step
 
 if TYPE_CHECKING:
     from sqla_queue.handling.transaction import JobTransaction
 
-_END_WITHIN = 5.0
 
-_inside: ContextVar["Turns | None"] = ContextVar("sqla_queue.step", default=None)
+_inside: ContextVar["StepTurns | None"] = ContextVar("sqla_queue.step", default=None)
 
 
-class Turns:
-    def __init__(self, run: "JobTransaction") -> None:
-        self._run = run
-        self._is_async = run.environment.is_async
-        self.handler = run.task
+class StepTurns:
+    def __init__(self, transaction: "JobTransaction") -> None:
+        self._transaction = transaction
+        self._is_async = transaction.environment.is_async
+        self.handler = transaction.task
         """The task of an async handler."""
         self.is_closing = False
         self._callers: dict[Step, object] = {}
@@ -106,10 +106,7 @@ class Turns:
     async def close(self) -> None:
         """Cancel the steps that the handler has left behind, as when one of a `gather()` fails."""
         self.is_closing = True
-        if tasks := list(self._tasks):
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks, timeout=_END_WITHIN)
+        await cancel_and_wait(list(self._tasks))
 
     def _refuse_nested(self, step: Step) -> NoReturn:
         self._refuse(
@@ -118,5 +115,4 @@ class Turns:
         )
 
     def _refuse(self, message: str) -> NoReturn:
-        self._run.verdict = self._run.fatal_error = DefinitionError(message)
-        raise self._run.verdict
+        self._transaction.refuse(DefinitionError(message))

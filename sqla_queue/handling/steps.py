@@ -10,8 +10,8 @@ import asyncio
 import inspect
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -27,7 +27,7 @@ from sqla_queue.handling import step_handles
 from sqla_queue.handling.failures import CommitRefused, is_database_trouble
 from sqla_queue.handling.job_session import refuse_use
 from sqla_queue.handling.step_session import StepSession
-from sqla_queue.handling.step_turns import Turns
+from sqla_queue.handling.step_turns import StepTurns
 from sqla_queue.jobs import steps as stored_steps
 from sqla_queue.jobs.steps import CHECKPOINT, Kind, Step
 
@@ -61,20 +61,21 @@ class _Raised(NamedTuple):
 class Steps:
     """The steps of one run."""
 
-    def __init__(self, run: "JobTransaction") -> None:
-        columns = run.environment.columns.as_jobs
-        if columns is None or run.handler.batch_size:
+    def __init__(self, transaction: "JobTransaction") -> None:
+        columns = transaction.environment.columns.as_jobs
+        if columns is None or transaction.handler.batch_size:
             kind = "a batch, whose jobs differ from run to run" if columns else "a RowQueue"
-            run.verdict = run.fatal_error = DefinitionError(
-                f"{run.handler.name!r} cannot have steps, as it is the handler of {kind}. "
-                "Have it enqueue a job of a @jobs.task that has the steps"
+            transaction.refuse(
+                DefinitionError(
+                    f"{transaction.handler.name!r} cannot have steps, as it is the handler of "
+                    f"{kind}. Have it enqueue a job of a @jobs.task that has the steps"
+                )
             )
-            raise run.verdict
         # Weak, so that both are freed without the cycle collector.
-        self.run: JobTransaction = weakref.proxy(run)
-        self.columns, self.job = columns, run.jobs[0]
-        self.session = StepSession(self.run, columns)
-        self.turns = Turns(self.run)
+        self.transaction: JobTransaction = weakref.proxy(transaction)
+        self.columns, self.job = columns, transaction.jobs[0]
+        self.session = StepSession(self.transaction, columns)
+        self.turns = StepTurns(self.transaction)
         self._stored: dict[tuple[str, int], Step] | None = {} if self.job.is_first_run else None
         self._counts: dict[str, int] = {}
         self._before_checkpoint: set[str] = set()
@@ -89,10 +90,10 @@ class Steps:
 
     def name(self, name: str, kind: Kind) -> Step:
         """Count a name as it comes up. No I/O, so that steps under `gather()` keep their order."""
-        if self.run.has_ended:
+        if self.transaction.has_ended:
             refuse_use()
-        if self.run.verdict:
-            raise self.run.verdict
+        if self.transaction.verdict:
+            raise self.transaction.verdict
         if kind == "checkpoint":
             step = Step(*CHECKPOINT, kind)
             self._before_checkpoint |= self._since_checkpoint
@@ -110,7 +111,7 @@ class Steps:
             fix = "Pass the function and its arguments, as in ctx.step(name, charge, order.id)"
             self.refuse(ArgumentError(f"Step {step.name!r} cannot call {function!r:.80}. {fix}"))
         try:
-            codec = self.run.handler.return_codecs.of(function)
+            codec = self.transaction.handler.return_codecs.of(function)
         except Unfit as problem:
             self.refuse(DefinitionError(f"The result of step {step.name!r} {problem}"))
         step = self.begin(step)
@@ -132,17 +133,17 @@ class Steps:
 
     def begin(self, step: Step) -> Step:
         """Check that a step may start here, and return its stored row if it has one."""
-        run = self.run
-        if run.verdict:
-            raise run.verdict
-        if run.is_open:
+        transaction = self.transaction
+        if transaction.verdict:
+            raise transaction.verdict
+        if transaction.is_open:
             self._check_session(step)
         if self._stored is None:
             self._stored = self._read()
         for failed, ended, _ in self._settling.pop(step, ()):
             failed.is_finished, failed.finished_ago = True, time.monotonic() - ended
             failed.started_ago += failed.finished_ago
-            with self.ending_on_error():
+            with self.transaction.ending_on_error():
                 self.commit(failed)
         known = self._stored.get((step.name, step.occurrence))
         if known and (known.is_finished or known.kind != "step"):
@@ -166,9 +167,9 @@ class Steps:
 
     def check_going_on(self) -> None:
         """End a run that has been cancelled or has timed out, before it starts anything new."""
-        if self.job.cancelled or self.run.timeout.has_passed:
-            with self.ending_on_error():
-                self.run.claims.refuse_cancelled()
+        if self.job.cancelled or self.transaction.timeout.has_passed:
+            with self.transaction.ending_on_error():
+                self.transaction.claims.refuse_cancelled()
                 raise TimeoutError
 
     def commit(self, step: Step) -> None:
@@ -184,7 +185,7 @@ class Steps:
         """A finished step's result or error, rebuilt from what is stored even on the first run."""
         if step.error:
             # If the handler lets it out, then so would every later attempt.
-            self.run.fatal_error = error = raised.rebuild(step.error)
+            self.transaction.fatal_error = error = raised.rebuild(step.error)
             raise error
         if (handle := step_handles.rebuild(step.result)) is not None:
             return handle
@@ -192,7 +193,7 @@ class Steps:
             value = codec.rebuild(step.result)
             if codec.reference is None:
                 return value
-            with self.ending_on_error():
+            with self.transaction.ending_on_error():
                 return self.session.load(codec.reference, value)
         except Unfit as problem:
             fix = "Make the type take it, or retry the job from that step"
@@ -202,10 +203,10 @@ class Steps:
             self.refuse(Abort(f"The result of step {step.name!r} is gone: {problem}. {fix}"))
 
     def connection(self) -> Connection:
-        return connection_for(self.run.sync_session, self.columns)
+        return connection_for(self.transaction.sync_session, self.columns)
 
     def hooks(self, step: Step) -> AbstractContextManager[object]:
-        if not (hooks := self.run.environment.around_step):
+        if not (hooks := self.transaction.environment.around_step):
             return _NO_HOOKS
         with ExitStack() as stack:
             for hook in hooks:
@@ -213,18 +214,7 @@ class Steps:
             return stack.pop_all()
 
     def refuse(self, error: BaseException) -> NoReturn:
-        """Make the job dead, whatever the handler catches. Another attempt would end the same."""
-        self.run.verdict = self.run.fatal_error = error
-        raise error from None
-
-    @contextmanager
-    def ending_on_error(self) -> Iterator[None]:
-        """For errors that a later run would not meet, so that the handler must not act on them."""
-        try:
-            yield
-        except BaseException as error:
-            self.run.verdict = self.run.verdict or error
-            raise
+        self.transaction.refuse(error)
 
     def _call(self, step: Step, codec: ResultCodec, call: Callable[[], Any]) -> None:
         began = time.monotonic()
@@ -240,15 +230,15 @@ class Steps:
     def _awaited(self, step: Step, value: object) -> object:
         if value is None or not inspect.isawaitable(value):
             return value
-        if not self.run.environment.is_async:
+        if not self.transaction.environment.is_async:
             getattr(value, "close", lambda: None)()
             fix = "Declare the handler with `async def`, and await the step"
             self.refuse(DefinitionError(f"The function of step {step.name!r} is async. {fix}"))
         return await_only(value)
 
     def _finish(self, step: Step, codec: ResultCodec, value: object) -> None:
-        if self.run.verdict:
-            raise self.run.verdict
+        if self.transaction.verdict:
+            raise self.transaction.verdict
         if value is not None:
             self.session.give_ids(value)
         try:
@@ -261,28 +251,28 @@ class Steps:
     def _encoded(self, codec: ResultCodec, value: object) -> str | None:
         snapshot = codec.take(value)
         if snapshot and not snapshot.has_keys:
-            snapshot.check_session(self.run.sync_session)
-            self.run.sync_session.flush()
+            snapshot.check_session(self.transaction.sync_session)
+            self.transaction.sync_session.flush()
         return snapshot.payload().decode() if snapshot else None
 
     def _failed(self, step: Step, error: BaseException, began: float) -> None:
         """Undo the step's writes and store its error. It is called again, unless that is caught."""
-        run, ended = self.run, time.monotonic()
-        if is_database_trouble(error, run) or isinstance(error, CommitRefused):
-            run.verdict = run.verdict or error
+        transaction, ended = self.transaction, time.monotonic()
+        if is_database_trouble(error, transaction) or isinstance(error, CommitRefused):
+            transaction.verdict = transaction.verdict or error
         with suppress(LeaseLost, TimeoutError):  # which become the verdict
             self.check_going_on()
-        if run.verdict or run.has_ended or self.turns.is_closing:
+        if transaction.verdict or transaction.has_ended or self.turns.is_closing:
             return
         # A handler that goes on after a step's task was cancelled has put a time limit on it.
         stored = error if isinstance(error, Exception) else TimeoutError()
         step.is_finished, step.result, step.error = False, None, raised.encode(stored)
         step.started_ago = ended - began
-        with self.ending_on_error():
+        with self.transaction.ending_on_error():
             self.session.undo()
             self.commit(step)
             self.session.reload()
-        tasks: set[object] = {*asyncio.all_tasks()} if run.environment.is_async else set()
+        tasks: set[object] = {*asyncio.all_tasks()} if transaction.environment.is_async else set()
         aware = {self.turns.caller_of(step), self.turns.handler}
         self._caught.append(_Raised(step, ended, tasks - aware))
 
@@ -311,7 +301,7 @@ class Steps:
 
     def _check_session(self, step: Step) -> None:
         what = f"step {step.name!r}" if step.occurrence else "a checkpoint"
-        if self.run.sync_session.in_nested_transaction():
+        if self.transaction.sync_session.in_nested_transaction():
             self.refuse(TransactionError(f"Leave begin_nested() before {what}, which commits"))
         if self.session.has_settings():
             self.refuse(
@@ -323,7 +313,7 @@ class Steps:
         # A checkpoint is there to commit such writes, but not along with a step that has failed.
         if step.occurrence == 0 and not self._settling.get(step):
             return
-        with self.ending_on_error():
+        with self.transaction.ending_on_error():
             written = self.session.uncommitted()
         if written:
             self.refuse(
@@ -335,7 +325,7 @@ class Steps:
             )
 
     def _read(self) -> dict[tuple[str, int], Step]:
-        with self.ending_on_error(), self.session.reading():
+        with self.transaction.ending_on_error(), self.session.reading():
             found = stored_steps.read(self.connection(), self.columns, self.job.id)
         self._last_number = max((step.number for step in found), default=0)
         self._bytes = sum(len(step.result) for step in found if step.result)
@@ -351,4 +341,4 @@ class Steps:
 
     @property
     def _state_codec(self) -> ResultCodec:
-        return codec_for(hints.UNANNOTATED, self.run.handler.max_payload_size)
+        return codec_for(hints.UNANNOTATED, self.transaction.handler.max_payload_size)

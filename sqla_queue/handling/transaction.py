@@ -5,7 +5,8 @@ job's rows and writes its changes, together with those of other jobs.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from sqlalchemy import Connection, Engine
@@ -30,7 +31,9 @@ from sqla_queue.handling.job_session import JobSession, refuse_use
 from sqla_queue.handling.loading import Loader
 from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
+from sqla_queue.handling.sharing import Commit
 from sqla_queue.handling.timeout import Timeout
+from sqla_queue.handling.waiting import cancel_and_wait
 from sqla_queue.internals import sessions as internals
 from sqla_queue.queries.records import JobRecord
 
@@ -107,6 +110,20 @@ class JobTransaction:
         """May it wait for a connection without a limit?"""
         return not (self.guards or self.has_ended or all(job.cancelled for job in self.jobs))
 
+    def refuse(self, error: BaseException) -> NoReturn:
+        """Make the job dead, whatever the handler catches. Another attempt would end the same."""
+        self.verdict = self.fatal_error = error
+        raise error from None
+
+    @contextmanager
+    def ending_on_error(self) -> Iterator[None]:
+        """For errors that a later run would not meet, so that the handler must not act on them."""
+        try:
+            yield
+        except BaseException as error:
+            self.verdict = self.verdict or error
+            raise
+
     # Row arguments
 
     def is_hot(self, row: RowArgument) -> bool:
@@ -142,12 +159,12 @@ class JobTransaction:
         A job that holds a connection or a turn doesn't wait, as the job ahead may need just that.
         """
         for name in () if self.guards or self._turns else dict.fromkeys(row.name for row in rows):
-            self.environment.activity.turns.take(name, is_async=self.environment.is_async)
+            self.environment.connection_use.turns.take(name, is_async=self.environment.is_async)
             self._turns.append(name)
 
     def pass_on_turns(self) -> None:
         while self._turns:
-            self.environment.activity.turns.pass_on(self._turns.pop())
+            self.environment.connection_use.turns.pass_on(self._turns.pop())
 
     def after_flush(self, *_: object) -> None:
         if self.rows:
@@ -186,7 +203,7 @@ class JobTransaction:
         guard = Guard(self, connection, is_borrowed=is_borrowed)
         self.guards.append(guard)
         self.engine = connection.engine
-        self.environment.activity.connected.add(self)
+        self.environment.connection_use.connected.add(self)
         if guard.is_autocommit:
             raise TransactionError(
                 "ctx.session is in autocommit mode, so its writes cannot commit with the job. "
@@ -202,7 +219,7 @@ class JobTransaction:
     def after_transaction_end(self, transaction: SessionTransaction) -> None:
         if transaction.parent is None:
             self.claims.unpin()
-            self.environment.activity.connected.discard(self)
+            self.environment.connection_use.connected.discard(self)
             while self.guards:
                 self.guards.pop().remove()
             if self.rows:
@@ -241,6 +258,24 @@ class JobTransaction:
 
     def _is_queues(self, connection: Connection) -> bool:
         return connection.engine is engine_for(self.sync_session, self.environment.columns)
+
+    # Sharing the committer's transaction
+
+    def shared_commit(self, done: list[ClaimedJob]) -> Commit | None:
+        """A request to write the session's changes and complete these jobs, if it can be shared."""
+        if self.guards or (sharing := self.environment.sharing) is None:
+            return None
+        return sharing.commit_of(self.sync_session, done, self.rows.guarded() if self.rows else ())
+
+    def ask(self, request: Commit) -> None:
+        assert self.environment.sharing
+        self.environment.sharing.ask(request, is_async=self.environment.is_async)
+
+    def require_answer(self, request: Commit) -> None:
+        """Without an answer, only the job's next run can tell whether the commit happened."""
+        if request.lost_reply:
+            self.connect_error = ConnectionError("No answer came to the commit")
+            raise self.connect_error from request.lost_reply
 
     # Committing
 
@@ -282,7 +317,7 @@ class JobTransaction:
                 guard.state.is_spoiled = True
                 guard.connection.close()
             self.claims.unpin()
-            self.environment.activity.connected.discard(self)
+            self.environment.connection_use.connected.discard(self)
             self.rows = self.task = None
             self.pass_on_turns()
 
@@ -295,5 +330,5 @@ class JobTransaction:
             self.close()
 
     async def _close_after_branches(self) -> None:
-        await self.branches.cancel()
+        await cancel_and_wait(self.branches.left_behind())
         await greenlet_spawn(self.close)

@@ -3,10 +3,13 @@
 import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future
+from typing import Any
 
 from sqlalchemy.util import await_only
+
+_TIME_TO_END = 5.0
 
 
 class Waiter:
@@ -47,6 +50,14 @@ def wake(waiters: Iterable[Waiter]) -> None:
     for loop, futures in futures_of.items():
         if not loop.is_closed():
             loop.call_soon_threadsafe(_resolve, futures)
+
+
+async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """A task may ignore its cancellation, so the wait has a limit."""
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks, timeout=_TIME_TO_END)
 
 
 def _resolve(futures: list[asyncio.Future[None]]) -> None:

@@ -72,8 +72,8 @@ def run(
     kwargs: Mapping[str, object],
 ) -> Any:
     def start() -> list[int]:
-        handle = add_job(steps.run.sync_session, task, args, kwargs)
-        steps.run.sync_session.flush()
+        handle = add_job(steps.transaction.sync_session, task, args, kwargs)
+        steps.transaction.sync_session.flush()
         assert handle.id is not None
         return [handle.id]
 
@@ -90,7 +90,7 @@ def run_many(
             yield call
 
     return _with_children(
-        steps, step, task, lambda: list(add_jobs(steps.run.sync_session, task, limited()))
+        steps, step, task, lambda: list(add_jobs(steps.transaction.sync_session, task, limited()))
     )
 
 
@@ -172,11 +172,11 @@ def _problem(child: children.Outcome) -> str | None:
 
 def _wait(steps: Steps, step: Step, look: Look | None) -> None:
     """Finish the step, or end the run."""
-    run = steps.run
+    transaction = steps.transaction
     steps.check_going_on()
-    with steps.hooks(step), steps.ending_on_error(), run.timeout.paused():
-        if run.guards:  # an old snapshot would not show what has come since
-            run.release_connection()
+    with steps.hooks(step), transaction.ending_on_error(), transaction.timeout.paused():
+        if transaction.guards:  # an old snapshot would not show what has come since
+            transaction.release_connection()
         stay = len(steps) * _STAY_FOR_EACH_STEP if len(steps) > _SHORT_REPLAY else 0.0
         stay_until, pause, is_written = time.monotonic() + stay, _FIRST_PAUSE, False
         while True:
@@ -187,15 +187,15 @@ def _wait(steps: Steps, step: Step, look: Look | None) -> None:
             if has_come or left <= 0:
                 break
             if is_written:
-                run.release_connection()
+                transaction.release_connection()
             else:
                 steps.commit(step)
                 step.counted_from, is_written = step.counted_from or time.monotonic(), True
             may_stay = stay_until - time.monotonic()
             # In `drain()`, nothing else happens while a handler waits.
-            if (pause if look else left) > may_stay or run.environment.sharing is None:
+            if (pause if look else left) > may_stay or transaction.environment.sharing is None:
                 raise Suspended(step.name, left, may_be_woken=look is not None)
-            _pause(min(pause, left) if look else left, is_async=run.environment.is_async)
+            _pause(min(pause, left) if look else left, is_async=transaction.environment.is_async)
             pause *= 1.5
         if look and not has_come:
             step.error = raised.encode(TimeoutError(f"No message {step.name!r} came in time"))
@@ -222,7 +222,7 @@ def _seconds(steps: Steps, duration: Duration, option: str) -> float:
 
 def _codec(steps: Steps, step: Step, type_of: Callable[[], Any]) -> ResultCodec:
     try:
-        return results.codec_for(type_of(), steps.run.handler.max_payload_size)
+        return results.codec_for(type_of(), steps.transaction.handler.max_payload_size)
     except Unfit as problem:
         steps.refuse(DefinitionError(f"The result of step {step.name!r} {problem}"))
 

@@ -12,7 +12,7 @@ from sqla_queue.codec.failures import Failure
 from sqla_queue.errors import Retry, Snooze
 from sqla_queue.extras import needs_extra
 from sqla_queue.handling.context import JobContext
-from sqla_queue.handling.environment import current_job
+from sqla_queue.handling.environment import current_transaction
 from sqla_queue.handling.failures import CommitRefused
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.lost_updates import RowChanged
@@ -89,7 +89,7 @@ class _Spans:
     @contextmanager
     def step(self, name: str, kind: str) -> Iterator[None]:
         attributes = {f"{SYSTEM}.step": name, f"{SYSTEM}.step.kind": kind}
-        if transaction := current_job.get():
+        if transaction := current_transaction.get():
             attributes |= _schema_of(transaction.jobs[0])
         with self.tracer.start_as_current_span(
             kind if kind == "checkpoint" else f"{kind} {name}",

@@ -93,7 +93,7 @@ class Coordinator(Service):
         ]
         for engine, database in self.databases.items():
             self._periodic.append(_Scheduled(StallWatch(handlers.dialects(engine)), database))
-            self._periodic.append(_Scheduled(SelfBlockWatch(handlers.activity), database))
+            self._periodic.append(_Scheduled(SelfBlockWatch(handlers.connection_use), database))
 
     def prepare(self) -> None:
         """Wait until the server answers. A refused login or a wrong schema is raised at once."""

@@ -13,9 +13,9 @@ from sqlalchemy import Dialect, Engine
 from sqla_queue.connections import tracking
 from sqla_queue.db.sessions import engine_for, sync_session
 from sqla_queue.handling.around import AroundHook
-from sqla_queue.handling.environment import Activity, Environment, Host
+from sqla_queue.handling.environment import ConnectionUse, Environment, Host
 from sqla_queue.handling.handler import Handler
-from sqla_queue.handling.hot_rows import Turns
+from sqla_queue.handling.hot_rows import RowTurns
 from sqla_queue.handling.runner import Runner
 from sqla_queue.handling.sessions import HandlerSessions
 from sqla_queue.worker.committer import Committer
@@ -34,12 +34,12 @@ class Handlers:
     def __init__(
         self,
         definitions: Sequence[QueueDefinition],
-        activity: Activity,
+        connection_use: ConnectionUse,
         hooks_for: HooksFor,
         variables: Context,
         loop: asyncio.AbstractEventLoop | None,
     ) -> None:
-        self.activity = activity
+        self.connection_use = connection_use
         self.variables = variables
         self.loop = loop
         self.committers: list[Committer] = []
@@ -47,7 +47,7 @@ class Handlers:
         # A queue and its tenants' copies of it have the same host.
         self._sessions: dict[Host, HandlerSessions] = {}
         self._shared: dict[tuple[Host, bool], tuple[Environment, Committer]] = {}
-        self._turns: WeakValueDictionary[str | None, Turns] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[str | None, RowTurns] = WeakValueDictionary()
         self._copies: dict[Engine, set[Engine]] = defaultdict(set)
         """For each of the application's engines, the copies that handlers connect through."""
         for definition in definitions:
@@ -99,7 +99,7 @@ class Handlers:
             self.committers.append(committer := Committer(definition.columns, engine))
             environment = replace(
                 definition.environment(open_session, is_async=is_async),
-                activity=self.activity,
+                connection_use=self.connection_use,
                 sharing=committer.sharing,
             )
             self._shared[definition.host, is_async] = environment, committer
@@ -116,13 +116,13 @@ class Handlers:
             environment,
             open_session=open_session,
             # Tenants' rows have the same keys, and yet their jobs need not take turns on them.
-            activity=replace(self.activity, turns=self._turns_of(definition)),
+            connection_use=replace(self.connection_use, turns=self._turns_of(definition)),
             sharing=committer.sharing_for(engine, definition.reach),
         )
 
-    def _turns_of(self, definition: QueueDefinition) -> Turns:
+    def _turns_of(self, definition: QueueDefinition) -> RowTurns:
         """The queues and both kinds of handler of one tenant share these."""
-        return self._turns.setdefault(definition.schema, Turns())
+        return self._turns.setdefault(definition.schema, RowTurns())
 
 
 def _kinds(definition: QueueDefinition) -> set[bool]:

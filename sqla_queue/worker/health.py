@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sqla_queue.handling.context import JobContext
-from sqla_queue.handling.environment import Activity
+from sqla_queue.handling.environment import ConnectionUse
 from sqla_queue.worker.service import Service
 
 STALLED_AFTER = 10.0
@@ -32,9 +32,12 @@ class Vitals:
     """Finds a running worker's problems. It does no I/O, so any thread may ask at any time."""
 
     def __init__(
-        self, concurrency: int, activity: Activity, loop: asyncio.AbstractEventLoop | None
+        self,
+        concurrency: int,
+        connection_use: ConnectionUse,
+        loop: asyncio.AbstractEventLoop | None,
     ) -> None:
-        self._activity = activity
+        self._connection_use = connection_use
         self._loop = loop
         self._concurrency = concurrency
         self._timed: set[JobContext[Any]] = set()
@@ -58,7 +61,7 @@ class Vitals:
             problems += service.problems()
         if sum(context.timed_out for context in list(self._timed)) >= self._concurrency:
             problems.append("every slot is held by a job that is past its timeout")
-        waits = [now - since for since in list(self._activity.waiting_since.values())]
+        waits = [now - since for since in list(self._connection_use.waiting_since.values())]
         if max(waits, default=0) > POOL_FULL_AFTER:
             problems.append(
                 f"{len(waits)} handlers wait for a connection from the pool, one for "

@@ -10,7 +10,7 @@ from sqlalchemy import Engine, create_engine
 
 from sqla_queue.connections.retrying import is_transient
 from sqla_queue.handling.around import AroundHook
-from sqla_queue.handling.environment import Activity
+from sqla_queue.handling.environment import ConnectionUse
 from sqla_queue.handling.handler import Handler
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
@@ -47,9 +47,9 @@ class Services:
         self._settings = settings
         self._other_hooks_for = hooks_for
         self._has_connected = self._is_claiming = self._is_winding_down = False
-        activity, siblings = Activity(), Siblings()
-        self._vitals = Vitals(settings.concurrency, activity, loop)
-        self._handlers = Handlers(definitions, activity, self._hooks_for, variables, loop)
+        connection_use, siblings = ConnectionUse(), Siblings()
+        self._vitals = Vitals(settings.concurrency, connection_use, loop)
+        self._handlers = Handlers(definitions, connection_use, self._hooks_for, variables, loop)
         self.claimer = Claimer(definitions, settings, self._handlers, siblings)
         self.leases = Leases(self.claimer, settings.lease, siblings)
         self._coordinator = Coordinator(
