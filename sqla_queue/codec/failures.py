@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
+from sqla_queue.codec import tracebacks
 from sqla_queue.codec.jsonb import storable_text
 from sqla_queue.errors import Abort, Retry, Snooze
 
@@ -85,7 +86,7 @@ def _precedence(error: BaseException, is_fatal: bool) -> tuple[int, float]:
 
 def _traceback_of(error: BaseException, message: str) -> str:
     with suppress(BaseException):
-        return "".join(traceback.format_exception(error))
+        return tracebacks.formatted(error)
     with suppress(BaseException):
         return "".join([*traceback.format_tb(error.__traceback__), message])
     return message

@@ -1,7 +1,10 @@
 """Logging failed attempts, and the deaths of jobs that no handler was there to see."""
 
 import logging
+import time
 from collections.abc import Mapping
+from functools import lru_cache
+from itertools import count
 from typing import Protocol
 
 from sqlalchemy import Connection, select
@@ -15,6 +18,10 @@ from sqla_queue.schema.columns import Key, QueueColumns, per_model
 from sqla_queue.status import Status
 
 logger = get_logger("sqla_queue.job")
+
+_MOST_TRACED = 20
+"""The tracebacks that are logged for one task's retries in a second. In an outage, more would
+bury the rest of the log, and take most of the worker's time."""
 
 
 class Attempt(Protocol):
@@ -31,6 +38,8 @@ class Attempt(Protocol):
 def log_failure(job: Attempt, error: BaseException, *, is_fatal: bool = False) -> None:
     is_last = is_fatal or job.attempt >= job.max_attempts
     fields = {"job_id": job.id, "task": job.task, "queue": job.queue, "attempt": job.attempt}
+    # Every death keeps its traceback. Those of retries are stored with their jobs in any case.
+    is_flood = not is_last and next(_failures_in(int(time.monotonic()), job.task)) >= _MOST_TRACED
     logger.log(
         logging.ERROR if is_last else logging.WARNING,
         "Job %s (%s) failed on attempt %d of %d%s",
@@ -39,11 +48,16 @@ def log_failure(job: Attempt, error: BaseException, *, is_fatal: bool = False) -
             job.task,
             job.attempt,
             job.max_attempts,
-            " and is dead" if is_last else "",
+            " and is dead" if is_last else f" with {type(error).__name__}" if is_flood else "",
         ),
-        exc_info=(type(error), error, error.__traceback__),
+        exc_info=None if is_flood else (type(error), error, error.__traceback__),
         extra=fields | _schema_field(job.schema),
     )
+
+
+@lru_cache(maxsize=1000)
+def _failures_in(second: int, task: str) -> "count[int]":
+    return count()
 
 
 def in_schema(what: object, schema: str | None) -> object:

@@ -122,15 +122,15 @@ class Consumer:
         """Write the outcomes that wait, and claim for up to `slots` slots."""
         surveyor, held = self._surveyor, self.held
         self._hand_back_claim_in_doubt()
-        held.write_requeues()
+        held.write_overdue()
         if self._passing_over and self._passing_over.retry():
             surveyor.start_over()
         if slots and time.monotonic() >= surveyor.due_at:
             if not surveyor.lanes:
-                held.write_done()
+                held.write_now()
             surveyor.survey()
         if not (slots and surveyor.lanes):
-            held.write_done()
+            held.write_now()
             return []
         return self._claim(*surveyor.lanes.plan(slots))
 
@@ -222,7 +222,7 @@ class Consumer:
         claim = partial(self._execute, lanes, limit, token)
         if any(lane.handler.limit for lane in lanes):
             # Limits count the running jobs in the table, so finished jobs must leave it first.
-            self.held.write_done()
+            self.held.write_now()
             with self._database.transaction() as connection:
                 self._limits.restrict(connection, lanes)
                 has_room = any(lane.take for lane in lanes)
@@ -233,7 +233,7 @@ class Consumer:
             return self._read(claimed, lanes, token)
         if citus.is_behind(self._engine.dialect):
             # Citus would split the joint statement up, and then refuse the claim's join by address.
-            self.held.write_done()
+            self.held.write_now()
         rows = self.held.write_done_with(claim)
         return None if rows is None else self._read(rows, lanes, token)
 

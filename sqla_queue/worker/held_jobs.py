@@ -4,7 +4,7 @@ Outcomes are written in batches, to save commits:
 
 - Completions go in the same statement as the next claim. They are written alone if no claim is
   coming, and by the completer if they are many.
-- Requeues are written in a transaction of their own, before the next claim.
+- Requeues take a transaction, which the completer shares with completions while claims go on.
 
 One locked row or one violated constraint fails a whole batch. Such a batch is set aside, and its
 rows are then written as they come free, so that one bad row holds up no other. A job whose outcome
@@ -18,6 +18,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter, countOf
 from typing import TypeVar
 
 from sqlalchemy import Connection
@@ -38,9 +39,13 @@ from sqla_queue.worker.service import logger
 
 T = TypeVar("T")
 
+_requeue = attrgetter("requeue")
+
 RETRY_LOCKED_AFTER = 0.1
 _WORTH_A_COMMIT = 50
 """Fewer completions than this cost less as part of a claim than in a commit of their own."""
+_LONGEST_UNWRITTEN = 0.05
+"""Seconds for which requeues may wait for a busy completer."""
 _WARY_FOR = 10.0
 """Seconds for which writes first check for locks, after one has waited for a row in vain. The same
 transaction may hold many more running jobs, and each wait would hold up all claims."""
@@ -68,7 +73,7 @@ class HeldJobs:
         self._done: list[ClaimedJob] = []
         self._to_requeue: list[ClaimedJob] = []
         self._set_aside: deque[ClaimedJob] = deque()  # the completer's thread appends too
-        self._retry_at = self._wary_until = 0.0
+        self._retry_at = self._wary_until = self._requeue_by = 0.0
         self.refused = RefusedRows(c)
         self._refusals: Refusals[ClaimedJob] = self.refused.outcome
 
@@ -89,6 +94,8 @@ class HeldJobs:
     def ended(self, jobs: list[ClaimedJob]) -> None:
         """Take the outcomes of jobs whose handlers have ended, to be written by a later call."""
         stored = []
+        if not self._to_requeue:
+            self._requeue_by = time.monotonic() + _LONGEST_UNWRITTEN
         for job in jobs:
             if job.is_stored:
                 stored.append(job)
@@ -108,13 +115,13 @@ class HeldJobs:
         self._jobs.update(copies)
         self._to_requeue += copies
 
-    def write_requeues(self) -> None:
-        """Write the requeues, and try the outcomes that were set aside if they are due."""
+    def write_overdue(self) -> None:
+        """Write the outcomes that cannot wait for a claim, or that are due for another try."""
         if time.monotonic() < self._wary_until and (ended := self._done + self._to_requeue):
             self._done, self._to_requeue = [], []
             self._attempt(ended)
-        if self._to_requeue:
-            self._write(self._to_requeue, self._database.transaction(), self._record)
+        if self._to_requeue and time.monotonic() >= self._requeue_by:
+            self.write_now()
         if self._set_aside and time.monotonic() >= self._retry_at:
             self._retry_set_aside()
         if self._refusals:
@@ -127,15 +134,17 @@ class HeldJobs:
             if not refused.is_blamed:
                 self._end(refused, fatal=False)
 
-    def write_done(self) -> None:
-        """Write the completions now, without a claim."""
+    def write_now(self) -> None:
+        """Write all outcomes, without a claim."""
+        if self._to_requeue:
+            self._write(self._to_requeue, self._database.transaction(), self._record)
         if self._done:
             self._write(self._done, self._database.statement(), self._record)
 
     def offer_done(self) -> None:
-        """Leave the completions to the completer, unless it is busy."""
-        if self._done and self._offer_to_completer(partial(self._write_on_completer, self._done)):
-            self._done = []
+        """Leave all outcomes to the completer, unless it is busy."""
+        if self._offer(self._done + self._to_requeue):
+            self._done, self._to_requeue = [], []
 
     def write_done_with(self, claim: Callable[[Connection, list[ClaimedJob]], T]) -> T | None:
         """Run a claim that also completes the jobs it is given, which may be none.
@@ -144,6 +153,8 @@ class HeldJobs:
         """
         if len(self._done) >= _WORTH_A_COMMIT:
             self.offer_done()
+        elif self._offer(self._to_requeue):
+            self._to_requeue = []
         return self._write(self._done, self._database.statement(), claim)
 
     def report_lost(self, lost: int) -> None:
@@ -174,15 +185,18 @@ class HeldJobs:
             return None
         # Behind a pooler the block commits as it ends, so the jobs are held until then.
         self._jobs.difference_update(batch)
-        if batch and batch[0].requeue is None:
-            self._refusals.passes += len(batch)
+        self._refusals.passes += countOf(map(_requeue, batch), None)
         batch.clear()
         return result
+
+    def _offer(self, batch: list[ClaimedJob]) -> bool:
+        return bool(batch) and self._offer_to_completer(partial(self._write_on_completer, batch))
 
     def _write_on_completer(self, batch: list[ClaimedJob], database: ServiceConnection) -> None:
         """This runs in the completer's thread, which leaves every retry to the claimer's."""
         try:
-            self._write(batch, database.statement(), self._record)
+            block = database.transaction if any(map(_requeue, batch)) else database.statement
+            self._write(batch, block(), self._record)
         except Exception:
             self._set_aside.extend(batch)
 
