@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := demo,prometheus,opentelemetry,rabbitmq,kafka,reload,uvloop
-SUITES := drain enqueue session transaction latency claim snapshot memory ladder workloads drivers startup
+SUITES := drain enqueue session transaction latency claim snapshot memory load ladder workloads drivers startup
 FAULTS := tests/chaos tests/doctor tests/faults tests/maintenance tests/model tests/plain_sql
 TOOLS := $(addprefix tests/,application cli dashboard demo events examples migration monitoring testing test_docs.py)
 BROWSER_TESTS := tests/dashboard/browser

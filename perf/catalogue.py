@@ -69,6 +69,7 @@ RABBITMQ = Entry(
 )
 PEERS = (
     PGQUEUER,
+    Entry("pgmq", packages=("pgmq[async]==1.1.4",)),
     Entry("awa", most_jobs={1: 2000, 100: 9000, 1000: 16_000}, packages=("awa-pg==0.6.9",)),
     Entry(
         "oban", most_jobs={1: 5000, 100: 7000}, packages=("oban==0.7.0",), programs=("python=3.12",)

@@ -82,6 +82,16 @@ def stream(url: URL, entry: Entry, load: Workload) -> Metrics:
     }
 
 
+def offered(url: URL, entry: Entry, load: Workload) -> Metrics:
+    """Offer jobs by a timetable. A job's wait runs from its place in that to its handler's start.
+
+    So a producer that falls behind adds to the wait, as does a worker.
+    """
+    commits, started, end = _produce_and_work(url, entry, load)
+    waits = latencies(started[n] - commit.called for commit in commits for n in commit.numbers)
+    return {"jobs/s": load.jobs / (end - commits[0].called), **waits, "jobs": load.jobs}
+
+
 def latency(url: URL, entry: Entry, load: Workload) -> Metrics:
     """Time each job from the return of its commit, and from the enqueue call, to its handler."""
     commits, started, _ = _produce_and_work(url, entry, load)
@@ -133,10 +143,14 @@ def _produce(build: "partial[System]", index: int, barrier: Barrier) -> list[Com
     commits = []
     system.enqueue(range(1 + index, 2 + index))
     barrier.wait()
-    for numbers in system.load.batches(first=1 + system.load.producers + index):
-        if system.load.interval:
-            time.sleep(system.load.interval * pauses.uniform(0.5, 1.5))
+    load, start = system.load, time.monotonic()
+    for count, numbers in enumerate(load.batches(first=1 + load.producers + index)):
+        if load.interval:
+            time.sleep(load.interval * pauses.uniform(0.5, 1.5))
         called = time.monotonic()
+        if load.rate:
+            called, now = start + count * load.batch / load.rate, called
+            time.sleep(max(called - now, 0))
         system.enqueue(numbers)
         commits.append(Commit(numbers, called, time.monotonic()))
     return commits

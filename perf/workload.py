@@ -17,6 +17,7 @@ class Workload:
     batch: int = 10_000  # jobs in each enqueuing transaction
     producers: int = 1
     interval: float = 0  # mean seconds between a producer's transactions
+    rate: float = 0  # jobs a second that each producer offers, by a timetable
     text_bytes: int = 16
     queues: int = 1
     priorities: int = 1
