@@ -35,7 +35,7 @@ from sqla_queue.queries.selection import selection
 from sqla_queue.schedules import stored
 from sqla_queue.schedules.declared import Cron
 from sqla_queue.schedules.stored import ScheduleOptions
-from sqla_queue.schedules.ticker import tick_stored
+from sqla_queue.schedules.ticker import Ticker
 from sqla_queue.schedules.timing import Crontab
 from sqla_queue.schema import JobColumns, JobMixin, columns_of
 from sqla_queue.task import Enqueueable, Task
@@ -116,8 +116,9 @@ class JobQueue(BaseQueue):
         super().__init__(definition, [], aging, commits, scoped, schemas)
         self.tasks = definition.tasks
         """The tasks, by name."""
-        ticking = Paced(tick_stored(c, self.tasks), has_due_schedules, rest=10, is_first=False)
-        definition.periodic.append(ticking)
+        definition.periodic.append(
+            lambda: Paced(Ticker(c, definition.tasks), has_due_schedules, rest=10, is_first=False)
+        )
         definition.dead_hooks = self._dead_hooks = DeclaredHooks(c)
         self.on_dead: OnDead[[JobRecord]] = on_dead(definition, None)
         """Have a function run, as a job, for each job that dies. It takes that job's record."""

@@ -58,7 +58,7 @@ class Bus:
         self._relays: dict[str, Relay] = {}
         self._tasks: list[Enqueueable[...]] = []
         # Even with no topics, as the code of a removed group has usually been deleted.
-        definition.periodic.append(partial(groups.tidy_removed, labelling.columns))
+        definition.periodic.append(lambda: partial(groups.tidy_removed, labelling.columns))
 
     def topic(
         self, name: str, event_type: Any, key: Callable[[Any], check.FlowKey] | None
@@ -93,7 +93,7 @@ class Bus:
         if not self.groups:
             register = partial(groups.register, labelling.columns, self.groups)
             # First, or the worker might tidy away jobs of a removed group that it is bringing back.
-            self._definition.periodic.insert(0, register)
+            self._definition.periodic.insert(0, lambda: register)
         self.groups.append(group)
         return group
 

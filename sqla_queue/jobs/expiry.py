@@ -119,7 +119,7 @@ def has_overdue(c: JobColumns) -> AnySelect:
     return overdue(c).with_only_columns(true()).limit(constant(1))
 
 
-class Round:
+class Search:
     """Goes round the jobs a batch at a time, for those whose time only their task knows."""
 
     def __init__(self, c: QueueColumns) -> None:

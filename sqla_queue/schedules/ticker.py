@@ -7,9 +7,8 @@ proportion to their cost, so without an old snapshot nearly every look is one.
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from weakref import WeakKeyDictionary
 
 from sqlalchemy import Text, cast, func, select, true
 
@@ -21,6 +20,7 @@ from sqla_queue.schedules.advancing import Batch
 from sqla_queue.schedules.ticks import by_any_name, fail_early
 from sqla_queue.schema.columns import JobColumns, per_model
 from sqla_queue.task import Enqueueable
+from sqla_queue.timing import Timed
 
 logger = get_logger("sqla_queue.worker")
 
@@ -35,16 +35,8 @@ _SWEEP_SPACING = 500
 _SWEEP_SPACING_WHILE_BEHIND = 30
 
 
-def tick_stored(
-    c: JobColumns, tasks: Mapping[str, Enqueueable[...]]
-) -> Callable[[ServiceConnection], float]:
-    """The queue's periodic call. A process may have several workers, each with its own place."""
-    tickers: WeakKeyDictionary[ServiceConnection, Ticker] = WeakKeyDictionary()
-    return lambda database: tickers.setdefault(database, Ticker(c, tasks))(database)
-
-
 class Ticker:
-    """Ticks the stored schedules of the tasks that one worker has."""
+    """The periodic call that ticks the stored schedules of the tasks that one worker has."""
 
     def __init__(self, c: JobColumns, tasks: Mapping[str, Enqueueable[...]]) -> None:
         self._columns = c
@@ -53,7 +45,7 @@ class Ticker:
         self._looked_at: datetime | None = None
         self._backlogs: dict[str, datetime] = {}
         """For each task with more due schedules than one batch took, where they start."""
-        self._swept_at = self._sweep_cost = 0.0
+        self._sweep, self._swept_at = Timed(), 0.0
         self._is_behind = False
         """Whether a due schedule was left where only a sweep will find it."""
 
@@ -82,7 +74,7 @@ class Ticker:
     def _look(self, database: ServiceConnection) -> tuple[datetime, dict[str, datetime]]:
         """The time, and each task's first schedule that is due by the next poll."""
         spacing = _SWEEP_SPACING_WHILE_BEHIND if self._is_behind else _SWEEP_SPACING
-        is_sweep = time.monotonic() >= self._swept_at + spacing * self._sweep_cost
+        is_sweep = time.monotonic() >= self._swept_at + spacing * self._sweep.cost
         before = self._looked_at or BEGINNING
         start = BEGINNING if is_sweep else before - _OVERLAP
         names = list(self._tasks)
@@ -92,8 +84,7 @@ class Ticker:
             now, cost, found, times = connection.execute(_firsts(self._columns), parameters).one()
         firsts = dict(zip(found or (), (at.astimezone(UTC) for at in times or ()), strict=True))
         if is_sweep:
-            # One slow sweep usually means a busy machine, so the estimate grows step by step.
-            self._sweep_cost = min(cost, 4 * self._sweep_cost + 0.002)
+            self._sweep.took(cost)
             self._swept_at, self._is_behind = time.monotonic(), False
         self._is_behind |= any(first <= before for first in firsts.values())
         return now.astimezone(UTC), firsts

@@ -20,6 +20,7 @@ from sqla_queue.handling.self_blocking import SelfBlockWatch
 from sqla_queue.jobs import presence, progress, rate_windows
 from sqla_queue.schedules.declared import Cron
 from sqla_queue.schema.columns import QueueColumns
+from sqla_queue.timing import Throttle
 from sqla_queue.worker.adopter import adopt_batch
 from sqla_queue.worker.claimer import Claimer
 from sqla_queue.worker.consumer import Consumer
@@ -69,7 +70,7 @@ class Coordinator(Service):
     ) -> None:
         super().__init__(claimer.databases, siblings)
         self._problems = problems
-        self._warn_at = 0.0
+        self._warnings = Throttle(_WARN_EVERY)
         self._on_unreachable = on_unreachable
         self._claimer = claimer
         self._settings = settings
@@ -180,7 +181,7 @@ class Coordinator(Service):
             ),
             on_sign(end_transactions, signs.has_lapsed, lingers=lease),
             on_sign(partial(_delete_leftovers, c)),
-            *definition.periodic,
+            *(make() for make in definition.periodic),
             *(Paced(partial(tick, cron), rest=0) for cron in definition.crons.values()),
         ]
 
@@ -211,8 +212,7 @@ class Coordinator(Service):
             rest=rest,
             has_had_room_for=self._watches[consumer].has_had_room_for,
         )
-        if report.problems and time.monotonic() > self._warn_at:
-            self._warn_at = time.monotonic() + _WARN_EVERY
+        if report.problems and self._warnings.allows():
             logger.warning(
                 "Worker %s is not healthy: %s", settings.name, "; ".join(report.problems)
             )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, overload
-from weakref import WeakKeyDictionary
 
 from sqla_queue import options as check
 from sqla_queue.connections.service_connection import ServiceConnection
@@ -90,7 +89,7 @@ def _declare(
     declared = definition.dead_hooks
     assert declared is not None
     if not declared.hooks:
-        definition.periodic.append(_Upkeep(declared))
+        definition.periodic.append(lambda: _Upkeep(declared))
     declared.add(DeadHook(name, (task.name, *task.aliases) if task else None, queue, priority))
     definition.handlers[name] = handler
     if task and "name" not in options:  # the hook's name changed with its task's
@@ -103,13 +102,11 @@ class _Upkeep:
 
     def __init__(self, declared: DeclaredHooks) -> None:
         self._declared = declared
-        # Workers may share a definition, and each has its own connection.
-        self._searches: WeakKeyDictionary[ServiceConnection, Search] = WeakKeyDictionary()
+        self._search = Search(declared.columns)
 
     def __call__(self, database: ServiceConnection) -> float:
-        search = self._searches.setdefault(database, Search(self._declared.columns))
         with database.transaction() as connection:
             if not self._declared.record(connection):
                 self._declared.forget_old_entries(connection)
         with database.transaction() as connection:
-            return 0.0 if search.step(connection) else _SEARCH_EVERY
+            return 0.0 if self._search.step(connection) else _SEARCH_EVERY

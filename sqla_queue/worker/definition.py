@@ -72,7 +72,8 @@ class QueueDefinition:
     around_step: list[StepHook] = field(default_factory=list)
     observers: tuple[Observer, ...] = ()
     lifespan: Lifespan | None = None
-    periodic: list[PeriodicCall] = field(default_factory=list)
+    periodic: list[Callable[[], PeriodicCall]] = field(default_factory=list)
+    """Each makes a call for one worker and one tenant, so that the call can keep its own place."""
     tasks: dict[str, Task[..., ..., Any]] = field(default_factory=dict)
     crons: dict[str, Cron] = field(default_factory=dict)
     dead_hooks: DeclaredHooks | None = None

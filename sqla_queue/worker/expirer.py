@@ -10,12 +10,12 @@ _EVERY = 1.0
 
 
 class Expirer:
-    """The periodic call that does so for the jobs of one table."""
+    """The periodic call that cancels the expired jobs of one table."""
 
     def __init__(self, definition: QueueDefinition, on_expired: Callable[[], None]) -> None:
         self._jobs = definition.columns.as_jobs
         self._by_task = definition.expiries
-        self._round = expiry.Round(definition.columns)
+        self._search = expiry.Search(definition.columns)
         self._on_expired = on_expired
 
     def __call__(self, database: ServiceConnection) -> float:
@@ -28,7 +28,7 @@ class Expirer:
                     cancelled += expiry.cancel_some(connection, self._jobs)
         if self._by_task:
             with database.transaction() as connection:
-                cancelled += self._round.step(connection, self._by_task)
+                cancelled += self._search.step(connection, self._by_task)
         if cancelled:
             self._on_expired()
         # Claims have to walk past late jobs, so a backlog of them is cleared without a pause.

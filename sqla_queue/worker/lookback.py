@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from sqla_queue.timing import Timed
+
 _DEPTHS = (0.02, 0.25, 2.0, 16.0, 128.0, math.inf)
 _ROUTINE_SPACING = 50
 _ASKED_SPACING = 4
@@ -19,11 +21,9 @@ _LEAST_GAIN = 1.25
 
 
 @dataclass(eq=False, slots=True)
-class Depth:
+class Depth(Timed):
     seconds: float
     """How far before the point where the last scan ended this one starts."""
-    cost: float = 0.0
-    last_cost: float = 0.0
     scanned_at: float = -math.inf
     spacing: float = _ROUTINE_SPACING
 
@@ -58,7 +58,7 @@ class Lookback:
         self.starting(depth := self.due() or self.cheapest())
         started = time.monotonic()
         yield depth
-        self.took(depth, time.monotonic() - started)
+        depth.took(time.monotonic() - started)
 
     def ask(self, seconds: float) -> float:
         """Bring forward a scan that goes back this far, and return its monotonic time."""
@@ -75,5 +75,4 @@ class Lookback:
             each.scanned_at, each.spacing = now, _ROUTINE_SPACING
 
     def took(self, depth: Depth, seconds: float) -> None:
-        # One slow scan usually means a busy machine, so it takes two to raise the estimate.
-        depth.cost, depth.last_cost = min(seconds, depth.last_cost), seconds
+        depth.took(seconds)

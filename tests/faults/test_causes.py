@@ -136,7 +136,7 @@ def test_a_service_outlives_an_exit_in_one_of_its_steps(app, fails):
             raise exits.pop()
         return 0.01
 
-    app.jobs._definition.periodic.append(exit_once)
+    app.jobs._definition.periodic.append(lambda: exit_once)
     app.enqueue(fails)
     with app.jobs.worker():
         wait_until(lambda: not exits)

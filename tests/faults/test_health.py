@@ -78,7 +78,7 @@ def test_background_loop_survives_an_unexpected_error(app, make_queue, caplog):
         calls.append(database)
         return 0.01 / (len(calls) != 2)
 
-    jobs._definition.periodic.append(call)
+    jobs._definition.periodic.append(lambda: call)
     with jobs.worker() as worker:
         wait_until(lambda: len(calls) > 3)
         assert worker.health()

@@ -11,6 +11,7 @@ from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.tenant_check import TenantCheck
 from sqla_queue.errors import SchemaError
 from sqla_queue.jobs import presence
+from sqla_queue.timing import Throttle
 from sqla_queue.worker.consumer import Consumer
 from sqla_queue.worker.definition import PeriodicCall, QueueDefinition, Sign
 from sqla_queue.worker.service import logger
@@ -50,7 +51,8 @@ class Roster:
         self._check = TenantCheck(self.definition.columns)
         self._chores = Chores()
         self._scout = Scout(self.definition, settings, database, self._note_signs)
-        self._asked_at = self._warn_at = -math.inf
+        self._asked_at = -math.inf
+        self._warnings = Throttle(_WARN_EVERY)
         self._listed: list[str] = []
         """All the application's schemas, also if this worker is kept to some."""
         self._strangers: set[str] = set()
@@ -136,8 +138,7 @@ class Roster:
             names = self._names()
         except Exception as error:
             # The function may ask another database or service, so no error says much about ours.
-            if time.monotonic() > self._warn_at:
-                self._warn_at = time.monotonic() + _WARN_EVERY
+            if self._warnings.allows():
                 logger.warning(
                     "Could not list the schemas, so the last list holds: %s",
                     brief(error),

@@ -17,6 +17,7 @@ from sqla_queue.db import catalog
 from sqla_queue.db.precompiled import with_placeholder
 from sqla_queue.db.settings import configure
 from sqla_queue.db.tenancy import PLACEHOLDER
+from sqla_queue.timing import Timed
 from sqla_queue.worker.definition import QueueDefinition, Sign
 from sqla_queue.worker.settings import WorkerSettings
 from sqla_queue.worker.tenants.tenant import Tenant, is_outage
@@ -35,14 +36,12 @@ _numbers = count()
 
 
 @dataclass(eq=False)
-class _Group:
+class _Group(Timed):
     """Its members seldom change, so that the server can keep its statement's plan."""
 
     tenants: list[Tenant] = field(default_factory=list)
     name: str = field(default_factory=lambda: f"sqla_queue_scout_{next(_numbers)}")
     polled_at: float = -math.inf
-    cost: float = 0.0
-    last_cost: float = 0.0
 
 
 class Scout:
@@ -118,9 +117,7 @@ class Scout:
                 with tenant.containing_errors():
                     self.check(tenant)
         else:
-            # One slow poll usually means a busy machine, so it takes two to raise the estimate.
-            seconds = time.monotonic() - began
-            group.cost, group.last_cost = min(seconds, group.last_cost), seconds
+            group.took(time.monotonic() - began)
         group.polled_at = began
 
     def _poll(self, connection: Connection, tenants: list[Tenant], sql: str) -> None:
