@@ -111,7 +111,7 @@ class _Search:
             if self._indexed and not _first_of_several(connection, by_rows):
                 rows = rows.order_by(None).offset(constant(0))  # as for `few` in `run()`
             return _first_of_several(connection, self._beyond_bytes(rows))
-        if self._wanted.get("flow") is not None or self._order.is_by_time:
+        if self._wanted.get("flow") is not None or self._order.needs_sorting:
             return None  # a flow is found by its keys, and sorting reads every row anyway
         return _first_of_several(connection, by_rows)
 
@@ -120,7 +120,7 @@ class _Search:
         rows = whole.where(*self._below, *self._where)
         if floor is not None:
             rows = rows.where(tuple_(*self._rank) >= _bound(self._rank, floor))
-        if self._order.is_by_time or (floor is None and self._indexed):
+        if self._order.needs_sorting or (floor is None and self._indexed):
             # Without a floor, few jobs have this status. Sorting them all is cheaper than walking
             # the primary key in search of them, and OFFSET 0 keeps the planner from doing that.
             few = rows.with_only_columns(*self._rank).offset(constant(0)).subquery("few")

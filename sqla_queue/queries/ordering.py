@@ -2,7 +2,7 @@
 
 Whole numbers count up, so the highest key is the newest. Other keys, such as UUIDs, say nothing of
 age, so those rows are sorted by when they were enqueued. An index for that would slow every write
-to the table, which is why too many rows to sort are listed by key after all.
+to the table, so it is left to the application. Without it, too many rows to sort are listed by key.
 """
 
 import re
@@ -12,7 +12,9 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Integer, Table, cast, func, select
 
+from sqla_queue.db.explain import plan_nodes
 from sqla_queue.db.expressions import constant, has_status
+from sqla_queue.db.settings import FRESH_PLANS, steered
 from sqla_queue.queries.parsing import key_as_text, key_from_text, value_from_text
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.queries.sampling import sample_of
@@ -32,6 +34,8 @@ Position = tuple[Any, ...]
 class Order:
     c: QueueColumns
     is_by_time: bool
+    needs_sorting: bool = False
+    """No index has the rows in this order."""
 
     @property
     def is_newest_first(self) -> bool:
@@ -57,12 +61,21 @@ def order_for(
     connection: Connection, c: QueueColumns, indexed: Status | None, cursor: str | None
 ) -> tuple[Order, Position | None]:
     """The order of a listing, and where `cursor` stands in it. A cursor keeps to its own order."""
-    if cursor is None:
-        return Order(c, not _counts_up(c) and _are_few(connection, c, indexed)), None
-    if not _counts_up(c) and (parts := _TIME_AND_KEY.fullmatch(cursor)):
-        time = value_from_text(c.enqueued_at, parts[1])
-        return Order(c, is_by_time=True), (time, *key_from_text(c, parts[2]))
-    return Order(c, is_by_time=False), key_from_text(c, cursor)
+    by_key, parts = Order(c, is_by_time=False), _TIME_AND_KEY.fullmatch(cursor or "")
+    if _counts_up(c) or (cursor is not None and not parts):
+        return by_key, None if cursor is None else key_from_text(c, cursor)
+    by_time = Order(c, is_by_time=True, needs_sorting=not _has_time_index(connection, c))
+    if parts:
+        return by_time, (value_from_text(c.enqueued_at, parts[1]), *key_from_text(c, parts[2]))
+    is_too_slow = by_time.needs_sorting and not _are_few(connection, c, indexed)
+    return by_key if is_too_slow else by_time, None
+
+
+def _has_time_index(connection: Connection, c: QueueColumns) -> bool:
+    first = select(*c.keys).order_by(*Order(c, is_by_time=True).columns(c.table)).limit(constant(1))
+    with steered(connection, FRESH_PLANS):
+        kinds = {node["Node Type"] for node in plan_nodes(connection, first)}
+    return "Sort" not in kinds and any(kind.startswith("Index") for kind in kinds)
 
 
 def _counts_up(c: QueueColumns) -> bool:

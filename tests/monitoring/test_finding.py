@@ -124,6 +124,16 @@ def test_too_many_to_sort_are_listed_by_key_and_say_so(uploads, session, monkeyp
     assert numbers([uploads.find(session, status="dead")]) == [99, 83, 66, 49, 33, 16]
 
 
+def test_an_index_keeps_any_number_of_rows_newest_first(app, uploads, session, monkeypatch):
+    monkeypatch.setattr(sampling, "SAMPLED_BLOCKS", 2)
+    monkeypatch.setattr(ordering, "SORTED_UP_TO", 100)
+    monkeypatch.setattr(listing, "SEARCHED", 40)
+    app.sql("CREATE INDEX ON uploads (coalesce(queue_enqueued_at, 'epoch'), id)")
+    assert numbers(every_page(uploads, session, limit=23)) == [n // 3 for n in range(299, -1, -1)]
+    pages = every_page(uploads, session, columns={"number": 17})
+    assert (numbers(pages), len(pages)) == ([17] * 3, 8)  # and a search goes a stretch at a time
+
+
 def test_a_flow_has_its_dead_parts_first_and_is_retried_as_one(app, session):
     flow, other = fan_in(app, 30, dead={20, 25}), fan_in(app, 2, dead={0})
     dead = [flow.parents[20], flow.parents[25]]
