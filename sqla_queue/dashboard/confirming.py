@@ -15,9 +15,11 @@ from sqla_queue.dashboard.plans import Plan
 from sqla_queue.dashboard.receipts import Receipt
 from sqla_queue.dashboard.rendering import render
 from sqla_queue.dashboard.visit import Notice, Visit
+from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import ArgumentError
 from sqla_queue.monitoring import consequences
 from sqla_queue.monitoring.states import DISCARD, RESCHEDULE, declared_queues
+from sqla_queue.queries import records
 from sqla_queue.queries.parsing import duration_from_text, value_from_text
 
 _PREVIEWED = 10
@@ -57,7 +59,8 @@ def _ask(visit: Visit, receipt: Receipt, problem: str | None = None) -> Response
     if receipt.notice:
         return render(visit, "confirmed", receipt=receipt, back=back)
     plan, queue = msgspec.convert(receipt.plan, Plan), visit.queue
-    keys = plan.keys(visit)
+    keys, c = plan.keys(visit), visit.source.columns
+    some = (records.get(connection_for(visit.session, c), c, key) for key in keys[-_PREVIEWED:])
     return render(
         visit,
         "confirm",
@@ -66,7 +69,7 @@ def _ask(visit: Visit, receipt: Receipt, problem: str | None = None) -> Response
         back=back,
         problem=problem,
         warning=consequences.warning(plan.change, queue, visit.session, keys),
-        jobs=[job for key in keys[::-1][:_PREVIEWED] if (job := queue.get(visit.session, key))],
+        jobs=[job for job in some if job][::-1],
         queues=sorted(declared_queues(queue)),
     )
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -10,11 +10,13 @@ import msgspec
 from markupsafe import Markup, escape
 
 from sqla_queue.dashboard.visit import Visit
+from sqla_queue.db.sessions import connection_for
 from sqla_queue.monitoring.formatting import printable
 from sqla_queue.monitoring.states import CANCEL, job_state, offered_changes
 from sqla_queue.passwords import HIDDEN, is_secret, masked_start
 from sqla_queue.queries.filters import own_columns
-from sqla_queue.queries.records import JobRecord
+from sqla_queue.queries.records import JobRecord, with_steps
+from sqla_queue.status import Status
 
 _LONGEST = 50_000
 _DEEPEST = 30
@@ -32,6 +34,18 @@ def changes(job: JobRecord, now: datetime) -> list[str]:
     if job.waits_for:  # another time would not end the wait
         return [CANCEL.verb]
     return offered_changes(job_state(job, now))
+
+
+def for_a_list(jobs: Sequence[JobRecord], visit: Visit) -> list[JobRecord]:
+    """A list says what each job waits for, and needs none of its other steps."""
+    c = visit.source.columns
+    return with_steps(connection_for(visit.session, c), c, jobs, only_open=True)
+
+
+def has_lapsed(job: JobRecord, visit: Visit) -> bool:
+    """Whether the job only seems to run, since no worker has renewed its lease."""
+    ends_at = job.columns.get(visit.source.columns.lease_expires_at.key)
+    return job.status == Status.PROCESSING and ends_at is not None and ends_at < visit.now
 
 
 def own_values(job: JobRecord, visit: Visit) -> dict[str, Any]:

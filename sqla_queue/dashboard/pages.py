@@ -69,7 +69,7 @@ def jobs(visit: Visit) -> Response:
     found, problem = None, None
     try:
         wanted, cursor = search.filter(visit.source.columns), visit.query.get("cursor")
-        found = queue.find(visit.session, limit=PAGE_SIZE, cursor=cursor, **wanted)
+        found = queue.find(visit.session, limit=PAGE_SIZE, cursor=cursor, steps=False, **wanted)
     except ArgumentError as error:  # shown beside the form, where it can be mended
         problem = str(error)
     declared = visit.source.job_queue.tasks if visit.source.job_queue else {}

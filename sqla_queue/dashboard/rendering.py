@@ -46,6 +46,8 @@ _templates.filters |= {
     "last_run": states.last_run,
     "arguments": job_details.arguments,
     "changes": job_details.changes,
+    "for_a_list": job_details.for_a_list,
+    "has_lapsed": job_details.has_lapsed,
     "own_values": job_details.own_values,
     "timeline": steps.timeline,
     "progress": job_details.progress,

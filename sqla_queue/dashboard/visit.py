@@ -11,6 +11,7 @@ from itertools import count
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
+from sqlalchemy.exc import DBAPIError
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
@@ -27,6 +28,8 @@ Queues = BaseQueue | Iterable[BaseQueue] | Mapping[str, BaseQueue]
 """One queue, several, or several by the names to show them under."""
 
 _PASSING = ("token", "did")
+# While a migration locks the table, waiting pages would take all of the server's threads.
+_SETTINGS = {"lock_timeout": "5s"}
 
 
 @dataclass(frozen=True)
@@ -135,9 +138,14 @@ class Visit:
     @contextmanager
     def brief_session(self) -> Iterator[QueueSession]:
         with open_session(self.queue) as session:
-            # While a migration locks the table, waiting pages would take all of the server's
-            # threads. They give up instead.
-            configure(session.connection(), {"lock_timeout": "5s"}, local=True)
+            try:
+                configure(session.connection(), _SETTINGS, local=True)
+            except DBAPIError as error:
+                # A connection that was cut while it lay in the pool says nothing of the database.
+                if not error.connection_invalidated:
+                    raise
+                session.rollback()
+                configure(session.connection(), _SETTINGS, local=True)
             yield session
 
     @cached_property

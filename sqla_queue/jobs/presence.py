@@ -1,8 +1,8 @@
 """Which workers are alive.
 
 Each worker writes a `Report` to the registry table every few seconds, and removes it when it stops.
-An entry that has gone silent therefore marks a worker that crashed or lost its connection. One whose
-connection has closed too, as a killed one's does, is known by the first report that it misses.
+An entry that has gone silent therefore marks a worker that crashed or lost its connection. One
+whose connection has closed too, as a killed one's does, is known by the first report it misses.
 """
 
 import os

@@ -126,10 +126,11 @@ def get(connection: Connection, c: QueueColumns, key: Key) -> JobRecord | None:
 
 
 def with_steps(
-    connection: Connection, c: QueueColumns, jobs: Sequence[JobRecord]
+    connection: Connection, c: QueueColumns, jobs: Sequence[JobRecord], *, only_open: bool = False
 ) -> list[JobRecord]:
     started = [job.id for job in jobs if job.started_at]
-    found = steps.of_jobs(connection, c.as_jobs, started) if c.as_jobs and started else {}
+    read = steps.open_of_jobs if only_open else steps.of_jobs
+    found = read(connection, c.as_jobs, started) if c.as_jobs and started else {}
     return [replace(job, steps=found[job.id]) if job.id in found else job for job in jobs]
 
 

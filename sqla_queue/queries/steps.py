@@ -45,9 +45,21 @@ def of_jobs(
     connection: Connection, c: JobColumns, ids: Sequence[int], since: datetime | None = None
 ) -> dict[int, list[StepRecord]]:
     """The steps of each job in order, or only those that its runs have written `since` a time."""
-    found = defaultdict(list)
     parameters = {"jobs_id": ids, "since": since}
-    for row in connection.execute(_select(c, is_whole=since is None), parameters).all():
+    return _by_job(connection.execute(_select(c, is_whole=since is None), parameters).all())
+
+
+def open_of_jobs(
+    connection: Connection, c: JobColumns, ids: Sequence[int]
+) -> dict[int, list[StepRecord]]:
+    """Only the steps that have not ended, which are few however many a job has had."""
+    unfinished = _select(c, is_whole=True).where(c.steps.c.finished_at.is_(None))
+    return _by_job(connection.execute(unfinished, {"jobs_id": ids}).all())
+
+
+def _by_job(rows: Sequence[AnyRow]) -> dict[int, list[StepRecord]]:
+    found = defaultdict(list)
+    for row in rows:
         found[row[0]].append(_record(row))
     return found
 

@@ -11,7 +11,7 @@ import uvicorn
 from sqla_queue import Abort
 from tests.support.waiting import wait_until
 
-PAGES = ["", "jobs", "dead", "workers", "schedules", "topics", "doctor"]
+PAGES = ["", "jobs", "tasks", "dead", "workers", "schedules", "topics", "doctor"]
 HOSTILE = "\"'><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}"
 
 

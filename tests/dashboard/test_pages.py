@@ -10,10 +10,11 @@ from fastapi import FastAPI
 from sqlalchemy import create_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from sqla_queue import Abort, JobQueue, QueueMixin, RowQueue
+from sqla_queue import Abort, Context, JobQueue, QueueMixin, RowQueue
 from sqla_queue.dashboard import Dashboard
 from sqla_queue.dashboard.charts import JOBS, SECONDS, bar_chart
 from sqla_queue.monitoring.doctor import diagnose
+from sqla_queue.queries import steps
 from tests.dashboard.support import PAGES, Client, dead_jobs, served, text_of
 from tests.support.app import AsyncApp, Job
 from tests.support.presence import report_problem
@@ -236,3 +237,42 @@ def test_charts_have_round_axes_and_hide_no_small_value(values, unit, labels, he
     chart = bar_chart([(datetime.now(UTC), value) for value in values], unit)
     assert [label for _, label in chart.levels] == labels
     assert [bar.height for bar in chart.bars] == heights
+
+
+def test_a_connection_that_was_cut_in_the_pool_is_no_outage(app, client):
+    client.page("jobs/workers")
+    others = "datname = current_database() AND pid <> pg_backend_pid()"
+    assert app.sql(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE {others}")
+    assert "No workers" in client.page("jobs/workers")
+
+
+def test_a_job_whose_lease_ran_out_is_not_just_said_to_run(app, client):
+    running = "INSERT INTO jobs (task, status, lease_expires_at) VALUES ('work', 'processing', {})"
+    app.sql(running.format("now() + interval '1 hour'"))
+    assert "lease ran out" not in client.page("jobs/jobs")
+    app.sql(running.format("now()"))
+    assert client.page("jobs/jobs").count("lease ran out") == 1
+    assert "its worker is probably gone" in client.page("jobs/job", id=2)
+
+
+def test_the_overview_tells_of_overdue_schedules(app, client):
+    with app.Session.begin() as session:
+        app.jobs.schedule(session, "hourly", app.jobs.task(name="sync")(lambda: None), every=3600)
+    assert "overdue" not in client.page("jobs/")
+    app.sql("UPDATE jobs_schedules SET next_tick = now() - interval '1 hour'")
+    assert "1 schedule overdue" in client.page("jobs/")
+
+
+def test_a_list_reads_only_the_step_that_a_job_waits_in(app, client, monkeypatch):
+    @app.jobs.task
+    def checkout(ctx: Context):
+        ctx.step("charge", dict)
+        ctx.wait_for("approved", dict)
+
+    job = app.enqueue(checkout)
+    app.work()
+    read, record = [], steps._record
+    monkeypatch.setattr(steps, "_record", lambda row: read.append(row.name) or record(row))
+    assert "Waits for the message approved" in text_of(client.page("jobs/jobs"))
+    assert "Waits for the message approved" in client.after(client.submit("jobs/cancel", job=job))
+    assert read == ["approved", "approved"]

@@ -124,6 +124,12 @@ def test_every_page_fits_a_phone_and_runs_no_job_text(app, page):
     expect(page.get_by_role("heading", level=1)).to_contain_text(HOSTILE)
 
 
+def test_a_title_is_not_broken_to_make_room_for_the_buttons(app, page):
+    [job] = dead_jobs(app, "no", task="send_monthly_receipt")
+    page.goto(f"jobs/job?id={job}")
+    assert page.get_by_role("heading", level=1).bounding_box()["height"] < 40
+
+
 def test_the_theme_follows_the_system_until_it_is_switched(page):
     page.emulate_media(color_scheme="dark")
     page.goto("emails/")

@@ -41,10 +41,13 @@ def test_a_stopped_database_is_named_with_the_age_of_the_figures(page, mount):
             refresh_until(page, outage.is_hidden)
             expect(page.get_by_role("button", name="Live")).to_be_visible()
 
+        page.get_by_role("link", name="Doctor").click()
+        expect(verdict := page.get_by_text("found nothing wrong")).to_be_visible()
         server.stop()
+        refresh_until(page, verdict.is_hidden)
         assert page.reload().status == 503
         server.start()
-        expect(page.get_by_role("heading", level=1)).to_have_text("Workers")
+        expect(page.get_by_role("heading", level=1)).to_have_text("Doctor")
         app.engine.dispose()
 
 
