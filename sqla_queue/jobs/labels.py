@@ -75,14 +75,19 @@ class Labelling:
         prefix = LIMITED_LANE if task in self.limited else _ONE_TASK
         return prefix + digest if task in self.own_lanes else digest
 
-    def expression(self) -> ColumnElement[str]:
+    def source(self) -> ColumnElement[str]:
+        """The text that a label is the hash of. Claims compare it, which spares them the hash."""
         task, separator = self.columns.task, constant(_SEPARATOR)
-        has_own_lane = one_of(task, self.own_lanes)
         fair = null() if self.fair_by is None else cast(self.fair_by, Text)
         # `concat()` and `convert_to()` would be shorter, but Citus needs immutable functions.
-        parts = (case((has_own_lane, task)), self.limit_key(), fair)
+        parts = (case((one_of(task, self.own_lanes), task)), self.limit_key(), fair)
         name, key, tenant = (func.coalesce(each, constant(""), type_=Text) for each in parts)
-        text = func.replace(name + separator + key + separator + tenant, *map(constant, _DOUBLED))
+        return (name + separator + key + separator + tenant).collate("C")
+
+    def expression(self) -> ColumnElement[str]:
+        task = self.columns.task
+        has_own_lane = one_of(task, self.own_lanes)
+        text = func.replace(self.source(), *map(constant, _DOUBLED))
         digest = func.encode(func.sha256(func.decode(text, constant("escape"))), constant("hex"))
         label = func.left(digest, constant(_LENGTH), type_=Text)
         shared = constant("") if self.fair_by is None else label

@@ -27,7 +27,7 @@ class Lane:
     limit_key: str | None
     """The value that the handler's limit is counted by."""
     label: str | None
-    """The label of the jobs to claim. See `jobs/relabelling.py` for why there may be others."""
+    """`Labelling.source()` of the jobs to claim. See `jobs/relabelling.py` for the others."""
     rank: float = 0
     """The lowest is next: the priority with its aging, negated."""
     turn: int = 0

@@ -153,7 +153,7 @@ class WorkStatements:
     def _picked(self) -> CTE:
         where = [*self._ours, *self._in_time, *self._not_passed_over]
         if self._labelling:
-            where.append(self._labelling.expression() == self._lanes.c.label)
+            where.append(self._labelling.source() == self._lanes.c.label)
         limit, size = (bindparam(name, type_=Integer) for name in ("claim_limit", "claim_bytes"))
         return claim.pick(self._c, self._lanes, where, limit, most_bytes=size)
 

@@ -38,7 +38,7 @@ class Surveyed(NamedTuple):
     task: str
     limit_key: str | None
     label: str | None
-    """The label that the job has, or should have."""
+    """What the label is made from that the job has, or should have."""
     is_mislabelled: bool
     """The job belongs in another lane, and has to be moved there before it is claimed."""
     key: Key
@@ -78,7 +78,7 @@ def survey(
             epoch(c.run_at).label("due"),
             task.label("task"),
             (labelling.limit_key() if labelling else null()).label("limit_key"),
-            (labelling.expression() if labelling else null()).label("label"),
+            (labelling.source() if labelling else null()).label("label"),
             (is_mislabelled(labelling) if labelling else false()).label("is_mislabelled"),
         )
         .limit(constant(1))
