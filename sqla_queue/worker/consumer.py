@@ -34,6 +34,7 @@ from sqla_queue.worker.limits import Limits
 from sqla_queue.worker.pacing import Pacing
 from sqla_queue.worker.passing_over import PassingOver
 from sqla_queue.worker.payload_budget import PayloadBudget
+from sqla_queue.worker.releaser import Releaser
 from sqla_queue.worker.settings import WorkerSettings
 from sqla_queue.worker.statements import WorkStatements, claim_parameters
 from sqla_queue.worker.surveyor import Surveyor
@@ -79,6 +80,8 @@ class Consumer:
             self._limits,
             database,
             partial(self._offer, sweeper),
+            # Releasing may follow a batch of completions, whose signals it then finds.
+            Releaser(c, database, self.held.refused, partial(self._offer, completer, behind=1)),
             self._passing_over,
             pacing or Pacing(),
         )
@@ -181,9 +184,9 @@ class Consumer:
             self._surveyor.start_over()
         return not (was_clear and self._is_clear)
 
-    def _offer(self, service: Background, work: Work) -> bool:
-        reach = self.definition.reach
-        return service.offer(self._engine, lambda database: work(reach(database)), self._behind)
+    def _offer(self, service: Background, work: Work, *, behind: int = 0) -> bool:
+        reach, behind = self.definition.reach, max(behind, self._behind)
+        return service.offer(self._engine, lambda database: work(reach(database)), behind)
 
     def _claim(self, lanes: list[Lane], limit: int) -> list[ClaimedJob]:
         budget, task, began = self._budget, lanes[0].handler.name, time.monotonic()
@@ -219,22 +222,14 @@ class Consumer:
         self, lanes: list[Lane], limit: int, token: int
     ) -> tuple[list[ClaimedJob], list[int]] | None:
         """Return `None` if a completion failed, and the claim was rolled back with it."""
-        claim = partial(self._execute, lanes, limit, token)
-        if any(lane.handler.limit for lane in lanes):
-            # Limits count the running jobs in the table, so finished jobs must leave it first.
+        is_limited = any(lane.handler.limit for lane in lanes)
+        # Citus would split the joint statement up, and then refuse the claim's join by address.
+        if (is_limited and self._limits.is_tight(lanes)) or citus.is_behind(self._engine.dialect):
             self.held.write_now()
-            with self._database.transaction() as connection:
-                self._limits.restrict(connection, lanes)
-                has_room = any(lane.take for lane in lanes)
-                claimed = claim(connection, []) if has_room else []
-                taken = Counter(lanes[row[0] - 1] for row in claimed)
-                self._limits.record(connection, lanes, [taken[lane] for lane in lanes])
-            # The commit may be refused, so the lanes move on only after it.
-            return self._read(claimed, lanes, token)
-        if citus.is_behind(self._engine.dialect):
-            # Citus would split the joint statement up, and then refuse the claim's join by address.
-            self.held.write_now()
-        rows = self.held.write_done_with(claim)
+        claim = self._execute_within_limits if is_limited else self._execute
+        block = self._database.transaction if is_limited else self._database.statement
+        rows = self.held.write_done_with(partial(claim, lanes, limit, token), block())
+        # The commit may be refused, so the lanes move on only after it.
         return None if rows is None else self._read(rows, lanes, token)
 
     def _parameters(self, lanes: list[Lane], limit: int, token: int) -> dict[str, Any]:
@@ -260,6 +255,22 @@ class Consumer:
         parameters |= finish.completion_parameters(c, done, [job.result for job in done])
         *rows, tally = fetch(connection, statements.complete_and_claim, parameters)
         self.held.report_lost(finish.count_lost(connection, c, done, tally[0]))
+        return rows
+
+    def _execute_within_limits(
+        self,
+        lanes: list[Lane],
+        limit: int,
+        token: int,
+        connection: Connection,
+        done: list[ClaimedJob],
+    ) -> Rows:
+        self._limits.restrict(connection, lanes)
+        if not (done or any(lane.take for lane in lanes)):
+            return []
+        rows = self._execute(lanes, limit, token, connection, done)
+        taken = Counter(map(itemgetter(0), rows))
+        self._limits.record(connection, {lanes[at - 1]: jobs for at, jobs in taken.items()})
         return rows
 
     def _read(

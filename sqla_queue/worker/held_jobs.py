@@ -146,8 +146,12 @@ class HeldJobs:
         if self._offer(self._done + self._to_requeue):
             self._done, self._to_requeue = [], []
 
-    def write_done_with(self, claim: Callable[[Connection, list[ClaimedJob]], T]) -> T | None:
-        """Run a claim that also completes the jobs it is given, which may be none.
+    def write_done_with(
+        self,
+        claim: Callable[[Connection, list[ClaimedJob]], T],
+        block: AbstractContextManager[Connection],
+    ) -> T | None:
+        """Run, in `block`, a claim that also completes the jobs it is given, which may be none.
 
         Return what `claim` returns, or `None` if the completions made the statement fail.
         """
@@ -155,7 +159,7 @@ class HeldJobs:
             self.offer_done()
         elif self._offer(self._to_requeue):
             self._to_requeue = []
-        return self._write(self._done, self._database.statement(), claim)
+        return self._write(self._done, block, claim)
 
     def report_lost(self, lost: int) -> None:
         if not lost:

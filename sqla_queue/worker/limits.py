@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Mapping
 from itertools import chain
 
 from sqlalchemy import Connection
@@ -100,11 +101,11 @@ class Limits:
                 self._full.add(bucket)
             granted[bucket] += lane.take
 
-    def record(self, connection: Connection, lanes: list[Lane], taken: list[int]) -> None:
+    def record(self, connection: Connection, taken: Mapping[Lane, int]) -> None:
         """Count the jobs just claimed against their rate limits."""
         used = {}
-        for lane, jobs in zip(lanes, taken, strict=True):
-            if jobs and (window := self._windows.get(_bucket(lane))):
+        for lane, jobs in taken.items():
+            if window := self._windows.get(_bucket(lane)):
                 window.record(jobs, window.now + time.monotonic() - self._read_at)
                 used[window.name] = window
         if used:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sqlalchemy.exc import DBAPIError
@@ -12,6 +13,8 @@ from sqla_queue.jobs.refusals import RefusedRows
 from sqla_queue.jobs.release import Batch, Memory, release_batch
 from sqla_queue.jobs.signal_reader import BATCH, Position
 from sqla_queue.schema.columns import JobColumns, QueueColumns
+from sqla_queue.worker.background import Work
+from sqla_queue.worker.service import logger
 
 _SHORTEST_PAUSE = 0.01
 _LONGEST_WHILE_LOCKED = 0.25
@@ -22,6 +25,7 @@ _BRIEF_LOCK = 1.0
 """A burst worker waits this long for a lock, which may be no more than another worker's."""
 _BLOCKED_PAUSE = 1.0
 _MOVE_ON_EVERY = 1.0
+_BUSY_FOR = 0.1
 
 
 class _Left(NamedTuple):
@@ -34,11 +38,23 @@ class Releaser:
 
     Every worker reads each signal once. It remembers those that had to be left, and tries them
     again with growing pauses.
+
+    While there is much to release and other jobs to claim, the completer takes the batches, so that
+    claims need not wait. Only one thread at a time works on a batch.
     """
 
-    def __init__(self, c: QueueColumns, database: ServiceConnection, refused: RefusedRows) -> None:
+    def __init__(
+        self,
+        c: QueueColumns,
+        database: ServiceConnection,
+        refused: RefusedRows,
+        offer_to_completer: Callable[[Work], bool],
+    ) -> None:
         self._columns = c.as_jobs
         self._database = database
+        self._offer_to_completer = offer_to_completer
+        self._busy_until = -math.inf
+        self._is_with_completer = False
         self._refusals = refused.release
         self._position = Position()
         self._memory = Memory()
@@ -60,13 +76,33 @@ class Releaser:
 
     def release(self) -> bool:
         """Act on one batch of signals, and return whether that made progress."""
+        return not self._is_with_completer and self._release(self._database)
+
+    def keep_up(self) -> bool:
+        """If a batch was large lately, offer the completer the next. Return whether it has one."""
+        if not self._is_with_completer and time.monotonic() < self._busy_until:
+            self._is_with_completer = True
+            if not self._offer_to_completer(self._release_on_completer):
+                self._is_with_completer = False
+        return self._is_with_completer
+
+    def _release_on_completer(self, database: ServiceConnection) -> None:
+        try:
+            self._release(database)
+        except Exception as error:
+            # The next survey makes the same try, and raises if it fails too.
+            logger.debug("The completer could not release waiting jobs", exc_info=error)
+        finally:
+            self._is_with_completer = False
+
+    def _release(self, database: ServiceConnection) -> bool:
         c, now = self._columns, time.monotonic()
         if c is None or now < self._release_at:
             return False
         self._move_on_at = now + _MOVE_ON_EVERY
         try:
-            has_retried = now >= self.retry_at and self._retry(c)
-            batch = self._run(c)
+            has_retried = now >= self.retry_at and self._retry(c, database)
+            batch = self._run(c, database)
         except DBAPIError as error:
             if not is_about_locks(error):
                 raise
@@ -76,23 +112,27 @@ class Releaser:
             return False
         self._position = batch.position
         self._remember(batch)
+        if batch.is_large:
+            self._busy_until = time.monotonic() + _BUSY_FOR
         return has_retried or batch.has_progressed
 
     def next_try(self, *, has_released: bool) -> float:
         """When to go on with signals that remain: more than a batch, or another worker's."""
         return max(self._release_at, time.monotonic() + (0 if has_released else _SHORTEST_PAUSE))
 
-    def _run(self, c: JobColumns, again: list[int] | None = None) -> Batch:
-        transaction = self._database.transaction
+    def _run(
+        self, c: JobColumns, database: ServiceConnection, again: list[int] | None = None
+    ) -> Batch:
+        transaction = database.transaction
         return release_batch(transaction, c, self._position, self._refusals, self._memory, again)
 
-    def _retry(self, c: JobColumns) -> bool:
+    def _retry(self, c: JobColumns, database: ServiceConnection) -> bool:
         began = time.monotonic()
         due = sorted(
             (left.due_at, each) for each, left in self._left.items() if left.due_at <= began
         )
         ids = [each for _, each in due[:BATCH]]
-        batch = self._run(c, ids)
+        batch = self._run(c, database, ids)
         if batch.had_turn:
             self._position = batch.position
             for each in set(ids) - batch.left.keys():

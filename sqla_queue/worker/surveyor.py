@@ -41,6 +41,7 @@ class Surveyor:
         limits: Limits,
         database: ServiceConnection,
         offer_to_sweeper: Callable[[Work], bool],
+        releaser: Releaser,
         passing_over: PassingOver,
         pacing: Pacing,
     ) -> None:
@@ -55,7 +56,7 @@ class Surveyor:
         self.has_waiting_lanes = False
         """Whether due jobs are held back by a limit, or have yet to be relabelled or released."""
         self._is_fruitless = self._is_from_start = False
-        self._releaser = Releaser(definition.columns, database, passing_over.refused)
+        self._releaser = releaser
         self._marks, self._lookback, self._late_commits = Marks(), Lookback(), LateCommits()
         self._swept: deque[list[Surveyed]] = deque()
         jobs = definition.columns.as_jobs
@@ -84,7 +85,7 @@ class Surveyor:
         self._is_fruitless = self.has_waiting_lanes = False
         try:
             rows = self._fetch()
-            if has_released := rows[0].has_signals and self._releaser.release():
+            if has_released := rows[0].has_signals and self._release(rows):
                 rows = self._fetch()
             # Signals remain if there was more than one batch, or another worker is taking them.
             if rows[0].has_signals:
@@ -107,10 +108,19 @@ class Surveyor:
         if any(taken):
             self._is_fruitless = False
             self.pacing.claimed()
+        if self.lanes:
+            self._releaser.keep_up()
         # The lane that ran dry may have new jobs. Survey soon, so that lower lanes do not overtake
         # it.
         if has_run_dry and self.lanes:
             self.pacing.expect(time.monotonic())
+
+    def _release(self, rows: list[Surveyed]) -> bool:
+        """Large batches are left to the completer, if the claimer has jobs to claim meanwhile."""
+        ready = (row for row in rows if row.due is not None and row.due <= row.now)
+        if any(ready) and self._releaser.keep_up():
+            return False
+        return self._releaser.release()
 
     def _fetch(self) -> list[Surveyed]:
         while self._swept:
