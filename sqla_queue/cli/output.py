@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -17,6 +18,21 @@ def say(message: object, *, stderr: bool = False) -> None:
 def print_json(value: Any, *, indent: int | None = 2) -> None:
     """Print dataclasses, times and the like as JSON. It is ASCII, so it is safe in a terminal."""
     click.echo(json.dumps(msgspec.to_builtins(value, enc_hook=str, str_keys=True), indent=indent))
+
+
+def print_result(document: object, sentence: str, *, as_json: bool) -> None:
+    if as_json:
+        print_json(document)
+    else:
+        say(sentence)
+
+
+def exit_if_skipped(reasons: Mapping[str, str]) -> None:
+    """Say why each of these jobs was left alone, and fail if any was."""
+    for job_id, reason in reasons.items():
+        say(f"Error: Job {job_id} {reason}", stderr=True)
+    if reasons:
+        sys.exit(1)
 
 
 def confirm(action: str) -> None:

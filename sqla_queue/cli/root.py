@@ -14,45 +14,30 @@ from sqla_queue.passwords import without_passwords
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 
-MODULES = {
-    "cancel": "changes",
-    "dashboard": "monitoring",
-    "dead": "jobs",
-    "demo": "demo",
-    "discard": "changes",
-    "doctor": "doctor",
-    "enqueue": "enqueue",
-    "groups": "events",
-    "health": "monitoring",
-    "list": "jobs",
-    "listen": "events",
-    "maintain": "maintain",
-    "metrics": "monitoring",
-    "pause": "pause",
-    "reschedule": "reschedule",
+COMMANDS = (
+    *("cancel", "dashboard", "dead", "demo", "discard", "doctor", "enqueue", "groups", "health"),
+    *("list", "listen", "maintain", "metrics", "pause", "reschedule", "resume", "retry"),
+    *("schedules", "send", "show", "status", "tasks", "worker", "workers"),
+)
+"""Each is `<name>_command`, in the module of its name in `commands/` or else in `_MODULES`."""
+_MODULES = {
+    **dict.fromkeys(("cancel", "discard", "retry"), "changes"),
     "resume": "pause",
-    "retry": "changes",
-    "schedules": "schedules",
-    "send": "send",
-    "show": "jobs",
-    "status": "status",
-    "tasks": "tasks",
-    "worker": "worker",
     "workers": "status",
 }
-"""For each command, the module in `commands/` that defines it as `<name>_command`."""
 
 
 class Commands(click.Group):
     """Imports a command's module only when it is needed."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(MODULES)
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in MODULES:
+        if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"sqla_queue.cli.commands.{MODULES[cmd_name]}")
+        name = _MODULES.get(cmd_name, cmd_name)
+        module = importlib.import_module(f"sqla_queue.cli.commands.{name}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return with_choice(cmd_name, command)
 

@@ -7,11 +7,10 @@ from datetime import datetime
 from rich.table import Column, Table
 
 from sqla_queue.cli import terminal
-from sqla_queue.monitoring.formatting import counted, first_line, format_duration, relative
+from sqla_queue.monitoring.formatting import counted, first_line, format_duration, listed, relative
 from sqla_queue.queries.steps import StepRecord
 
 _FIRST, _LAST = 10, 40
-_MOST_CHILDREN = 10
 _LONGEST_RESULT = 200
 _STYLES = {"done": "green", "failed": "red", "waiting": "cyan"}
 
@@ -61,6 +60,4 @@ def _outcome(step: StepRecord) -> str | None:
 
 
 def _children(step: StepRecord) -> str:
-    ids, more = step.children[:_MOST_CHILDREN], len(step.children) - _MOST_CHILDREN
-    listed = f"{'job' if len(ids) == 1 else 'jobs'} {', '.join(map(str, ids))}"
-    return f"{listed} and {more:,} more" if more > 0 else listed
+    return f"{'job' if len(step.children) == 1 else 'jobs'} {listed(step.children)}"

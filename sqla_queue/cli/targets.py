@@ -16,7 +16,7 @@ import click
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.spelling import closest, spelled_like
-from sqla_queue.monitoring.formatting import describe_error
+from sqla_queue.monitoring.formatting import describe_error, listed
 from sqla_queue.monitoring.sessions import (
     each_schema,
     has_schemas,
@@ -29,7 +29,6 @@ _CHANGES = {"cancel", "discard", "pause", "reschedule", "resume", "retry"}
 _ON_EACH = _CHANGES | {"dead", "list"}
 _ON_ONE = {"enqueue", "send", "show"}
 _ON_ALL = {"doctor", "groups", "health", "maintain", "metrics", "schedules", "status", "workers"}
-_MOST_NAMED = 8
 
 
 @dataclass
@@ -166,5 +165,4 @@ def _described(queue: BaseQueue) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    unique = list(dict.fromkeys(names))
-    return ", ".join(unique[:_MOST_NAMED]) + (" and more" if len(unique) > _MOST_NAMED else "")
+    return listed(list(dict.fromkeys(names)))

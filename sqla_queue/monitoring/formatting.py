@@ -1,6 +1,7 @@
 """Numbers, times and errors as text that is fit for a terminal, a page or a log."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from sqlalchemy.exc import DBAPIError, OperationalError, StatementError
@@ -52,6 +53,12 @@ def compact(number: float) -> str:
 
 def counted(number: int, noun: str, is_estimate: bool = False) -> str:
     return f"{format_count(number, is_estimate)} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[object], most: int = 10, *, total: int = 0) -> str:
+    """As in `a, b and 3 more`. `total` is for names that are only a sample."""
+    more = max(total, len(names)) - len(shown := names[:most])
+    return ", ".join(map(str, shown)) + (f" and {more:,} more" if more else "")
 
 
 def format_bytes(size: float) -> str:

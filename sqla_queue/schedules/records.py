@@ -39,7 +39,8 @@ class ScheduleRecord:
     name: str
     """For `cron=`, that of the task."""
     is_stored: bool = False
-    every: timedelta | None = None
+    every: float | None = None
+    """The seconds between ticks, if it has no cron expression."""
     arguments: dict[str, Any] = field(default_factory=dict)
     last_error: str | None = None
     """Why the next tick could not be enqueued, while that lasts."""
@@ -54,9 +55,9 @@ def page(
     tasks: Mapping[str, Enqueueable[...]],
     *,
     limit: int,
-    after: str | None,
-    task: str | None,
-    overdue: bool,
+    after: str | None = None,
+    task: str | None = None,
+    overdue: bool = False,
     name: str | None = None,
     failing: bool = False,
 ) -> list[ScheduleRecord]:
@@ -127,7 +128,7 @@ def _of_row(row: AnyRow, tasks: Mapping[str, Enqueueable[...]]) -> ScheduleRecor
         task=row.task,
         queue=(row.options or {}).get("queue", own_queue),
         cron=row.cron,
-        every=None if row.every is None else timedelta(seconds=row.every),
+        every=row.every,
         timezone=row.timezone or "UTC",
         arguments=row.payload,
         last_tick=row.last_tick,

@@ -1,1 +1,1 @@
-"""The commands, one module for each feature. `root.MODULES` says which is where."""
+"""The commands. `root.COMMANDS` lists them."""

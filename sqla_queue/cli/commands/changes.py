@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import split_off_queue, words_argument
-from sqla_queue.cli.output import confirm, print_json, say
+from sqla_queue.cli.output import confirm, exit_if_skipped, print_json, say
 from sqla_queue.cli.parameters import filter_options, json_option, yes_option
 from sqla_queue.cli.spelling import warn_of_typos
 from sqla_queue.monitoring import consequences
@@ -106,10 +106,7 @@ class _Run:
             say(consequences.report(self.change, changed, self.running))
         if not changed:
             warn_of_typos(self.queue, self.search.task, self.search.queue)
-        for job_id, reason in skipped.items():
-            say(f"Error: Job {job_id} {reason}", stderr=True)
-        if skipped:
-            sys.exit(1)
+        exit_if_skipped(skipped)
 
     def _by_id(self, ids: Sequence[str]) -> tuple[int, dict[str, str]]:
         keys = dict.fromkeys(key_from_text(columns_of(self.queue.model), typed) for typed in ids)

@@ -13,7 +13,8 @@ from sqlalchemy.orm import Session
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import split_off_queue, words_argument
-from sqla_queue.cli.output import print_json, say
+from sqla_queue.cli.jobs import enqueued
+from sqla_queue.cli.output import print_result
 from sqla_queue.cli.parameters import (
     DURATION,
     POSITIVE_DURATION,
@@ -75,10 +76,7 @@ def enqueue_command(words: Sequence[str], named: bool, as_json: bool, **given: A
             document, message = _add_job(session, queue, task, rest[1:], options)
         else:
             document, message = _queue_rows(session, queue, rest, options)
-    if as_json:
-        print_json(document)
-    else:
-        say(message)
+    print_result(document, message, as_json=as_json)
 
 
 def _add_job(
@@ -100,13 +98,7 @@ def _add_job(
     handle = enqueue(session, task, **arguments)
     session.commit()
     warn_of_typos(queue, None, options.get("queue"))
-    if not handle.duplicate:
-        message = "Enqueued job {}."
-    elif task._options.get("debounce") is None:
-        message = "Job {} has this unique key already."
-    else:
-        message = "Job {} has this unique key, and now has these arguments."
-    return {"id": handle.id, "duplicate": handle.duplicate}, message.format(handle.id)
+    return enqueued(handle, is_debounced=task._options.get("debounce") is not None)
 
 
 def _task(queue: JobQueue, name: str, is_elsewhere: bool) -> Enqueueable[...]:

@@ -11,7 +11,8 @@ import click
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import queues_argument
-from sqla_queue.cli.output import print_json, say
+from sqla_queue.cli.jobs import enqueued
+from sqla_queue.cli.output import print_json, print_result, say
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.monitoring.formatting import relative
 from sqla_queue.monitoring.sessions import database_time, label_of, open_session
@@ -28,13 +29,14 @@ from sqla_queue.schedules import ScheduleRecord
 
 @click.command("schedules")
 @queues_argument
-@click.option("--task", help="Only the schedules of this task.")
+@click.option("--task", "-t", help="Only the schedules of this task.")
 @click.option("--name", metavar="TEXT", help="Only those whose names contain this.")
 @click.option("--failing", is_flag=True, help="Only those whose latest run is dead.")
 @click.option("--overdue", is_flag=True, help="Only those with a tick that nobody has enqueued.")
 @click.option("--after", metavar="NAME", help="Only those whose names come after this one.")
 @click.option(
     "--limit",
+    "-n",
     type=click.IntRange(1, 1_000_000),
     default=100,
     show_default=True,
@@ -60,7 +62,7 @@ def schedules_command(
     for queue in queues:
         with open_session(queue) as session:
             found, now = queue.schedules(session, **wanted, limit=limit + 1), database_time(session)
-        documents += [{"table": label_of(queue), **_document(each)} for each in found[:limit]]
+        documents += [{"table": label_of(queue), **asdict(each)} for each in found[:limit]]
         where = [label_of(queue)] if has_tenants else []
         rows += [[*where, *_row(each, now)] for each in found[:limit]]
         if len(found) > limit:
@@ -95,18 +97,7 @@ def _run(queues: list[BaseQueue], name: str, as_json: bool) -> None:
     with open_session(job_queues[0]) as session:
         handle = job_queues[0].run_schedule(session, name)
         session.commit()
-    if as_json:
-        print_json({"id": handle.id, "duplicate": handle.duplicate})
-    else:
-        say(
-            f"Job {handle.id} has this unique key already."
-            if handle.duplicate
-            else f"Enqueued job {handle.id}."
-        )
-
-
-def _document(schedule: ScheduleRecord) -> dict[str, Any]:
-    return asdict(schedule) | {"every": schedule.every and schedule.every.total_seconds()}
+    print_result(*enqueued(handle), as_json=as_json)
 
 
 def _row(schedule: ScheduleRecord, now: datetime) -> list[object]:

@@ -11,7 +11,7 @@ from sqlalchemy import and_
 from sqlalchemy.orm import Session
 
 from sqla_queue.cli.application import split_off_queue, words_argument
-from sqla_queue.cli.output import confirm, print_json, say
+from sqla_queue.cli.output import confirm, exit_if_skipped, print_result, say
 from sqla_queue.cli.parameters import assignments, filter_options, json_option, yes_option
 from sqla_queue.cli.spelling import closest, warn_of_typos
 from sqla_queue.monitoring.formatting import counted
@@ -69,16 +69,11 @@ def send_command(
                 confirm(f"send {name!r} to {counted(count, 'job')}")
             count, skipped = queue.send(session, name, message, to=matches), {}
         session.commit()
-    if as_json:
-        print_json({"count": count, "skipped": skipped})
-    else:
-        say(f"Sent {name!r} to {counted(count, 'job')}.")
+    sentence = f"Sent {name!r} to {counted(count, 'job')}."
+    print_result({"count": count, "skipped": skipped}, sentence, as_json=as_json)
     if not count:
         warn_of_typos(queue, search.task, search.queue)
-    for job_id, reason in skipped.items():
-        say(f"Error: Job {job_id} {reason}", stderr=True)
-    if skipped:
-        sys.exit(1)
+    exit_if_skipped(skipped)
 
 
 def _message(words: Sequence[str]) -> Any:

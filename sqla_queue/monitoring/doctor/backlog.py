@@ -1,4 +1,4 @@
-"""Why jobs wait: too few workers, unknown tasks, expired leases or a locked table.
+"""Why jobs wait: too few workers, unknown tasks or expired leases.
 
 Waiting jobs are found from the front of each lane, so a long backlog costs no more to check.
 """
@@ -7,15 +7,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import CTE, ColumnElement, func, select, text, true
+from sqlalchemy import CTE, ColumnElement, func, select, true
 
-from sqla_queue.db.catalog import locate
 from sqla_queue.db.expressions import NOW, AnyRow, AnySelect, constant, epoch, from_now, has_status
 from sqla_queue.db.keys import keys_in
 from sqla_queue.db.settings import CLAIM_PLANS, configure
 from sqla_queue.jobs.lanes import in_lane, is_open, lane_heads
 from sqla_queue.monitoring.doctor.examination import Examination
-from sqla_queue.monitoring.formatting import format_duration
+from sqla_queue.monitoring.formatting import format_duration, listed
 from sqla_queue.monitoring.states import works_queue
 from sqla_queue.schema.columns import QueueColumns
 
@@ -23,16 +22,6 @@ _MOST_LANES = 2_000
 _MOST_ROWS = 10_000
 _ROWS_PER_LANE = 1_000
 _LONG_LAPSED = 60
-
-# Maintenance also locks whole tables, but briefly. A lock is reported if it lasts this many
-# seconds.
-_LONG_LOCK = 1.5
-_TABLE_LOCKS = text("""
-SELECT virtualtransaction, pid, relation::bigint
-FROM pg_locks JOIN pg_database d ON d.oid = database
-WHERE datname = current_database() AND granted AND pid IS DISTINCT FROM pg_backend_pid()
-  AND relation::bigint = ANY(CAST(:tables AS bigint[]))
-  AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')""")
 
 
 def waiting(exam: Examination) -> None:
@@ -81,14 +70,14 @@ def unknown_tasks(exam: Examination) -> None:
         who = "no live worker knows" if exam.workers else "this application does not define"
         exam.add_finding(
             "unknown_task",
-            f"Jobs wait for tasks that {who}: {_some(sorted(unknown))}",
+            f"Jobs wait for tasks that {who}: {listed(sorted(unknown))}",
             "Start a worker that defines them, or cancel their jobs with `sqla-queue cancel`",
             critical=True,
         )
     for queue, tasks in sorted(unworked.items()):
         exam.add_finding(
             "unworked_queue",
-            f"No live worker takes {_some(sorted(tasks))} from queue {queue}",
+            f"No live worker takes {listed(sorted(tasks))} from queue {queue}",
             f"Start a worker with --queue {queue}, or one without --queue",
             critical=True,
         )
@@ -155,27 +144,3 @@ def _rows(exam: Examination, statement: AnySelect) -> Sequence[AnyRow]:
 
 def _wait(lane: AnyRow) -> str:
     return f"job {lane.job} in queue {lane.queue}, due for {format_duration(lane.seconds)}"
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
-
-
-def table_locks(exam: Examination) -> None:
-    """Report a lock on a whole table. It stops the queue, and makes other checks time out."""
-    connection, c = exam.connection, exam.columns
-    names = {locate(connection, table).oid: table.name for table in c.tables}
-    tables = {"tables": list(names)}
-    if not (before := set(connection.execute(_TABLE_LOCKS, tables))):
-        return
-    connection.execute(select(func.pg_sleep(_LONG_LOCK)))
-    for _, pid, table in before.intersection(connection.execute(_TABLE_LOCKS, tables)):
-        locker = f"backend {pid}" if pid else "a prepared transaction"
-        exam.add_finding(
-            "table_locked",
-            f"Nothing can be written to {names[table]}, which {locker} has locked",
-            f"Let it finish, or end it with SELECT pg_terminate_backend({pid})"
-            if pid
-            else "Find it in pg_prepared_xacts, and commit it or roll it back",
-            critical=True,
-        )

@@ -15,6 +15,7 @@ from sqla_queue.monitoring.doctor import (
     backlog,
     citus,
     history,
+    locks,
     refusals,
     schema,
     signs,
@@ -30,7 +31,7 @@ _TIMEOUT = 2.0
 _CHECKS: dict[str, Callable[[Examination], None]] = {
     "the schema": schema.drift,
     "Citus": citus.cluster,
-    "locks": backlog.table_locks,
+    "locks": locks.table_locks,
     "dead tuples": signs.dead_tuples,
     "WAL": signs.wal,
     "connections": signs.connections,

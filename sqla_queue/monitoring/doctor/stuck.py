@@ -31,11 +31,11 @@ WHERE NOT granted AND blocker IS NOT NULL
 
 
 def jobs(exam: Examination) -> None:
-    connection, c, patience = exam.connection, exam.columns, exam.thresholds.max_stall
+    connection, c, max_stall = exam.connection, exam.columns, exam.thresholds.max_stall
     names = present_names(exam.definition)
     if hidden_by_row_security(connection, c):
         exam.cannot_see("Row-level security hides jobs from this role, so they were not examined")
-    if not (late := startable(connection, c, names, patience)):
+    if not (late := startable(connection, c, names, max_stall)):
         return
     if not exam.workers:
         # A queue without handlers is worked through the claim API, which reports no presence.
@@ -50,7 +50,7 @@ def jobs(exam: Examination) -> None:
         return
     connection.execute(select(func.pg_sleep(SECOND_LOOK)))
     marks = {job.mark for job in suspects}
-    stuck = [job for job in startable(connection, c, names, patience) if job.mark in marks]
+    stuck = [job for job in startable(connection, c, names, max_stall) if job.mark in marks]
     by_cause = {cause_of(connection, c, job): job for job in reversed(stuck[:_MOST_CAUSES])}
     for cause, job in by_cause.items():
         summary = f"Jobs don't move: {job}, {_since(job)}, but {cause.summary}"
@@ -70,9 +70,7 @@ def workers(exam: Examination) -> None:
 
 def overdue_schedules(exam: Examination) -> None:
     crons, tasks = exam.definition.crons, exam.definition.tasks
-    overdue = records.page(
-        exam.connection, exam.columns, crons, tasks, limit=2, after=None, task=None, overdue=True
-    )
+    overdue = records.page(exam.connection, exam.columns, crons, tasks, limit=2, overdue=True)
     if not overdue:
         return
     first, others = overdue[0], " and others are" if overdue[1:] else " is"

@@ -1,6 +1,5 @@
-"""`sqla-queue health`, `metrics` and `dashboard`, which serve probes, Prometheus and browsers."""
+"""`sqla-queue health`, for liveness probes."""
 
-import os
 import socket
 import sys
 from contextlib import closing
@@ -16,7 +15,6 @@ from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.connections.service_connection import ServiceConnection, run_blocking
 from sqla_queue.db.sqlstate import is_about_a_table
-from sqla_queue.extras import needs_extra
 from sqla_queue.jobs import presence
 from sqla_queue.jobs.presence import WorkerRecord
 from sqla_queue.monitoring.formatting import counted
@@ -92,78 +90,3 @@ def _problems(workers: list[WorkerRecord], table: str, host: str | None) -> list
     if host is None and not all(each.problems for each in alive):
         return []
     return [f"worker {each.name}: {problem}" for each in alive for problem in each.problems]
-
-
-@click.command("metrics")
-@whole_queues_argument
-@click.option("--port", type=click.IntRange(0, 65535), help="Serve them, rather than print once.")
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to serve on.")
-def metrics_command(queues: list[BaseQueue], port: int | None, host: str) -> None:
-    """Print or serve Prometheus metrics.
-
-    \b
-    Examples:
-      sqla-queue metrics shop:jobs
-      sqla-queue metrics shop:jobs --port 9187
-    """
-    # Imported here, so that `sqla-queue --help` works without the prometheus extra.
-    with needs_extra("prometheus"):
-        from prometheus_client import CollectorRegistry, generate_latest, start_http_server
-
-    from sqla_queue.monitoring.prometheus import QueueCollector
-
-    registry = CollectorRegistry()
-    registry.register(QueueCollector(*queues))
-    if port is None:
-        for line in generate_latest(registry).decode().split("\n")[:-1]:
-            say(line)
-        return
-    server, thread = start_http_server(port, host, registry)
-    say(f"Serving metrics at http://{host}:{server.server_port}/metrics", stderr=True)
-    thread.join()
-
-
-@click.command("dashboard")
-@whole_queues_argument
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    help="The port to listen on: 8321 by default, 0 for any free one.",
-)
-@click.option("--read-only", is_flag=True, help="Refuse every change.")
-@click.option(
-    "--allowed-host",
-    "allowed_hosts",
-    multiple=True,
-    metavar="NAME",
-    help="A further host name to answer to, such as a proxy's. Repeatable.",
-)
-def dashboard_command(
-    queues: list[BaseQueue],
-    host: str,
-    port: int | None,
-    read_only: bool,
-    allowed_hosts: tuple[str, ...],
-) -> None:
-    """Serve the web dashboard.
-
-    Open the URL that it prints, which holds a token. The token is new at every start, unless
-    SQLA_QUEUE_DASHBOARD_TOKEN sets it.
-
-    \b
-    Examples:
-      sqla-queue dashboard shop:jobs
-      sqla-queue dashboard shop:jobs shop:emails --read-only --port 9000
-    """
-    # Imported here, so that `sqla-queue --help` works without the dashboard's extra.
-    from sqla_queue.dashboard.standalone import DEFAULT_PORT, serve
-
-    serve(
-        queues,
-        host=host,
-        port=DEFAULT_PORT if port is None else port,
-        read_only=read_only,
-        token=os.environ.get("SQLA_QUEUE_DASHBOARD_TOKEN", "").strip() or None,
-        allowed_hosts=allowed_hosts,
-    )
