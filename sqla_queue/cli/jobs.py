@@ -1,4 +1,4 @@
-"""A job, as several commands print it."""
+"""A job, as both `sqla-queue list` and `show` print it."""
 
 from dataclasses import fields, replace
 from datetime import UTC, datetime
@@ -7,7 +7,6 @@ from typing import Any
 from rich.text import Text
 
 from sqla_queue.cli.terminal import text
-from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.monitoring.states import job_state
 from sqla_queue.passwords import without_passwords
 from sqla_queue.queries.filters import own_columns
@@ -50,12 +49,3 @@ def as_document(c: QueueColumns, job: JobRecord) -> dict[str, Any]:
     document["headers"] = job.columns[c.headers.key]
     document["columns"] = {name: job.columns[each.key] for name, each in own_columns(c).items()}
     return document
-
-
-def enqueued(handle: JobHandle, *, is_debounced: bool = False) -> tuple[object, str]:
-    """What became of an enqueue, for --json and as a sentence."""
-    sentence = f"Enqueued job {handle.id}."
-    if handle.duplicate:
-        ending = ", and now has these arguments" if is_debounced else " already"
-        sentence = f"Job {handle.id} has this unique key{ending}."
-    return {"id": handle.id, "duplicate": handle.duplicate}, sentence

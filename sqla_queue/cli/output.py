@@ -8,6 +8,7 @@ from typing import Any
 import click
 import msgspec
 
+from sqla_queue.jobs.handles import JobHandle
 from sqla_queue.monitoring.formatting import printable
 
 
@@ -40,3 +41,12 @@ def confirm(action: str) -> None:
     if not sys.stdin.isatty():
         raise click.UsageError(f"This would {action}. Pass --yes to go ahead")
     click.confirm(f"Really {printable(action)}?", abort=True, err=True)
+
+
+def enqueued(handle: JobHandle, *, is_debounced: bool = False) -> tuple[object, str]:
+    """What became of an enqueue, for --json and as a sentence."""
+    sentence = f"Enqueued job {handle.id}."
+    if handle.duplicate:
+        ending = ", and now has these arguments" if is_debounced else " already"
+        sentence = f"Job {handle.id} has this unique key{ending}."
+    return {"id": handle.id, "duplicate": handle.duplicate}, sentence

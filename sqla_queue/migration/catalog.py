@@ -5,7 +5,7 @@ from typing import Any
 from alembic.autogenerate.api import AutogenContext
 from sqlalchemy import CursorResult, Table, text
 
-from sqla_queue.migration.steps import PREPARER, escape_colons
+from sqla_queue.migration.operations import PREPARER, escape_colons
 
 # The model that declared a history table may be gone, so history is recognised by its shape.
 _HISTORY_PARTITIONS = """

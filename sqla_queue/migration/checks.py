@@ -17,8 +17,8 @@ from alembic.operations.ops import (
 from sqlalchemy import CheckConstraint, Table
 
 from sqla_queue.migration.catalog import Catalog
+from sqla_queue.migration.operations import PREPARER, RunScript, Script, execute
 from sqla_queue.migration.repairs import repairs
-from sqla_queue.migration.steps import PREPARER, RunScript, Script, execute
 from sqla_queue.migration.tables import QueueTable
 from sqla_queue.schema.checks import checks_for
 from sqla_queue.schema.columns import QueueColumns

@@ -16,7 +16,7 @@ from sqlalchemy.dialects import postgresql
 from sqlalchemy.types import TypeEngine
 
 from sqla_queue.migration.catalog import Catalog
-from sqla_queue.migration.steps import DIALECT, Imports, Step, execute
+from sqla_queue.migration.operations import DIALECT, Imports, Reversible, execute
 from sqla_queue.migration.tables import QueueTable, is_library_column
 from sqla_queue.schema.companions import ROLE
 
@@ -63,7 +63,7 @@ def complete_types(context: AutogenContext, upgrade: UpgradeOps, tables: list[Qu
     tables = [table for table in tables if table.role in ("jobs", "history")]
     columns = [column for table in tables for column in _new_columns(table.create or table.modify)]
     if modules := _modules_to_import(context, columns):
-        upgrade.ops.append(Step([Imports(modules)]))
+        upgrade.ops.append(Reversible([Imports(modules)]))
     if not _enums(columns) and not any(table.drop for table in tables):
         return
     existing = {
@@ -81,7 +81,7 @@ def complete_types(context: AutogenContext, upgrade: UpgradeOps, tables: list[Qu
         if key not in existing:
             native = _reference(enum)
             create = [] if key in with_tables else [execute(postgresql.CreateEnumType(native))]
-            upgrade.ops.insert(0, Step(create, [execute(postgresql.DropEnumType(native))]))
+            upgrade.ops.insert(0, Reversible(create, [execute(postgresql.DropEnumType(native))]))
     for table in tables:
         if table.create:
             _refer_to_existing(table.create, existing)

@@ -25,7 +25,7 @@ from sqla_queue.migration import checks
 from sqla_queue.migration.catalog import Catalog
 from sqla_queue.migration.checks import CheckWork
 from sqla_queue.migration.indexes import columns_used, is_declared_by_library, is_named_like_ours
-from sqla_queue.migration.steps import PREPARER, Autocommit, Step, execute
+from sqla_queue.migration.operations import PREPARER, Autocommit, Reversible, execute
 from sqla_queue.migration.tables import QueueTable, is_library_column
 from sqla_queue.schema.companions import suffixed
 
@@ -50,7 +50,7 @@ def rearrange(context: AutogenContext, upgrade: UpgradeOps, table: QueueTable) -
     first, last = _split(table.table, moved, forward)
     moved_back = [each.reverse() for each in reversed(moved)]
     first_back, last_back = _split(table.table, moved_back, backward)
-    upgrade.ops[:] = [Step(first, last_back), *upgrade.ops, Step(last, first_back)]
+    upgrade.ops[:] = [Reversible(first, last_back), *upgrade.ops, Reversible(last, first_back)]
 
 
 def _index_work(table: QueueTable) -> dict[MigrateOperation, Index]:

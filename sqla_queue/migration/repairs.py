@@ -6,7 +6,7 @@ to run twice, and locks only the rows that it changes.
 
 from collections.abc import Collection
 
-from sqla_queue.migration.steps import PREPARER
+from sqla_queue.migration.operations import PREPARER
 from sqla_queue.schema.checks import EARLIEST, LATEST, STATUSES, TIMES, are_in_range, checks_for
 from sqla_queue.schema.columns import JobColumns, QueueColumns
 

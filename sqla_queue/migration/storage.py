@@ -7,7 +7,7 @@ from sqlalchemy import ClauseElement
 
 from sqla_queue.jobs import history_period, large_arguments
 from sqla_queue.migration.catalog import Catalog
-from sqla_queue.migration.steps import DIALECT, PREPARER, Step, after_creating, execute
+from sqla_queue.migration.operations import DIALECT, PREPARER, Reversible, after_creating, execute
 from sqla_queue.migration.tables import QueueTable
 from sqla_queue.schema.install import QUEUE
 from sqla_queue.schema.storage import (
@@ -35,14 +35,14 @@ def complete_partitions(catalog: Catalog, upgrade: UpgradeOps, history: QueueTab
         after_creating(upgrade, history, create_default)
     elif catalog.lacks_default_partition(table):
         drop_default = DropTableOp(default_partition_name(table), schema=table.schema)
-        upgrade.ops.append(Step([create_default], [drop_default]))
+        upgrade.ops.append(Reversible([create_default], [drop_default]))
 
 
 def record_history_period(upgrade: UpgradeOps, jobs: QueueTable) -> None:
     """Record the model's period, in case another service's worker is the first to start."""
     c = jobs.table.info.get(QUEUE) if jobs.role == "jobs" else None
     if c and (period := history_period.chosen(c)):
-        upgrade.ops.append(Step([_written_out(history_period.recording(c, period))]))
+        upgrade.ops.append(Reversible([_written_out(history_period.recording(c, period))]))
 
 
 def keep_arguments_on_downgrade(upgrade: UpgradeOps, tables: Sequence[QueueTable]) -> None:
@@ -52,7 +52,7 @@ def keep_arguments_on_downgrade(upgrade: UpgradeOps, tables: Sequence[QueueTable
         if (c := jobs.info.get(QUEUE)) and c.arguments in created:
             updates = (large_arguments.putting_back(c, table) for table in (c.table, c.history))
             after_creation = upgrade.ops.index(created[c.arguments]) + 1
-            upgrade.ops.insert(after_creation, Step(backward=[*map(_written_out, updates)]))
+            upgrade.ops.insert(after_creation, Reversible(backward=[*map(_written_out, updates)]))
 
 
 def _written_out(statement: ClauseElement) -> ExecuteSQLOp:
@@ -92,7 +92,7 @@ def _compare_settings(catalog: Catalog, upgrade: UpgradeOps, queue_table: QueueT
         backward.append(execute(SetStorage(table, previous)))
     if new := ", ".join(name for name in changed if name not in found):
         backward.append(execute(f"ALTER TABLE {PREPARER.format_table(table)} RESET ({new})"))
-    upgrade.ops.append(Step([execute(SetStorage(table, changed))], backward))
+    upgrade.ops.append(Reversible([execute(SetStorage(table, changed))], backward))
 
 
 def _spelled(value: object) -> str:

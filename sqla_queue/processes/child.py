@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, Pipe
 
 from sqla_queue.processes import messages
 from sqla_queue.processes.watched_process import WatchedProcess
-from sqla_queue.worker.signals import STOP_SIGNALS
+from sqla_queue.worker.stop_signals import STOP_SIGNALS
 
 _CHANNEL = "SQLA_QUEUE_SUPERVISOR_CHANNEL"
 

@@ -13,7 +13,7 @@ from sqla_queue.processes.watched_process import WatchedProcess
 from sqla_queue.processes.watched_worker import WatchedWorker
 from sqla_queue.worker.service import logger
 from sqla_queue.worker.settings import WorkerOptions, WorkerSettings
-from sqla_queue.worker.signals import STOP_SIGNALS
+from sqla_queue.worker.stop_signals import STOP_SIGNALS
 
 _CHANNEL = "SQLA_QUEUE_SIDECAR_CHANNEL"
 

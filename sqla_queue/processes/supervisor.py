@@ -14,7 +14,7 @@ from sqla_queue.processes.child import Child
 from sqla_queue.processes.lease_keeper import LeaseKeeper
 from sqla_queue.worker.service import logger
 from sqla_queue.worker.settings import WorkerSettings
-from sqla_queue.worker.signals import stopping_on_signals
+from sqla_queue.worker.stop_signals import stopping_on_signals
 
 _TICK = 0.05
 _RESTART_BACKOFF = wait_exponential_jitter(initial=0.1, max=5, jitter=0.1)

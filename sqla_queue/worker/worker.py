@@ -29,7 +29,7 @@ from sqla_queue.worker.lifespan import Lifespans
 from sqla_queue.worker.service import logger
 from sqla_queue.worker.services import NOT_STARTED, Services
 from sqla_queue.worker.settings import WorkerOptions, WorkerSettings
-from sqla_queue.worker.signals import stopping_on_signals
+from sqla_queue.worker.stop_signals import stopping_on_signals
 
 if TYPE_CHECKING:
     from sqla_queue.base_queue import BaseQueue

@@ -13,8 +13,7 @@ from sqlalchemy.orm import Session
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.application import split_off_queue, words_argument
-from sqla_queue.cli.jobs import enqueued
-from sqla_queue.cli.output import print_result
+from sqla_queue.cli.output import enqueued, print_result
 from sqla_queue.cli.parameters import (
     DURATION,
     POSITIVE_DURATION,

@@ -11,8 +11,7 @@ import click
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import terminal
 from sqla_queue.cli.application import queues_argument
-from sqla_queue.cli.jobs import enqueued
-from sqla_queue.cli.output import print_json, print_result, say
+from sqla_queue.cli.output import enqueued, print_json, print_result, say
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.monitoring.formatting import relative
 from sqla_queue.monitoring.sessions import database_time, label_of, open_session

@@ -29,7 +29,7 @@ _WRAPPER = textwrap.TextWrapper(
 )
 
 
-class Step(OpContainer):
+class Reversible(OpContainer):
     """Operations for the upgrade, with those that take their place in the downgrade."""
 
     def __init__(
@@ -38,8 +38,8 @@ class Step(OpContainer):
         super().__init__(forward)
         self.backward = backward
 
-    def reverse(self) -> "Step":
-        return Step(self.backward, self.ops)
+    def reverse(self) -> "Reversible":
+        return Reversible(self.backward, self.ops)
 
 
 class Autocommit(OpContainer):
@@ -84,14 +84,14 @@ def execute(statement: str | ExecutableDDLElement) -> ExecuteSQLOp:
 def after_creating(upgrade: UpgradeOps, table: QueueTable, operation: MigrateOperation) -> None:
     """Let `operation` follow the table's creation, be that in the upgrade or in the downgrade."""
     if table.create:
-        upgrade.ops.insert(upgrade.ops.index(table.create) + 1, Step(forward=[operation]))
+        upgrade.ops.insert(upgrade.ops.index(table.create) + 1, Reversible(forward=[operation]))
     elif table.drop:
-        upgrade.ops.insert(upgrade.ops.index(table.drop), Step(backward=[operation]))
+        upgrade.ops.insert(upgrade.ops.index(table.drop), Reversible(backward=[operation]))
 
 
-@renderers.dispatch_for(Step)
-def _render_step(context: AutogenContext, step: OpContainer) -> list[str]:
-    return [line for operation in step.ops for line in render_op(context, operation)]
+@renderers.dispatch_for(Reversible)
+def _render_all(context: AutogenContext, container: OpContainer) -> list[str]:
+    return [line for operation in container.ops for line in render_op(context, operation)]
 
 
 @renderers.dispatch_for(Execute)
@@ -132,7 +132,7 @@ def _render_autocommit(context: AutogenContext, block: Autocommit) -> list[str]:
         "# Works without blocking writers. The block commits what came before it, so keep that",
         "# safe to run twice. It fails if env.py holds a transaction of its own open.",
         f"with {_prefix(context)}get_context().autocommit_block():",
-        *_render_step(context, block),
+        *_render_all(context, block),
         "",  # ends the indentation
     ]
 
