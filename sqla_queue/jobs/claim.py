@@ -2,6 +2,9 @@
 
 Every claim is `lease()` applied to picked rows. A worker chooses lanes itself and passes them to
 `pick()`. The claim API and `drain()` use `pick_in_order()`, which finds the lanes in SQL.
+
+All claimers start at the head of one unpartitioned table. A randomised start or hash partitions
+would give up the order of jobs, and neither is faster in `python -m perf contention`.
 """
 
 import os
