@@ -87,9 +87,9 @@ def offered(url: URL, entry: Entry, load: Workload) -> Metrics:
 
     So a producer that falls behind adds to the wait, as does a worker.
     """
-    commits, started, end = _produce_and_work(url, entry, load)
+    commits, started, _ = _produce_and_work(url, entry, load)
     waits = latencies(started[n] - commit.called for commit in commits for n in commit.numbers)
-    return {"jobs/s": load.jobs / (end - commits[0].called), **waits, "jobs": load.jobs}
+    return {"jobs/s": load.jobs / (max(started) - commits[0].called), **waits, "jobs": load.jobs}
 
 
 def latency(url: URL, entry: Entry, load: Workload) -> Metrics:

@@ -12,16 +12,16 @@ STREAMS = {
     "32 producers and a worker, one job a transaction": Workload(3000, batch=1, producers=32),
 }
 PAYLOADS = {
-    "100 B": Workload(30_000, text_bytes=100),
-    "1 kB": Workload(25_000, text_bytes=1000),
-    "10 kB": Workload(6000, text_bytes=10_000, batch=1000),
-    "100 kB": Workload(1000, text_bytes=100_000, batch=100),
+    "100 B": Workload(50_000, text_bytes=100),
+    "1 kB": Workload(50_000, text_bytes=1000),
+    "10 kB": Workload(25_000, text_bytes=10_000, batch=1000),
+    "100 kB": Workload(3000, text_bytes=100_000, batch=100),
 }
 DRAINS = {
     **{f"Payloads of {size}, drain": load for size, load in PAYLOADS.items()},
     "50 queues": Workload(20_000, queues=50),
     "10 priorities": Workload(30_000, priorities=10),
-    "10% of jobs fail once": Workload(15_000, fail_every=10),
+    "10% of jobs fail once": Workload(25_000, fail_every=10),
     "Handlers that sleep 1 to 100 ms, 100 slots": Workload(3500, sleep=(0.001, 0.1)),
     "Handlers that sleep 1 to 100 ms, 1000 slots": Workload(20_000, 1000, sleep=(0.001, 0.1)),
     "2 ms of network delay": Workload(15_000, round_trip=0.002),

@@ -100,7 +100,7 @@ def requeue_all(
         error=[failure and failure.message for failure in failures],
         traceback=[failure and failure.traceback for failure in failures],
     )
-    rows = _requeue_claimed(c).execute(connection, parameters)
+    rows = _requeue_claimed(c).fetch(connection, parameters)
     pairs = zip(claims, requeues, strict=True)
     if c.as_jobs and (sleepers := [claim.key[0] for claim, each in pairs if each.may_be_woken]):
         waking.signal(connection, c.as_jobs, sleepers)

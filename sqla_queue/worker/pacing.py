@@ -14,6 +14,11 @@ LAST_POLL = 5.0
 _BUSY_SPACING = 40
 _HINTED_SPACING = 3
 _LONGEST_WHILE_BUSY = 0.7
+_STREAM_GAP = 0.02
+"""Jobs that turn up less than this many seconds apart are a stream. Its producer may be holding
+notifications back (see `jobs/notify.py`), so the worker polls quickly for as long again."""
+_STREAM_POLLS = 50
+"""How many times more often than at `FIRST_POLL` it then polls."""
 
 
 class Pacing:
@@ -23,6 +28,8 @@ class Pacing:
         self._poll = FIRST_POLL
         self._poll_at = -math.inf
         self._deadline = math.inf
+        self._found_at = self._stream_until = -math.inf
+        """When the latest survey ended that a claim has followed, and when a stream is over."""
         self.is_hinted = True
 
     def hint(self) -> None:
@@ -42,6 +49,9 @@ class Pacing:
         # One slow survey usually means a busy machine, so the estimate at most about doubles.
         self._cost = min(seconds, 2 * self._cost + 0.0005)
         self._surveyed_at = time.monotonic()
+        if self._surveyed_at < self._stream_until:
+            self._poll_at = self._surveyed_at + FIRST_POLL / _STREAM_POLLS
+            return
         self._poll_at = self._surveyed_at + self._poll * random.uniform(0.8, 1)
         self._poll = min(2 * self._poll, LAST_POLL)
 
@@ -59,3 +69,6 @@ class Pacing:
     def claimed(self) -> None:
         self._poll = FIRST_POLL
         self._poll_at = min(self._poll_at, self._surveyed_at + FIRST_POLL)
+        if 0 < self._surveyed_at - self._found_at < _STREAM_GAP:
+            self._stream_until = self._surveyed_at + _STREAM_GAP
+        self._found_at = self._surveyed_at
