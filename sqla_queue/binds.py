@@ -79,9 +79,7 @@ class Binds:
             ) from error
 
     def maker(self, *, is_async: bool) -> Maker:
-        """Return the application's sync or async sessionmaker, or the other kind if it gave only
-        that.
-        """
+        """The application's sessionmaker of this kind, or else the one of the other kind."""
         alike = (each for each in self._makers if isinstance(each, async_sessionmaker) == is_async)
         return next(alike, self._makers[0])
 

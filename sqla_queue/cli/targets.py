@@ -89,7 +89,7 @@ def has_skipped() -> bool:
 
 
 def chosen(queues: Sequence[BaseQueue]) -> list[BaseQueue]:
-    """Those that the options name. A queue stays whole unless `--schema` is given."""
+    """The queues that the options name. A queue stays whole unless `--schema` is given."""
     choice, queues = _choice(), told_apart(queues)
     if choice.tables:
         wanted = _among([label_of(each) for each in queues], choice.tables, "table")

@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _TIMEOUT = 10.0
 
+# The loops on which engines have connected, and those to use for engines that have yet to.
 _homes: WeakKeyDictionary[Dialect, AbstractEventLoop] = WeakKeyDictionary()
 _offers: WeakKeyDictionary[Dialect, AbstractEventLoop] = WeakKeyDictionary()
 
@@ -41,8 +42,8 @@ def suits_psycopg(loop: AbstractEventLoop) -> bool:
 
 
 def note_home(dialect: Dialect) -> None:
-    """The engine has just connected on the running loop."""
-    if dialect.is_async and not _open(_homes, dialect):
+    """Make the running loop the home of an engine that has just connected, if it has none."""
+    if dialect.is_async and not _open_loop(_homes, dialect):
         _homes[dialect] = asyncio.get_running_loop()
 
 
@@ -67,9 +68,9 @@ def _runs_applications_code(engine: Engine) -> bool:
 
 
 def _connect(dialect: Dialect, connect: Callable[[], Any]) -> Any:
-    here, home = asyncio.get_running_loop(), _open(_homes, dialect)
+    here, home = asyncio.get_running_loop(), _open_loop(_homes, dialect)
     if home is None:
-        home = _open(_offers, dialect) or _spare_loop()
+        home = _open_loop(_offers, dialect) or _spare_loop()
         if home is not here:
             # A connector that is made on first use must not be tied to a service's loop.
             _run_on(home, lambda: connect().close())
@@ -81,12 +82,12 @@ def _connect(dialect: Dialect, connect: Callable[[], Any]) -> Any:
             raise
     if dialect.driver != "asyncpg":
         return _run_on(home, connect)  # psycopg's connections belong to no loop
-    adapter, reconnect = _run_on(home, partial(_connect_for_a_pattern, connect))
+    adapter, reconnect = _run_on(home, partial(_learn_how_to_connect, connect))
     asyncpg.replace_driver(adapter, await_only(asyncio.wait_for(reconnect(), _TIMEOUT)))
     return adapter
 
 
-def _connect_for_a_pattern(connect: Callable[[], Any]) -> tuple[Any, Callable[[], Any]]:
+def _learn_how_to_connect(connect: Callable[[], Any]) -> tuple[Any, Callable[[], Any]]:
     """An asyncpg connection cannot leave its loop, but another can be made in the same way."""
     adapter = connect()
     try:
@@ -100,7 +101,7 @@ def _run_on(loop: AbstractEventLoop, function: Callable[[], T]) -> T:
     return await_only(asyncio.wait_for(asyncio.wrap_future(running), _TIMEOUT))
 
 
-def _open(
+def _open_loop(
     loops: WeakKeyDictionary[Dialect, AbstractEventLoop], dialect: Dialect
 ) -> AbstractEventLoop | None:
     loop = loops.get(dialect)

@@ -37,6 +37,7 @@ def arguments_like(engine: Engine, record: Any) -> dict[str, Any]:
 
 
 def needs_both_kinds(engine: Engine, reason: str) -> DefinitionError:
+    """The error for an async engine that has no sync counterpart, or the reverse."""
     wanted, maker = ("sync", "") if engine.dialect.is_async else ("async", "_async")
     return DefinitionError(
         f"This needs a {wanted} connection, and the queue's engine cannot be copied for that: "

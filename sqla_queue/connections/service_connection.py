@@ -44,6 +44,7 @@ STATEMENT_TIMEOUT = 2.5
 _ANSWER_MARGIN = 0.5
 _LONGEST_TIMEOUT = 600.0
 _STAYS_LONGER_FOR = 300.0
+"""Seconds after the last slow statement until a doubled timeout goes back to the usual one."""
 
 
 class ServiceConnection:

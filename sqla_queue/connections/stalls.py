@@ -22,6 +22,7 @@ from sqla_queue.db import backends
 
 _LOOK_EVERY = 0.5
 _LOOKS = 7
+"""The server is asked about a connection once it has been found waiting this often in a row."""
 
 
 class _Waiter(NamedTuple):
@@ -76,7 +77,10 @@ def _waiting_pid(dialect: Dialect, connection: Any) -> int | None:
 
 
 def _cut_silent(waiters: dict[int, _Waiter]) -> list[int]:
-    """The server is idle once it has sent its reply, which may take much longer to arrive."""
+    """Cut the connections on which no data moves, and return their process ids.
+
+    An idle backend is no proof: it may have sent a long reply that is still arriving.
+    """
     with ExitStack() as stack:
         handles = {
             pid: stack.enter_context(drivers.duplicate_socket(each.dialect, each.connection))

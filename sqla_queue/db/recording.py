@@ -9,7 +9,7 @@ from sqla_queue.db.expressions import AnySelect, Condition, TableOid, constant
 from sqla_queue.schema.columns import QueueColumns
 
 THIS_TRANSACTION = cast(func.pg_current_xact_id(), Text)
-"""Such an entry keeps this in its data, under the key "transaction"."""
+"""An entry keeps the id of its writer's transaction in its data, under the key "transaction"."""
 
 _CHECK_EVERY = 60.0
 

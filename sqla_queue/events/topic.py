@@ -57,7 +57,7 @@ class Bus:
         self._add_task = add_task
         self._relays: dict[str, Relay] = {}
         self._tasks: list[Enqueueable[...]] = []
-        # Even with no topics, as the code of a removed group has usually been deleted.
+        # A queue without topics needs this too, as a removed group's code has usually been deleted.
         definition.periodic.append(lambda: partial(groups.tidy_removed, labelling.columns))
 
     def topic(
@@ -92,7 +92,7 @@ class Bus:
         group = Group(topic, name, task.name, task.queue, priority, lane, bool(ordered))
         if not self.groups:
             register = partial(groups.register, labelling.columns, self.groups)
-            # First, or the worker might tidy away jobs of a removed group that it is bringing back.
+            # This goes first, or the worker might cancel the jobs of a group that it brings back.
             self._definition.periodic.insert(0, lambda: register)
         self.groups.append(group)
         return group

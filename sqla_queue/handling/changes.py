@@ -63,7 +63,7 @@ class Changes:
         return any(write.is_converted for write in self.writes)
 
     def keep_defaults(self) -> None:
-        """So that the session's own flush doesn't compute them again, in some other thread."""
+        """Put the computed defaults on the objects, so that a flush doesn't compute them again."""
         for write in self.writes:
             for key in _python_defaults(write.model, write.kind).keys() & write.values.keys():
                 if write.state.dict.get(key) is not write.values[key]:
@@ -190,7 +190,7 @@ def _foreign_keys(state: InstanceState[Any], model: Model) -> dict[str, Any]:
 def _only_gains_new_children(
     parent: InstanceState[Any], relationship: RelationshipProperty[Any], history: History
 ) -> bool:
-    """Then each child's own INSERT has the foreign key, from the other side of the relationship."""
+    """If so, the parent needs no write: each child's INSERT has the foreign key."""
     other_side = relationship.back_populates
     if history.deleted or not relationship.uselist or not isinstance(other_side, str):
         return False
@@ -201,7 +201,7 @@ def _only_gains_new_children(
 
 
 def _add_defaults(model: Model, kind: Kind, values: dict[str, Any]) -> None:
-    """They are computed here, since they may depend on the job's context variables."""
+    """Defaults are computed in the job's own thread, as they may read its context variables."""
     for key, default in _python_defaults(model, kind).items():
         if key not in values:
             values[key] = default.arg if default.is_scalar else default.arg(_NoStatement())
@@ -257,7 +257,7 @@ def _is_one_statement(model: Model, kind: Kind) -> bool:
 
 
 def _is_listened_to(model: Model, kind: Kind) -> bool:
-    """Such listeners are handed the connection, or run between the statements of a flush."""
+    """Does the model have listeners that get the connection, or run in the middle of a flush?"""
     mapper, events = model.mapper, (f"before_{kind}", f"after_{kind}")
     of_instances = mapper.class_manager.dispatch
     return has_listeners(mapper.dispatch, events) or has_listeners(of_instances, ["refresh_flush"])

@@ -125,7 +125,7 @@ class Completion:
         return request.is_committed
 
     def _shared_commit(self) -> Commit | None:
-        """Only what the completion would flush first can be shared, so this gives one at most."""
+        """Only the completion's first flush can be shared, so a run gets one request at most."""
         if not (self._may_share and self._can_share):
             return None
         self._can_share = False

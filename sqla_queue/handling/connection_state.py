@@ -79,7 +79,7 @@ class ConnectionState:
         self._before: dict[str, str | None] = {}
         self.has_settings = False
         self.is_spoiled = False
-        """It may hold something that only closing it gets rid of."""
+        """The connection must be closed, as it may hold what no RESET undoes, such as a lock."""
 
     def note(self, statement: str, parameters: Any) -> None:
         """Call it before each statement."""
@@ -135,7 +135,10 @@ def _setting(values: Mapping[str, str]) -> str:
 
 
 def _restoring(name: str, value: str | None) -> str:
-    """Only if it has changed, as text that merely looked like a SET may name a fixed setting."""
+    """SQL that puts a setting back if it has changed.
+
+    Text that merely looked like a SET may name a setting that nobody is allowed to set.
+    """
     before = constant(value or "")
     has_changed = f"current_setting('{name}', true) <> {before}"
     return f"SELECT set_config('{name}', {before}, false) WHERE {has_changed}"

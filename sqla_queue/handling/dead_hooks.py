@@ -66,7 +66,9 @@ class TaskHookHandler(_HookHandler):
 
     @property
     def needs_context(self) -> bool:
-        return bool(self._takes_item or self.codec)  # a starting worker reports bad annotations
+        if not self._takes_item:
+            _ = self.codec  # resolves the annotations, so that `check()` reports a bad one
+        return True
 
     def arguments(
         self, jobs: Sequence[ClaimedJob], transaction: JobTransaction | None
@@ -94,7 +96,7 @@ class TaskHookHandler(_HookHandler):
         return {self._parameters[0].name: [item] if self._task.batch_size else item}
 
     def _skip(self, model: str, key: Key) -> dict[str, Any]:
-        """No attempt could bring the row back, and the job that died already shows the trouble."""
+        """A hook whose row is gone ends as done, since no retry could bring the row back."""
         reason = f"{model} {', '.join(map(str, key))} no longer exists"
         message = "The hook %s was skipped: %s. To be called even so, it can take `%s | None`"
         logger.warning(message, self.name, reason, model)

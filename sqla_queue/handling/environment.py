@@ -24,7 +24,7 @@ StepHook = Callable[[str, str], AbstractContextManager[object]]
 
 @dataclass(eq=False)
 class ConnectionUse:
-    """What a worker's jobs are doing with connections, for those who watch over them."""
+    """What a worker's jobs are doing with connections, for health checks and `self_blocking.py`."""
 
     turns: RowTurns = field(default_factory=RowTurns)
     connected: set["JobTransaction"] = field(default_factory=set)
@@ -55,7 +55,7 @@ class Environment:
     open_session: Callable[[], Any]
     is_async: bool
     commits: bool
-    """For handlers that don't say."""
+    """The queue's `commits=`, for handlers that have none of their own."""
     scoped: Collection[object]
     """The application's scoped sessions that stand for `ctx.session` in a handler."""
     trace_headers: Collection[str]

@@ -25,7 +25,8 @@ _WRITE = re.compile(
     r"(?:^|[;()])\s*(?:INSERT|UPDATE|DELETE|MERGE|TRUNCATE|CALL|DO|COPY\b[^;]*\bFROM\s+STDIN)\b",
     re.IGNORECASE,
 )
-# FOR UPDATE and nextval() also take a transaction id, but no such lock on a table.
+# A transaction id alone is no proof of a write, since FOR UPDATE and nextval() take one too. Only
+# a write also takes a RowExclusiveLock on a table.
 _HOLDS_WRITES = (
     "SELECT CASE WHEN pg_current_xact_id_if_assigned() IS NOT NULL THEN EXISTS ("
     "SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock' "
@@ -79,9 +80,9 @@ class Guard:
         self.has_snapshot = has_snapshot(level or connection.default_isolation_level)
         self.is_autocommit = is_autocommit(connection)
         self.has_written = False
-        """By the text of its statements."""
+        """The text of one of the transaction's statements shows a write."""
         self.may_hide_writes = False
-        """It has run something else, which may have written all the same, as a function can."""
+        """It has run SQL that may have written without showing it, such as a function's call."""
         self.backend_name: str | None = None
         self._ending: list[str] = []
         self.is_lifted = False

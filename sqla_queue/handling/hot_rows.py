@@ -15,7 +15,7 @@ _FORGOTTEN_AFTER = 60.0
 
 
 class HotRows:
-    """Kept for each task, so that a task which only reads such a row still doesn't wait for it."""
+    """Each task has its own, so that a task that only reads a hot row doesn't wait for it."""
 
     def __init__(self) -> None:
         self._used_at: OrderedDict[RowName, float] = OrderedDict()

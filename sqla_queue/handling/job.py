@@ -37,7 +37,7 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     """
 
     schema: str | None = None
-    """Its tenant's, if the queue has `schemas=`."""
+    """The schema of its tenant, if the queue has `schemas=`."""
     lane: object = None
     """The job's lane, if its handler takes batches. Lanes tell tenants and limit keys apart."""
     loaded: dict[Any, Any] | None = None
@@ -54,7 +54,7 @@ class ClaimedJob(msgspec.Struct, eq=False, gc=False):
     It could not complete the job if a lease renewal updated the job's row meanwhile.
     """
     renewal: Future[None] | None = None
-    """The latest heartbeat for this job, which may still be under way."""
+    """The latest renewal of its lease, which may still be under way."""
     cancelled: bool = False
     """The handler should stop: it was asked to, or the claim is gone."""
     is_ending: bool = False

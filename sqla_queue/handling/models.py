@@ -32,7 +32,7 @@ from sqla_queue.schema.columns import Key
 _POSTGRESQL = PGDialect()  # type: ignore[no-untyped-call]
 _LAZY = ("select", True, "dynamic", "write_only", "raise", "raise_on_sql")
 _KEYS_AT_ONCE = 5_000
-"""So that a statement stays within every driver's limit on parameters."""
+"""The most keys in one statement, which stays within every driver's limit on parameters."""
 
 
 class Model:

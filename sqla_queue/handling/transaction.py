@@ -46,7 +46,7 @@ class JobTransaction:
     steps: "Steps | None" = None
     """Made when the handler first uses one."""
     task: "asyncio.Task[Any] | None" = None
-    """The one in which an async handler runs."""
+    """The asyncio task in which an async handler runs."""
     fatal_error: BaseException | None = None
     """An error that every attempt would meet again, so that it makes the job dead."""
 
@@ -69,7 +69,7 @@ class JobTransaction:
         self.guards: list[Guard] = []
         """One for each connection that the session holds."""
         self.engine: Engine | None = None
-        """That of the latest connection."""
+        """The engine of the session's latest connection."""
         self.checkouts: list[Any] = []
         """Weak references to the connections that the job has taken from any pool."""
         self.verdict: BaseException | None = None

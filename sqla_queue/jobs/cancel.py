@@ -43,8 +43,7 @@ def _mark(
     connection: Connection, c: QueueColumns, where: Sequence[Condition]
 ) -> tuple[int, list[Key]]:
     """Return how many jobs were marked, and the keys of those that are not running."""
-    # Marking the jobs also locks them, so none can be claimed or requeued before it is finished
-    # here.
+    # Marking the jobs also locks them, so none can be claimed or requeued in the meantime.
     marked = connection.execute(_request_cancel(c, *where)).all()
     idle = [tuple(key) for *key, status in marked if status != Status.PROCESSING]
     if marked:

@@ -103,7 +103,7 @@ class Refusals(Generic[C]):
     @property
     def unproven(self) -> list[Refused[C]]:
         """The rows since whose refusal no other has passed, so that all may be refused."""
-        return [e for e in self.rows if not (e.is_blamed or self._has_news(e))]
+        return [e for e in self.rows if not (e.is_blamed or self._may_be_judged(e))]
 
     def forget(self, claim: C) -> None:
         self._rows.pop(claim, None)
@@ -117,7 +117,7 @@ class Refusals(Generic[C]):
         if not self._rows or (now := time.monotonic()) < self._rest_until:
             return []
         due = sorted(
-            (each for each in self.rows if each.retry_at <= now or self._has_news(each)),
+            (each for each in self.rows if each.retry_at <= now or self._may_be_judged(each)),
             key=lambda each: each.retry_at,
         )
         if not due:
@@ -126,7 +126,7 @@ class Refusals(Generic[C]):
 
     def unjudged(self) -> list[C]:
         """The rows that are worth a last try, as others have passed since their refusal."""
-        return [each.claim for each in self.rows if self._has_news(each)]
+        return [each.claim for each in self.rows if self._may_be_judged(each)]
 
     def attempt(
         self,
@@ -180,7 +180,8 @@ class Refusals(Generic[C]):
     def _can_be_blamed(self, refused: Refused[C]) -> bool:
         return not refused.is_blamed and self.passes > refused.passes_before
 
-    def _has_news(self, refused: Refused[C]) -> bool:
+    def _may_be_judged(self, refused: Refused[C]) -> bool:
+        """Have other rows passed since its refusal, so that another try would show the cause?"""
         return not refused.is_blamed and self.passes != refused.passes_before
 
     def _narrow(

@@ -110,7 +110,7 @@ def write(connection: Connection, c: JobColumns, entries: Sequence[Entry]) -> li
 @per_model
 def _write(c: JobColumns, *, replaces: bool) -> Chain:
     held, step = held_claims(c, **_ALWAYS, **_TIMES, **_SOMETIMES), c.steps.c
-    # The lock keeps the job from being reclaimed until this commits, and lets a heartbeat through.
+    # The lock keeps the job from being reclaimed until this commits, and lets a renewal through.
     locked = (
         select(held, c.started_at.label("claimed_at"))
         .where(fenced(c, held), ~c.cancel_requested)

@@ -63,7 +63,7 @@ def _store(c: JobColumns) -> Executable:
 
 
 def _has_older_worker(c: JobColumns) -> Condition:
-    """Such a worker looks only for copies, and would give its handlers no result.
+    """Whether a worker of the last release is alive, which reads only copied results.
 
     It is known by its report, which lacks a field that came with stored results.
     """

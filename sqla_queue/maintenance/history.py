@@ -29,7 +29,7 @@ def keep_partitions(maintainer: Maintainer) -> None:
     for what, change in [
         ("make partitions", _create_missing),
         ("drop expired partitions", _drop_expired),
-        ("move strays into partitions", _empty_default),
+        ("empty the default partition", _empty_default),
     ]:
         while _apply(maintainer, what, change):
             pass
@@ -42,7 +42,11 @@ def delete_expired_rows(maintainer: Maintainer) -> bool:
 
 
 def _delete_belongings(maintainer: Maintainer) -> bool:
-    """A worker hurries on only while it finds some, as it may have a million sleepers to pass."""
+    """Delete one batch, and return whether to go straight on to the next.
+
+    A worker does so only while it finds steps to delete. The rest of the table may hold a million
+    jobs that sleep in a step, which it has time to go through.
+    """
     if (c := maintainer.job_columns) and (search := maintainer.gone_jobs):
         with maintainer.attempt("clean up after old jobs"), maintainer.alone() as connection:
             has_more = search.step(connection, partitions.read(connection, c).retention.period)

@@ -118,7 +118,7 @@ def spans_in_default(connection: Connection, history: History, most: int) -> lis
     width, cutoff = history.retention.width, history.retention.expired_before(history.now)
     found = connection.exec_driver_sql(
         f"SELECT min(at), max(at), count(*) FROM (SELECT date_part('epoch', finished_at) AS at "
-        f"FROM {history.default.sql} LIMIT {most + 1}) AS strays GROUP BY floor(at / {width})",
+        f"FROM {history.default.sql} LIMIT {most + 1}) AS unmoved GROUP BY floor(at / {width})",
         execution_options={"no_parameters": True},
     ).all()
     if sum(count for _, _, count in found) > most:

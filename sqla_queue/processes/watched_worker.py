@@ -63,7 +63,7 @@ class WatchedWorker(Worker):
         while not self._ended.done():
             if (step := services.leases.stepped_at) != last_step:
                 last_step = step
-                consumers = services.claimer.holders
+                consumers = services.claimer.active_consumers
                 held = [job for consumer in consumers for job in consumer.held.snapshot()]
                 self._send(
                     messages.Pulse({job.token for job in held}, {job.schema for job in held})

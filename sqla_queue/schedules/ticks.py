@@ -36,7 +36,7 @@ class Tick(NamedTuple):
     at: datetime
     payload: str = "{}"
     headers: str | None = None
-    """As JSON. A tick without any gets those of the `on_enqueue` hooks."""
+    """The headers as JSON. A tick without any gets those of the `on_enqueue` hooks."""
 
 
 def enqueue_ticks(
@@ -71,7 +71,7 @@ def by_any_name(tasks: Mapping[str, Enqueueable[...]]) -> dict[str, Enqueueable[
 
 
 def fail_early(connection: Connection) -> None:
-    """Have a tick's own INSERT fail, not the commit of all, and wait only briefly for a lock."""
+    """Have a refused or blocked tick fail at its own INSERT, so that the others can commit."""
     configure(connection, {"lock_timeout": "25ms"}, local=True)
     check_constraints_at_once(connection)
 

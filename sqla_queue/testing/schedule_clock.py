@@ -20,7 +20,7 @@ from sqla_queue.worker.definition import QueueDefinition
 
 
 class ScheduleClock:
-    """It stands still while handlers run, so that how long they take makes no tick."""
+    """The clock stands still while handlers run, so that a slow handler causes no tick."""
 
     def __init__(self, connection: Connection, c: JobColumns) -> None:
         self._columns = c

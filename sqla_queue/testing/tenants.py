@@ -29,7 +29,7 @@ class Translator(ExitStack):
         return [definition.in_schema(name) for name in tenancy.names(lambda: self._session)]
 
     def connection(self, definition: QueueDefinition) -> Connection:
-        """It leads to this queue's or this tenant's tables until the next call."""
+        """The session's connection, which leads to this tenant's tables until the next call."""
         self.close()
         connection = connection_for(self._session, definition.columns)
         if definition.tenancy and definition.schema:

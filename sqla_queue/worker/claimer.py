@@ -97,7 +97,7 @@ class Claimer(Service):
         self.rotas.append(Rota(definition, make))
 
     @property
-    def holders(self) -> list[Consumer]:
+    def active_consumers(self) -> list[Consumer]:
         """The consumers that may hold jobs, which few of the tenants do. Any thread may ask."""
         if not self.rotas:
             return self.consumers
@@ -115,7 +115,9 @@ class Claimer(Service):
 
     def problems(self) -> list[str]:
         """Refusals are the worker's problem for as long as nothing shows that other rows pass."""
-        stages = [s for c in self.holders for s in (c.held.refused.claim, c.held.refused.outcome)]
+        stages = [
+            s for c in self.active_consumers for s in (c.held.refused.claim, c.held.refused.outcome)
+        ]
         first = min((each for stage in stages for each in stage.unproven), key=_since, default=None)
         if first is None or (stalled := time.monotonic() - first.since) <= health.STALLED_AFTER:
             return []
@@ -123,7 +125,7 @@ class Claimer(Service):
 
     def finish(self) -> None:
         try:
-            for consumer in self.holders:
+            for consumer in self.active_consumers:
                 with consumer.containing_errors():
                     consumer.held.let_go()
         except Exception as error:
@@ -197,7 +199,7 @@ class Claimer(Service):
         return is_worth_it
 
     def _batch_written(self) -> None:
-        for consumer in self.holders:
+        for consumer in self.active_consumers:
             if consumer.is_idle:
                 self.hint(consumer)
 
@@ -271,7 +273,7 @@ class Claimer(Service):
 
     @property
     def _holds_jobs(self) -> bool:
-        return bool(self._running) or any(consumer.held for consumer in self.holders)
+        return bool(self._running) or any(consumer.held for consumer in self.active_consumers)
 
     def _end_burst_if_drained(self, pause: float) -> float:
         if not all(source.is_drained for source in self._turn_order):

@@ -42,8 +42,9 @@ _ADOPT_EVERY = 2.0
 _REPORT_REST = 0.2
 """Seconds, for each tenant, between a worker's reports to a tenant whose jobs it isn't running."""
 _CRON_REST = 10.0
-"""The same between two looks at a cron task that is not due."""
+"""Seconds, for each tenant, between two looks at a cron task that is not due."""
 _WORTH_A_REPORT = 1.0
+"""Once it has held a tenant's jobs for this many seconds, it reports there at the usual pace."""
 _MOST_PROBLEMS = 10
 _BURST_CONNECT_TIMEOUT = 10.0
 
@@ -124,8 +125,7 @@ class Coordinator(Service):
         self.step()
 
     def step(self) -> float:
-        # The call that is most overdue goes first, so one that keeps failing cannot starve the
-        # rest.
+        # The most overdue call goes first, so one that keeps failing cannot starve the rest.
         for each in sorted(self._periodic, key=lambda each: each.due_at):
             if each.due_at <= (now := time.monotonic()):
                 each.due_at = now

@@ -114,7 +114,7 @@ class QueueDefinition:
 
     @property
     def may_await(self) -> bool:
-        """Whether a hook or a lifespan is async shows only when it is called."""
+        """Whether it may need an event loop. A hook or a lifespan shows that only when called."""
         return bool(self.has_async_handlers or self.around or self.lifespan)
 
     @property

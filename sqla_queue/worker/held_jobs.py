@@ -49,7 +49,7 @@ _LONGEST_UNWRITTEN = 0.05
 _WARY_FOR = 10.0
 """Seconds for which writes first check for locks, after one has waited for a row in vain. The same
 transaction may hold many more running jobs, and each wait would hold up all claims."""
-_PATIENCE = 60.0
+_GIVE_UP_AFTER = 60.0
 """Seconds after which a refused outcome counts as a failed attempt, if nothing shows whose fault
 it is. Until then the job takes up room under its limit, and holds up its serial key."""
 
@@ -214,7 +214,7 @@ class HeldJobs:
     def _retry_refused(self) -> None:
         if self._attempt(due := set(self._refusals.due())):
             for each in self._refusals.rows:
-                is_overdue = each.claim in due and time.monotonic() > each.since + _PATIENCE
+                is_overdue = each.claim in due and time.monotonic() > each.since + _GIVE_UP_AFTER
                 if is_overdue and not each.is_blamed and is_rule(each.error):
                     self._end(each, fatal=False)
         if len(self._refusals) >= MOST_REFUSED:

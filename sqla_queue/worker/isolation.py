@@ -48,9 +48,7 @@ class Isolation:
         return refused
 
     def give_up(self, *, on_all: bool) -> list[Run]:
-        """Return the runs that have kept a slot too long without starting, with their jobs
-        requeued.
-        """
+        """Requeue the jobs of runs that have waited too long to start, and return those runs."""
         given_up = []
         while self._waiting and (on_all or self._waiting[0][1] < time.monotonic()):
             given_up.append(run := self._waiting.popleft()[0])

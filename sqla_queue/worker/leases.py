@@ -41,10 +41,10 @@ class Leases(Service):
         if is_due := now >= self._renew_at:
             self._renew_at = now + self._lease / 3
         try:
-            holders = self._claimer.holders
-            for consumer in holders:
+            active_consumers = self._claimer.active_consumers
+            for consumer in active_consumers:
                 self._renew_or_put_off(consumer, everything=is_due)
-            for gone in (self._locked.keys() | self._retry_at.keys()).difference(holders):
+            for gone in (self._locked.keys() | self._retry_at.keys()).difference(active_consumers):
                 self._locked.pop(gone, None)
                 self._retry_at.pop(gone, None)
         except BaseException:

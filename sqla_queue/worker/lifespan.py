@@ -34,7 +34,7 @@ def _origin(function: object) -> object:
 
 
 class Lifespans:
-    """Those of the queues of one worker or one `drain()`. One that they share is entered once.
+    """The lifespans of one worker or one `drain()`. One that queues share is entered once.
 
     `on_end` is called if an async one ends by itself.
     """

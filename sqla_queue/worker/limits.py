@@ -54,9 +54,7 @@ class Limits:
         return any(lane.handler.name in self._tight for lane in lanes)
 
     def make_room(self, ended: list[ClaimedJob]) -> bool:
-        """Let limits that were full be tried again now that jobs have ended. Return whether any
-        was.
-        """
+        """Let the full limits of these jobs' tasks be tried again, and say if there were any."""
         if not self._full:
             return False
         tasks = {job.task for job in ended}

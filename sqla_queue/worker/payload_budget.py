@@ -18,7 +18,7 @@ _payload = attrgetter("payload")
 
 
 class PayloadBudget:
-    """It belongs to the claimer's thread."""
+    """The bytes that a worker may still claim. Only the claimer's thread uses it."""
 
     def __init__(self, size: int) -> None:
         self._left = size

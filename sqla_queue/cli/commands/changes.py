@@ -122,8 +122,7 @@ class _Run:
             raise click.UsageError(
                 f"Only {change.applies_to} can be {change.past}, not {status} ones"
             )
-        # The ids are read before the user is asked, so that jobs which arrive meanwhile are left
-        # alone.
+        # The ids are read before the user is asked, so jobs that arrive meanwhile are left alone.
         ids = [
             job_id
             for state in ([status] if status else change.usual_states)

@@ -89,7 +89,7 @@ def _show(diagnosis: Diagnosis) -> None:
 
 
 def _show_tenants(diagnoses: list[Diagnosis]) -> None:
-    """Only the findings, and one that is the whole server's only once."""
+    """Print the tenants' findings without their readings. One that several share is shown once."""
     out, tables_of = console(), dict[tuple[Severity, str, str], list[str]]()
     for diagnosis in diagnoses:
         for each in diagnosis.findings:

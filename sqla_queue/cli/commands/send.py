@@ -102,7 +102,7 @@ def _why_not(session: Session, queue: JobQueue, key: Any) -> str:
 
 
 def _warn_of_typo(session: Session, queue: JobQueue, name: str, key: Any) -> None:
-    """It is no error, because a message may come before its wait."""
+    """A name that the job doesn't wait for is no error, as a message may come before its wait."""
     job = queue.get(session, key)
     wait = job and job.waits_for
     if wait and wait.kind == "wait_for" and closest(name, [wait.name]):

@@ -66,8 +66,7 @@ class Examination:
     def baseline(self) -> samples.Sample | None:
         """The sample that trends start from: the last before `TREND_WINDOW`, or else the first."""
         now = self.present
-        # The server's counters restart after a crash or a reset, so samples from before are
-        # useless.
+        # The server's counters restart after a crash or a reset, which spoils earlier samples.
         usable = [
             each
             for each in self.earlier

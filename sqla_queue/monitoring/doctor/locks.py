@@ -5,8 +5,7 @@ from sqlalchemy import func, select, text
 from sqla_queue.db.catalog import locate
 from sqla_queue.monitoring.doctor.examination import Examination
 
-# Maintenance also locks whole tables, but briefly. A lock is reported if it lasts this many
-# seconds.
+# Maintenance also locks whole tables, so a lock is reported only if it lasts this many seconds.
 _LONG_LOCK = 1.5
 _TABLE_LOCKS = text("""
 SELECT virtualtransaction, pid, relation::bigint

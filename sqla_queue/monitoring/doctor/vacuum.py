@@ -53,8 +53,7 @@ def autovacuum(exam: Examination) -> None:
 
 def bloated(exam: Examination) -> None:
     table, then = exam.table, exam.baseline
-    # A busy queue reuses the space that its last few minutes of work took, so that much is not
-    # bloat.
+    # A busy queue reuses the space that its last few minutes of work took, so that is no bloat.
     in_use = (exam.tuples.died - then.died if then else 0) * _BYTES_PER_VERSION
     size = bloat.table_size(exam.connection, table)
     exam.add_reading("table_size", "Live table", format_bytes(size.bytes), {"size": size.bytes})
