@@ -32,8 +32,11 @@ FROM pg_catalog.pg_stat_activity JOIN pg_catalog.pg_roles ON pg_roles.oid = uses
 WHERE datname = current_database() AND """
 _IS_SILENT = "state_change < statement_timestamp() - make_interval(secs => :silent_for)"
 _END_LISTENERS = text(f"{_END} application_name = :name AND {_IS_SILENT}")
-# Behind a pooler, each transaction's name ends in a number of its own.
-_IS_ABANDONED = f"""starts_with(application_name || ' ', :name || ' ') AND CASE
+GOES_BY_NAME = """(starts_with(application_name || ' ', :name || ' ') OR pid IN (
+    SELECT pid FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND objsubid = 1
+    AND (classid::bigint << 32 | objid::bigint) = hashtextextended(:name, 0)))"""
+"""Whether a backend has this name, or the lock of `naming()`. Behind a pooler, a number follows."""
+_IS_ABANDONED = f"""{GOES_BY_NAME} AND CASE
     WHEN state IS NULL
     THEN pid IN (SELECT pid FROM pg_catalog.pg_locks WHERE locktype = 'virtualxid')
     ELSE starts_with(state, 'idle in transaction') AND xact_start < :begun_before AND {_IS_SILENT}
@@ -48,6 +51,14 @@ class Ending(NamedTuple):
     ended: int
     out_of_reach: set[str]
     """The logins whose backends this one may not end."""
+
+
+def naming(name: str) -> str:
+    """SQL that lets a backend go by `name` although the application has given it another."""
+    return (
+        f"SELECT pg_advisory_lock_shared(hashtextextended({constant(name)}, 0)) "
+        f"WHERE current_setting('application_name') <> {constant(name)}"
+    )
 
 
 @contextmanager

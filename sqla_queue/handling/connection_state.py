@@ -15,6 +15,7 @@ from typing import Any
 from sqlalchemy.pool import PoolProxiedConnection
 
 from sqla_queue.connections import tracking
+from sqla_queue.db import backends
 from sqla_queue.db.expressions import constant
 
 _RESET = "sqla_queue.reset"
@@ -60,6 +61,7 @@ def prepare(raw: PoolProxiedConnection, *, is_set_up_by_application: bool) -> No
             f"SELECT set_config(name, value, false) FROM (VALUES {rows}) AS ours (name, value) "
             "JOIN pg_catalog.pg_settings USING (name) WHERE source = 'default'",
         )
+        _query(raw, backends.naming(tracking.application_name()))
         if not is_set_up_by_application:
             query = "SELECT name, setting FROM pg_catalog.pg_settings WHERE source = 'session'"
             made = dict(_query(raw, query))

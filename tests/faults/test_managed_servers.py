@@ -165,9 +165,13 @@ def test_worker_says_which_right_it_lacks(app, make_queue, login, caplog):
     assert caplog.text.count("those of first: GRANT pg_signal_backend") == 1
 
 
-@pytest.mark.parametrize("way", ["set role", pytest.param("pooler", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "way", ["set role", "own name", pytest.param("pooler", marks=pytest.mark.slow)]
+)
 def test_locks_of_a_stopped_worker_are_released(app, tasks, run, traces, open_gate, way):
     url = app.url.set(username="first").update_query_dict({"options": "-c role=owner"})
+    if way == "own name":
+        url = url.update_query_dict({"application_name": "shop"})
     if way == "pooler":
         url = through_pooler(app.url, POOLERS["transaction"])
     app.sql("INSERT INTO orders (email, receipts) VALUES ('ada@example.com', 0)")

@@ -2,6 +2,7 @@
 
 from sqlalchemy import func, or_, select, text
 
+from sqla_queue.db.backends import GOES_BY_NAME
 from sqla_queue.db.expressions import constant, from_now, has_status
 from sqla_queue.db.settings import CLAIM_PLANS, configure
 from sqla_queue.jobs.presence import WorkerRecord
@@ -22,11 +23,10 @@ SECOND_LOOK = 1.5
 _MOST_CAUSES = 20
 _LONGEST_LEASE = 86_400
 
-_BLOCKED_HANDLERS = text("""
+_BLOCKED_HANDLERS = text(f"""
 SELECT count(*), min(blocker) FROM pg_locks JOIN pg_stat_activity USING (pid),
      LATERAL (SELECT (pg_blocking_pids(pid))[1] AS blocker) AS blocking
-WHERE NOT granted AND blocker IS NOT NULL
-  AND starts_with(application_name || ' ', :name || ' ')  -- behind a pooler, a number follows
+WHERE NOT granted AND blocker IS NOT NULL AND {GOES_BY_NAME}
   AND waitstart <= clock_timestamp() - CAST(:seconds AS float8) * interval '1 second'""")
 
 
