@@ -123,7 +123,7 @@ def _write_to_shards(
             return ready_to_write(outer.connection(None, shard_id=shard))
         return ready_to_write(session.connection(bind_arguments={"shard_id": shard}))
 
-    placed = [(shard_for(session, entry.rows), entry) for entry in entries]
+    placed = [(shard_for(session, entry), entry) for entry in entries]
     for shard, neighbours in groupby(placed, itemgetter(0)):
         batch = [entry for _, entry in neighbours]
         write(session, partial(connect, shard), batch.copy())

@@ -100,7 +100,7 @@ def test_what_names_no_row_goes_to_the_transactions_only_shard(shards, maker):
 
 @pytest.mark.parametrize(
     ("orders", "passed", "complaint"),
-    [(0, 0, "used no shard"), (2, 0, "used several shards"), (2, 2, "rows are on several")],
+    [(0, 0, "used no shard"), (2, 0, "used several shards"), (2, 2, "are on several")],
 )
 def test_a_job_that_fits_no_one_shard_fails_its_transaction(
     shards, maker, orders, passed, complaint
@@ -112,6 +112,34 @@ def test_a_job_that_fits_no_one_shard_fails_its_transaction(
             session.commit()
     for shard in shards:
         assert (shard.counts(), shard.sql("SELECT id FROM orders")) == ({}, [])
+
+
+@pytest.mark.parametrize("is_parent_saved", [False, True])
+def test_a_job_cannot_wait_for_one_on_another_shard(shards, maker, is_parent_saved):
+    """Both would get the id 1, so the child would wait for itself."""
+    task = shards[0].jobs.task(receipt)
+    with maker() as session:
+        session.add_all([odd := Order(id=1), even := Order(id=2)])
+        parent = session.enqueue(task, odd)
+        if is_parent_saved:
+            session.commit()
+        session.enqueue(task.using(after=parent), even)
+
+        with pytest.raises(TransactionError, match="on several shards"):
+            session.commit()
+    assert shards[0].counts() == {}
+
+
+def test_a_job_without_rows_goes_with_the_job_that_it_waits_for(shards, maker):
+    task, _ = (shard.jobs.task(receipt) for shard in shards)
+    note = shards[1].jobs.task(name="note")(lambda: None)
+    with maker.begin() as session:
+        session.add_all([odd := Order(id=1), Order(id=2)])
+        session.enqueue(note.using(after=session.enqueue(task, odd)))
+
+    shards[1].work()
+
+    assert [shard.counts() for shard in shards] == [{}, {"done": 2}]
 
 
 def test_whatever_needs_one_server_is_refused(app, maker):
