@@ -211,3 +211,13 @@ def test_bad_limits_are_refused_at_definition(app):
         Limit(running=0)
     with pytest.raises(DefinitionError, match="column of the job model"):
         app.jobs.task(name="x", limit=Limit(running=1, by=Order.id))(lambda: None)
+
+
+@pytest.mark.parametrize(("running", "is_joint"), [(1000, True), (4, False)])
+def test_completions_go_with_the_claim_unless_the_limit_is_tight(app, running, is_joint):
+    task = app.jobs.task(name="call", limit=Limit(running=running))(lambda: None)
+    app.enqueue_many(task, [{}] * 40)
+    app.work(concurrency=4)
+    joint = "SELECT EXISTS (SELECT FROM jobs_history a, jobs_history b WHERE {})"
+    assert app.sql(joint.format("a.started_at = b.finished_at")) == [is_joint]
+    assert app.counts() == {"done": 40}

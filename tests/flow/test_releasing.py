@@ -1,13 +1,15 @@
 """No locked or refused waiting job holds up the others, and releasing gets no dearer with age."""
 
 import logging
+import threading
+from collections import defaultdict
 from contextlib import contextmanager
 
 import pytest
 from sqlalchemy import text
 
 from sqla_queue import Context
-from sqla_queue.jobs import bookmarks, signal_reader
+from sqla_queue.jobs import bookmarks, dependencies, signal_reader
 from sqla_queue.schema import columns_of
 from sqla_queue.worker import pacing, releaser
 from tests.support.app import Job
@@ -294,3 +296,47 @@ def test_children_are_told_in_parts_that_get_past_locked_ones(app, note, seen, s
     assert 1 < app.sql(parts)[0] < 6
     app.work()
     assert (seen.count("held"), count(app, "jobs_signals")) == (5, 0)
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["works", "fails"])
+def test_keys_keep_their_order_while_the_completer_releases(app, monkeypatch, fails):
+    monkeypatch.setattr(releaser, "_BUSY_FOR", 3600)
+    threads, runs, run = set(), defaultdict(list), releaser.Releaser._run
+
+    def spy(*arguments):
+        threads.add(name := threading.current_thread().name.split()[-1])
+        if fails and name == "completer":
+            raise ConnectionError
+        return run(*arguments)
+
+    monkeypatch.setattr(releaser.Releaser, "_run", spy)
+
+    @app.jobs.task
+    def step(key: int, number: int):
+        runs[key].append(number)
+
+    with app.Session.begin() as session:
+        for key in range(40):
+            calls = [{"key": key, "number": number} for number in range(5)]
+            session.enqueue_many(step.using(serial=key), calls)
+    app.work(concurrency=4)
+    assert runs == {key: list(range(5)) for key in range(40)}
+    assert threads == {"claimer", "completer"}
+
+
+def test_claims_go_on_while_many_children_are_told(app, note, seen, monkeypatch):
+    monkeypatch.setattr(releaser, "_BUSY_FOR", 3600)
+    monkeypatch.setattr(signal_reader, "BATCH", 30)
+    monkeypatch.setattr(columns_of(Job), "statements", {})
+    parts, update = [], dependencies.update_children
+
+    def once_the_first_part_has_run(*arguments):
+        if parts:
+            wait_until(lambda: seen.count("child") >= 30)
+        parts.append(len(arguments[-1]))
+        return update(*arguments)
+
+    monkeypatch.setattr(dependencies, "update_children", once_the_first_part_has_run)
+    app.enqueue_many(note.using(after=app.enqueue(note)), [{"name": "child"}] * 80)
+    app.work(concurrency=2)
+    assert (parts, seen.count("child")) == ([30, 50], 80)
