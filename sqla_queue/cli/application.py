@@ -15,7 +15,7 @@ import click
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli import targets
 from sqla_queue.cli.importing import import_queues, names_a_queue, search_in
-from sqla_queue.monitoring.sessions import label_of
+from sqla_queue.monitoring.tenants import label_of
 
 VARIABLE = "SQLA_QUEUE_APP"
 

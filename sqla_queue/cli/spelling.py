@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.output import say
-from sqla_queue.monitoring.states import declared_queues
+from sqla_queue.monitoring.named_queues import declared_queues
 
 
 def closest(typed: str, known: Collection[str]) -> str | None:

@@ -17,7 +17,7 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.spelling import closest, spelled_like
 from sqla_queue.monitoring.formatting import describe_error, listed
-from sqla_queue.monitoring.sessions import (
+from sqla_queue.monitoring.tenants import (
     each_schema,
     has_schemas,
     label_of,

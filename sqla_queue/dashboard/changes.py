@@ -14,7 +14,7 @@ from sqla_queue.dashboard.steps import send
 from sqla_queue.dashboard.visit import Notice, Visit
 from sqla_queue.errors import ArgumentError
 from sqla_queue.jobs.pause import ALL_QUEUES
-from sqla_queue.monitoring.states import JOB_CHANGES, JobChange
+from sqla_queue.monitoring.job_changes import JOB_CHANGES, JobChange
 
 
 def _change_jobs(change: JobChange, visit: Visit) -> Response:

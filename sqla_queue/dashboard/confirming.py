@@ -18,7 +18,8 @@ from sqla_queue.dashboard.visit import Notice, Visit
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import ArgumentError
 from sqla_queue.monitoring import consequences
-from sqla_queue.monitoring.states import DISCARD, RESCHEDULE, declared_queues
+from sqla_queue.monitoring.job_changes import DISCARD, RESCHEDULE
+from sqla_queue.monitoring.named_queues import declared_queues
 from sqla_queue.queries import records
 from sqla_queue.queries.parsing import duration_from_text, value_from_text
 

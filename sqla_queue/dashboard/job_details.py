@@ -12,7 +12,8 @@ from markupsafe import Markup, escape
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.monitoring.formatting import printable
-from sqla_queue.monitoring.states import CANCEL, job_state, offered_changes
+from sqla_queue.monitoring.job_changes import CANCEL, offered_changes
+from sqla_queue.monitoring.states import job_state
 from sqla_queue.passwords import HIDDEN, is_secret, masked_start
 from sqla_queue.queries.filters import own_columns
 from sqla_queue.queries.records import JobRecord, with_steps

@@ -19,8 +19,7 @@ from sqla_queue.dashboard.visit import Visit
 from sqla_queue.errors import ArgumentError, JobNotFound
 from sqla_queue.jobs.pause import ALL_QUEUES
 from sqla_queue.monitoring.doctor import diagnose
-from sqla_queue.monitoring.named_queues import all_depths, has_worker
-from sqla_queue.monitoring.states import declared_queues
+from sqla_queue.monitoring.named_queues import all_depths, declared_queues, has_worker
 from sqla_queue.queries.activity import Activity
 from sqla_queue.queries.parsing import key_from_text
 from sqla_queue.queue import JobQueue

@@ -18,7 +18,7 @@ from sqla_queue.db.sessions import connection_for
 from sqla_queue.errors import ArgumentError
 from sqla_queue.monitoring import consequences
 from sqla_queue.monitoring.formatting import counted
-from sqla_queue.monitoring.states import JOB_CHANGES, RETRY, JobChange
+from sqla_queue.monitoring.job_changes import JOB_CHANGES, RETRY, JobChange
 from sqla_queue.queries.filters import JobFilter
 from sqla_queue.queries.parsing import checked_text, key_as_text, key_from_text
 from sqla_queue.queries.selection import selection

@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from sqla_queue.dashboard.rendering import render
 from sqla_queue.dashboard.visit import Visit
-from sqla_queue.monitoring.sessions import schemas_of
+from sqla_queue.monitoring.tenants import schemas_of
 
 _LISTED = 500
 

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 from starlette.datastructures import QueryParams
 
 from sqla_queue.errors import ArgumentError
-from sqla_queue.monitoring.states import offered_changes
+from sqla_queue.monitoring.job_changes import offered_changes
 from sqla_queue.passwords import is_secret
 from sqla_queue.queries import filters
 from sqla_queue.queries.filters import TEXT_FIELDS, JobFilter, Search

@@ -18,7 +18,8 @@ from starlette.requests import Request
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.db.settings import configure
 from sqla_queue.errors import DefinitionError
-from sqla_queue.monitoring.sessions import database_time, has_schemas, in_schema, open_session
+from sqla_queue.monitoring.sessions import database_time, open_session
+from sqla_queue.monitoring.tenants import has_schemas, in_schema
 from sqla_queue.queries.parsing import key_as_text
 from sqla_queue.queue import JobQueue
 from sqla_queue.schema.columns import QueueColumns, columns_of

@@ -12,7 +12,7 @@ from sqla_queue.db.expressions import Condition, constant, has_status, one_of
 from sqla_queue.db.keys import looks_up
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.monitoring.formatting import counted
-from sqla_queue.monitoring.states import CANCEL, DISCARD, JobChange
+from sqla_queue.monitoring.job_changes import CANCEL, DISCARD, JobChange
 from sqla_queue.queries.selection import selection
 from sqla_queue.schema.columns import columns_of
 

@@ -1,16 +1,16 @@
-"""The named queues to show, which are more than those that have jobs at this moment."""
+"""Which named queues there are, with or without jobs, and which of them have a worker."""
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from sqla_queue import JobQueue, WorkerRecord
 from sqla_queue.base_queue import BaseQueue
 from sqla_queue.db.expressions import constant
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.jobs.pause import ALL_QUEUES
-from sqla_queue.monitoring.states import declared_queues, works_queue
 from sqla_queue.queries.counts import Overview
 from sqla_queue.queries.depths import QueueDepth
-from sqla_queue.schema.columns import columns_of
+from sqla_queue.schema.columns import DEFAULT_QUEUE, columns_of
 
 _LATEST_JOBS = 10_000
 
@@ -33,3 +33,13 @@ def all_depths(queue: BaseQueue, session: Session, overview: Overview) -> list[Q
 
 def has_worker(depth: QueueDepth, overview: Overview) -> bool:
     return any(works_queue(worker, depth.queue) for worker in overview.workers)
+
+
+def declared_queues(queue: BaseQueue) -> set[str]:
+    """The named queues that the application's tasks declare, or else the default one."""
+    tasks = queue.tasks.values() if isinstance(queue, JobQueue) else ()
+    return {task.queue for task in tasks} or {DEFAULT_QUEUE}
+
+
+def works_queue(worker: WorkerRecord, name: str) -> bool:
+    return worker.is_alive and (not worker.queues or name in worker.queues)

@@ -16,7 +16,7 @@ from sqla_queue.loggers import get_logger
 from sqla_queue.monitoring import scrape
 from sqla_queue.monitoring.attempts import observe_once, outcome
 from sqla_queue.monitoring.formatting import describe_error
-from sqla_queue.monitoring.sessions import each_schema, has_schemas, label_of, told_apart
+from sqla_queue.monitoring.tenants import each_schema, has_schemas, label_of, told_apart
 
 with needs_extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram

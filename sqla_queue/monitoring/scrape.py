@@ -10,8 +10,9 @@ from sqla_queue.base_queue import BaseQueue
 from sqla_queue.db.settings import configure
 from sqla_queue.jobs.pause import ALL_QUEUES
 from sqla_queue.maintenance import server_stats
-from sqla_queue.monitoring.sessions import has_schemas, open_session
-from sqla_queue.monitoring.states import declared_queues
+from sqla_queue.monitoring.named_queues import declared_queues
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.tenants import has_schemas
 from sqla_queue.queries.depths import LIVE_STATES, QueueDepth
 from sqla_queue.schema.columns import QueueColumns, columns_of
 

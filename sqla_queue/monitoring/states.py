@@ -1,22 +1,17 @@
-"""The states of jobs, workers and schedules, and the changes that each state of a job allows.
+"""The states of jobs, workers and schedules.
 
 The command line and the dashboard both take their words from here, so that they say the same.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from sqla_queue import JobQueue, JobRecord, ScheduleRecord, Status, WorkerRecord
-from sqla_queue.base_queue import BaseQueue
+from sqla_queue import JobRecord, ScheduleRecord, Status, WorkerRecord
 from sqla_queue.monitoring.formatting import first_line, format_duration
 from sqla_queue.queries.filters import DUE, SCHEDULED
 from sqla_queue.schedules.timing import CATCH_UP
-from sqla_queue.schema.columns import DEFAULT_QUEUE
 
 
 class Badge(NamedTuple):
@@ -97,86 +92,3 @@ def schedule_timing(schedule: ScheduleRecord) -> str:
 def last_run(schedule: ScheduleRecord) -> datetime | None:
     """When a job of the schedule last started. A tick that no worker has taken is no run."""
     return next((run.started_at for run in schedule.runs if run.started_at), None)
-
-
-def works_queue(worker: WorkerRecord, name: str) -> bool:
-    return worker.is_alive and (not worker.queues or name in worker.queues)
-
-
-def declared_queues(queue: BaseQueue) -> set[str]:
-    """The named queues that the application's tasks declare, or else the default one."""
-    tasks = queue.tasks.values() if isinstance(queue, JobQueue) else ()
-    return {task.queue for task in tasks} or {DEFAULT_QUEUE}
-
-
-@dataclass(frozen=True, kw_only=True)
-class JobChange:
-    """A change that people make to jobs: which ones it applies to, and the words for it."""
-
-    verb: str
-    """The name of the queue's method, of the command, and of the dashboard's button."""
-    past: str
-    applies_to: str
-    usual_states: Sequence[str]
-    """The states of the jobs that it changes when a filter names no status."""
-    other_states: Sequence[str] = ()
-    """Further states that it changes only when a filter names them."""
-    is_irreversible: bool = False
-
-    def fits(self, state: str) -> bool:
-        return state in self.usual_states or state in self.other_states
-
-    def method_of(self, queue: BaseQueue) -> Callable[..., int]:
-        method: Callable[..., int] = getattr(queue, self.verb)
-        return method
-
-
-class _RunNow(JobChange):
-    def method_of(self, queue: BaseQueue) -> Callable[..., int]:
-        return partial(RESCHEDULE.method_of(queue), delay=0)
-
-
-RETRY = JobChange(
-    verb="retry",
-    past="retried",
-    applies_to="dead jobs and those that back off after an error",
-    usual_states=["dead"],
-    other_states=["pending", "scheduled"],
-)
-CANCEL = JobChange(
-    verb="cancel",
-    past="cancelled",
-    applies_to="unfinished jobs",
-    usual_states=["waiting", "pending", "processing"],
-    other_states=["due", "scheduled"],
-    is_irreversible=True,
-)
-DISCARD = JobChange(
-    verb="discard",
-    past="discarded",
-    applies_to="dead jobs",
-    usual_states=["dead"],
-    is_irreversible=True,
-)
-RESCHEDULE = JobChange(
-    verb="reschedule",
-    past="rescheduled",
-    applies_to="jobs that wait to run",
-    usual_states=["waiting", "pending"],
-    other_states=["due", "scheduled"],
-    is_irreversible=True,
-)
-RUN_NOW = _RunNow(
-    verb="run now",
-    past="brought forward",
-    applies_to="scheduled jobs",
-    usual_states=["scheduled"],
-    is_irreversible=True,
-)
-JOB_CHANGES = (RETRY, RUN_NOW, RESCHEDULE, CANCEL, DISCARD)
-
-
-def offered_changes(state: str | None) -> list[str]:
-    """The verbs to offer for jobs in this state, or in any. "Run now" also ends a backoff."""
-    fitting = (each for each in JOB_CHANGES if state is None or each.fits(state))
-    return [each.verb for each in fitting if each is not RETRY or state in (None, "dead")]

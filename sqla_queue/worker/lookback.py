@@ -73,6 +73,3 @@ class Lookback:
         now = time.monotonic()
         for each in self._depths[1 : self._depths.index(depth) + 1] or [depth]:
             each.scanned_at, each.spacing = now, _ROUTINE_SPACING
-
-    def took(self, depth: Depth, seconds: float) -> None:
-        depth.took(seconds)

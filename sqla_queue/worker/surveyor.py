@@ -110,8 +110,7 @@ class Surveyor:
             self.pacing.claimed()
         if self.lanes:
             self._releaser.keep_up()
-        # The lane that ran dry may have new jobs. Survey soon, so that lower lanes do not overtake
-        # it.
+        # The lane that ran dry may have new jobs. Survey soon, before lower lanes overtake it.
         if has_run_dry and self.lanes:
             self.pacing.expect(time.monotonic())
 
@@ -171,7 +170,7 @@ class Surveyor:
         with database.statement() as connection:
             started = time.monotonic()
             rows = fetch(connection, self._statements.suiting(parameters).survey, parameters)
-        self._lookback.took(depth, time.monotonic() - started)
+        depth.took(time.monotonic() - started)
         return list(map(Surveyed.from_row, rows))
 
     def _sweep(

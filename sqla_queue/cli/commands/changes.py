@@ -18,8 +18,9 @@ from sqla_queue.cli.parameters import filter_options, json_option, yes_option
 from sqla_queue.cli.spelling import warn_of_typos
 from sqla_queue.monitoring import consequences
 from sqla_queue.monitoring.formatting import counted
-from sqla_queue.monitoring.sessions import label_of, open_session
-from sqla_queue.monitoring.states import CANCEL, DISCARD, RETRY, JobChange
+from sqla_queue.monitoring.job_changes import CANCEL, DISCARD, RETRY, JobChange
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.tenants import label_of
 from sqla_queue.queries.filters import JobFilter, Search
 from sqla_queue.queries.parsing import key_as_text, key_from_text
 from sqla_queue.schema import columns_of

@@ -15,7 +15,8 @@ from sqla_queue.cli.output import print_json
 from sqla_queue.cli.parameters import DURATION, json_option
 from sqla_queue.cli.terminal import console, table, text
 from sqla_queue.monitoring.doctor import Diagnosis, Severity, Thresholds, diagnose
-from sqla_queue.monitoring.sessions import each_schema, open_session
+from sqla_queue.monitoring.sessions import open_session
+from sqla_queue.monitoring.tenants import each_schema
 
 _STYLES = {Severity.WARNING: "yellow", Severity.CRITICAL: "bold red"}
 _SIGNS = {True: text("yes", "yellow"), False: "no", None: ""}

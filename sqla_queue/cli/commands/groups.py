@@ -11,8 +11,9 @@ from sqla_queue.cli.output import confirm, print_json, print_result
 from sqla_queue.cli.parameters import json_option, yes_option
 from sqla_queue.events.groups import GroupRecord
 from sqla_queue.monitoring.formatting import counted, format_count, format_duration
-from sqla_queue.monitoring.sessions import label_of, open_session
+from sqla_queue.monitoring.sessions import open_session
 from sqla_queue.monitoring.states import NO_WORKER_YET, Badge
+from sqla_queue.monitoring.tenants import label_of
 from sqla_queue.queue import JobQueue
 
 

@@ -18,7 +18,7 @@ from sqla_queue.db.sqlstate import is_about_a_table
 from sqla_queue.jobs import presence
 from sqla_queue.jobs.presence import WorkerRecord
 from sqla_queue.monitoring.formatting import counted
-from sqla_queue.monitoring.sessions import has_schemas, label_of, latest_reports
+from sqla_queue.monitoring.tenants import has_schemas, label_of, latest_reports
 
 
 @click.command("health")

@@ -12,7 +12,8 @@ from sqla_queue.cli.parameters import POSITIVE_DURATION, json_option
 from sqla_queue.connections.service_connection import STATEMENT_TIMEOUT, ServiceConnection
 from sqla_queue.maintenance.history import hand_over_to_partman, shorten
 from sqla_queue.maintenance.maintainer import DEFAULT_STATEMENT_TIMEOUT, PURPOSE, Maintainer, Report
-from sqla_queue.monitoring.sessions import label_of, monitoring_engine
+from sqla_queue.monitoring.sessions import monitoring_engine
+from sqla_queue.monitoring.tenants import label_of
 from sqla_queue.schema.columns import columns_of
 from sqla_queue.worker.maintenance import maintain
 

@@ -9,8 +9,8 @@ from sqla_queue.cli.output import print_json, say
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.cli.spelling import spelled_like
 from sqla_queue.jobs.pause import ALL_QUEUES
+from sqla_queue.monitoring.named_queues import declared_queues
 from sqla_queue.monitoring.sessions import open_session
-from sqla_queue.monitoring.states import declared_queues
 
 _queue_option = click.option(
     "--queue", "-q", "more_names", multiple=True, metavar="QUEUE", help="The same as QUEUE."

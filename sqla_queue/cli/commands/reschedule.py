@@ -7,7 +7,7 @@ import click
 
 from sqla_queue.cli.commands.changes import change_jobs, selection_options
 from sqla_queue.cli.parameters import DURATION, run_at_option
-from sqla_queue.monitoring.states import RESCHEDULE
+from sqla_queue.monitoring.job_changes import RESCHEDULE
 
 
 @click.command("reschedule")

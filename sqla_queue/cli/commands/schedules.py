@@ -14,7 +14,7 @@ from sqla_queue.cli.application import queues_argument
 from sqla_queue.cli.output import enqueued, print_json, print_result, say
 from sqla_queue.cli.parameters import json_option
 from sqla_queue.monitoring.formatting import relative
-from sqla_queue.monitoring.sessions import database_time, label_of, open_session
+from sqla_queue.monitoring.sessions import database_time, open_session
 from sqla_queue.monitoring.states import (
     last_run,
     schedule_badge,
@@ -22,6 +22,7 @@ from sqla_queue.monitoring.states import (
     schedule_problem,
     schedule_timing,
 )
+from sqla_queue.monitoring.tenants import label_of
 from sqla_queue.queue import JobQueue
 from sqla_queue.schedules import ScheduleRecord
 

@@ -28,8 +28,9 @@ from sqla_queue.monitoring.formatting import (
     relative,
 )
 from sqla_queue.monitoring.named_queues import all_depths, has_worker
-from sqla_queue.monitoring.sessions import database_time, label_of, latest_reports, open_session
+from sqla_queue.monitoring.sessions import database_time, open_session
 from sqla_queue.monitoring.states import worker_badge
+from sqla_queue.monitoring.tenants import label_of, latest_reports
 from sqla_queue.queries.counts import Overview
 from sqla_queue.queries.depths import LIVE_STATES, QueueDepth
 

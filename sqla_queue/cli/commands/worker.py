@@ -17,7 +17,7 @@ from sqla_queue.cli.application import load_queues, names_argument
 from sqla_queue.cli.parameters import DURATION, POSITIVE_DURATION
 from sqla_queue.cli.spelling import typo_warning
 from sqla_queue.monitoring.formatting import printable
-from sqla_queue.monitoring.states import declared_queues
+from sqla_queue.monitoring.named_queues import declared_queues
 from sqla_queue.passwords import without_passwords
 from sqla_queue.processes.reloading import run_reloading
 from sqla_queue.processes.sidecar import serve_if_sidecar, with_sidecar

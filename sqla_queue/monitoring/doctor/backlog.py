@@ -15,7 +15,7 @@ from sqla_queue.db.settings import CLAIM_PLANS, configure
 from sqla_queue.jobs.lanes import in_lane, is_open, lane_heads
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import format_duration, listed
-from sqla_queue.monitoring.states import works_queue
+from sqla_queue.monitoring.named_queues import works_queue
 from sqla_queue.schema.columns import QueueColumns
 
 _MOST_LANES = 2_000

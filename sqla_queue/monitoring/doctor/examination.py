@@ -11,7 +11,7 @@ from sqla_queue.db import catalog
 from sqla_queue.jobs import presence
 from sqla_queue.maintenance import samples, server_stats
 from sqla_queue.monitoring.doctor.results import Diagnosis, Finding, Reading, Severity
-from sqla_queue.monitoring.sessions import label_of
+from sqla_queue.monitoring.tenants import label_of
 from sqla_queue.schema import columns_of
 
 TREND_WINDOW = 300

@@ -8,7 +8,7 @@ from sqla_queue.db.settings import CLAIM_PLANS, configure
 from sqla_queue.jobs.presence import WorkerRecord
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import first_line, format_duration
-from sqla_queue.monitoring.states import works_queue
+from sqla_queue.monitoring.named_queues import works_queue
 from sqla_queue.queries.startable import (
     Startable,
     cause_of,
