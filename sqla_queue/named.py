@@ -7,6 +7,7 @@ calls work, and are then checked and given the task's own options.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Self, Unpack
 
 import msgspec
@@ -14,6 +15,7 @@ from sqlalchemy import inspect
 from sqlalchemy.orm import InstanceState, Mapper, make_transient_to_detached
 from sqlalchemy.orm.attributes import set_committed_value
 
+from sqla_queue import options as check
 from sqla_queue.codec import jsonb
 from sqla_queue.codec.arguments import ArgumentCodec
 from sqla_queue.db.keys import id_of
@@ -26,9 +28,17 @@ from sqla_queue.options import NO_PRIORITY, NO_QUEUE
 from sqla_queue.schema.columns import DEFAULT_QUEUE
 from sqla_queue.task import Enqueueable
 
+_UNCHANGED = frozenset({str, int, bool, type(None)})
+
 
 def _any_arguments(**arguments: Any) -> None:
     """The signature of a task whose own is not known."""
+
+
+@lru_cache(maxsize=1024)
+def _handler(name: str, max_payload_size: int) -> Handler:
+    """`named()` is often called for each enqueue, and a codec takes far longer to build."""
+    return Handler(_any_arguments, name, {}, max_payload_size)
 
 
 class NamedTask(Enqueueable[...]):
@@ -44,7 +54,8 @@ class NamedTask(Enqueueable[...]):
         max_payload_size: int,
         find: Callable[[str], Enqueueable[...] | None],
     ) -> None:
-        super().__init__(Handler(_any_arguments, name, {}, max_payload_size), labelling, hooks, {})
+        handler = _handler(check.name(name, "name"), max_payload_size)
+        super().__init__(handler, labelling, hooks, {})
         self._find = find
         self._changes: tuple[JobOptions, ...] = ()
         self._defined: Enqueueable[...] | None = None
@@ -93,6 +104,8 @@ class NamedTask(Enqueueable[...]):
         return rebuilt
 
     def _as_json(self, name: str, value: object) -> object:
+        if type(value) in _UNCHANGED:
+            return value
         codec = self._handler.codec
         if states := _states(value):
             if not all(state.has_identity for state in states):

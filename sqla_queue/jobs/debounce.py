@@ -14,7 +14,7 @@ from sqlalchemy import (
     BigInteger,
     Connection,
     Double,
-    Insert,
+    Executable,
     Interval,
     Update,
     and_,
@@ -26,7 +26,6 @@ from sqlalchemy import (
     select,
     text,
 )
-from sqlalchemy.dialects.postgresql import insert
 
 from sqla_queue import options as check
 from sqla_queue.db import registry
@@ -39,7 +38,6 @@ from sqla_queue.db.expressions import (
     from_now,
     has_status,
     interval,
-    json_text,
     update_queue,
 )
 from sqla_queue.db.keys import looks_up
@@ -47,7 +45,7 @@ from sqla_queue.durations import LONGEST
 from sqla_queue.errors import ArgumentError
 from sqla_queue.internals.expressions import system_column
 from sqla_queue.jobs import expiry
-from sqla_queue.jobs.insert import DELAY, DUE, PAYLOAD, JobValues
+from sqla_queue.jobs.insert import DELAY, JobValues, Shape, execute, insert_jobs
 from sqla_queue.jobs.unique import Found, Requests, insert_by_key
 from sqla_queue.schema import JobMixin
 from sqla_queue.schema.columns import JobColumns, per_model
@@ -108,24 +106,21 @@ def _latest(requests: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _write(connection: Connection, c: JobColumns, requests: Requests) -> Found:
-    values = list(requests.values())
-    statement = _insert_or_update(c, tuple(values[0]), knows_time=not is_citus(connection))
-    rows = connection.execute(statement, values).all()
+    statement_for = partial(_insert_or_update, c, knows_time=not is_citus(connection))
+    rows = execute(connection, c, list(requests.values()), statement_for)
     if overdue := [row.id for row in rows if row.may_be_overdue]:
         connection.execute(_free_keys(c), {"overdue_id": overdue})
     return {(task, key): (job_id, is_new) for task, key, job_id, is_new, _ in rows}
 
 
 @per_model
-def _insert_or_update(c: JobColumns, names: tuple[str, ...], *, knows_time: bool) -> Insert:
-    """Execute with values of these `names`. A job that cannot take its request returns no row.
+def _insert_or_update(c: JobColumns, shape: Shape, *, knows_time: bool) -> Executable:
+    """A job that cannot take its request returns no row.
 
     On Citus, RETURNING never `knows_time`, so any job that was there already may be overdue.
     """
     is_new = system_column(c.table, "xmax") == constant(0)
-    statement = insert(c.table).values({c.payload: json_text(PAYLOAD)})
-    if DELAY in names:
-        statement = statement.values({c.run_at: DUE})
+    statement = insert_jobs(c, shape)
     new = statement.excluded
     # SQLAlchemy inserts rows one by one if a parameter outside VALUES has no default.
     longest = bindparam(DEBOUNCE_MAX, LONGEST, Double)
@@ -134,7 +129,7 @@ def _insert_or_update(c: JobColumns, names: tuple[str, ...], *, knows_time: bool
     deadline = utc(utc(c.enqueued_at) + _SECOND.op("*", 8)(longest))
     # A job that is due and past its deadline keeps its place in line.
     due = func.least(new.run_at, func.greatest(deadline, func.least(c.run_at, now)))
-    own = [name for name in names if name in c.table.c and name not in vars(JobMixin)]
+    own = [name for name in shape.names if name in c.table.c and name not in vars(JobMixin)]
     values: dict[str, Any] = {name: new[name] for name in (*_OPTIONS, *own)} | {
         "run_at": due,
         "priority": func.greatest(c.priority, new.priority),

@@ -19,7 +19,8 @@ from sqlalchemy.dialects.postgresql.base import PGDialect
 from sqlalchemy.types import TypeEngine
 
 MOST_ROWS = 5_000
-MOST_BYTES = 4 * 1024 * 1024
+MOST_BYTES = 512 * 1024
+"""Client and server both get fresh memory from the system for each copy of a larger parameter."""
 
 _POSTGRESQL = PGDialect()  # type: ignore[no-untyped-call]
 

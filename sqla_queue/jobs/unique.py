@@ -7,6 +7,7 @@ job brings it forward. `debounce.py` shares the keys, and lets a duplicate repla
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from sqlalchemy import (
@@ -14,6 +15,7 @@ from sqlalchemy import (
     Connection,
     DateTime,
     Double,
+    Executable,
     Integer,
     Text,
     Update,
@@ -23,6 +25,7 @@ from sqlalchemy import (
     null,
     or_,
     select,
+    text,
     true,
 )
 from sqlalchemy.exc import DBAPIError
@@ -42,8 +45,9 @@ from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sqlstate import is_conflict
 from sqla_queue.jobs import expiry
 from sqla_queue.jobs.handles import JobHandle
-from sqla_queue.jobs.insert import DELAY, JobValues, insert_jobs, insert_plain
+from sqla_queue.jobs.insert import DELAY, JobValues, Shape, execute, insert_jobs, insert_plain
 from sqla_queue.schema.columns import JobColumns, per_model
+from sqla_queue.schema.indexes import HOLDS_UNIQUE_KEY
 
 TaskKey = tuple[str, str]
 Requests = dict[TaskKey, dict[str, Any]]
@@ -120,11 +124,10 @@ def _most_urgent(requests: Sequence[dict[str, Any]]) -> dict[str, Any]:
 def _insert_or_find(connection: Connection, c: JobColumns, requests: Requests) -> Found:
     found: Found = {}
     left, outdone = list(requests.values()), []
-    statement = insert_jobs(c, delayed=DELAY in left[0], unique=True)
     # The job that has a key may start, and so free it, between our INSERT and our search for that
     # job. The INSERT is then tried again.
     while left:
-        for task, key, job_id in connection.execute(statement, left):
+        for task, key, job_id in execute(connection, c, left, partial(_insert_new, c)):
             found[task, key] = job_id, True
         for started in (False, True):
             if left := [values for key, values in requests.items() if key not in found]:
@@ -140,6 +143,14 @@ def _insert_or_find(connection: Connection, c: JobColumns, requests: Requests) -
     if outdone:
         connection.execute(_bring_forward(c), _wanted(outdone))
     return found
+
+
+@per_model
+def _insert_new(c: JobColumns, shape: Shape) -> Executable:
+    skipping = insert_jobs(c, shape).on_conflict_do_nothing(
+        index_elements=[c.task, c.unique_key], index_where=text(HOLDS_UNIQUE_KEY)
+    )
+    return skipping.returning(c.task, c.unique_key, c.id)
 
 
 def _wanted(requests: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -9,10 +9,14 @@ from sqlalchemy import (
     Integer,
     String,
     Uuid,
+    any_,
+    bindparam,
+    cast,
     inspect,
     select,
     tuple_,
 )
+from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.orm import Session
 
 from sqla_queue.codec import jsonb
@@ -54,9 +58,20 @@ def selection(
         is_key = isinstance(jobs, tuple) and len(c.keys) > 1 and not _are_jobs(c, jobs)
         is_one = is_key or isinstance(jobs, str | bytes | c.mapper.class_)
         many = jobs if isinstance(jobs, Iterable) and not is_one else [jobs]
-        values = key_parameters("rows", c, list(dict.fromkeys(_key(c, job) for job in many)))
-        conditions.append(same_row(c, unnest("rows", key_types(c), values)))
+        conditions.append(_is_among(c, list(dict.fromkeys(_key(c, job) for job in many))))
     return conditions
+
+
+def _is_among(c: QueueColumns, keys: list[Key]) -> Condition:
+    """Where statistics say that few jobs have a status, a join compares each with every key.
+
+    An array is searched by index or by hash whatever they say, but it holds only one column.
+    """
+    if len(c.keys) > 1:
+        return same_row(c, unnest("rows", key_types(c), key_parameters("rows", c, keys)))
+    [column] = c.keys
+    listed = ARRAY(column.type)
+    return column == any_(cast(bindparam(None, [key for [key] in keys], listed), listed))
 
 
 def _are_jobs(c: QueueColumns, items: tuple[Any, ...]) -> bool:

@@ -1,13 +1,13 @@
 """Running jobs for real, inside a test's own transaction."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-from sqlalchemy import Connection, Executable, Update, func, null, select
+from sqlalchemy import CTE, ColumnElement, Connection, Executable, Update, func, null, select
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_state
 
@@ -18,7 +18,6 @@ from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import (
     NOW,
     AnyRow,
-    Condition,
     constant,
     epoch,
     from_now,
@@ -49,7 +48,7 @@ from sqla_queue.jobs.signals import release_waiting
 from sqla_queue.queries import records
 from sqla_queue.queries.records import JobRecord
 from sqla_queue.schema.checks import EARLIEST
-from sqla_queue.schema.columns import Key
+from sqla_queue.schema.columns import Key, QueueColumns
 from sqla_queue.testing.hosting import hosting, run_async
 from sqla_queue.testing.own_sessions import sessions_kept_apart
 from sqla_queue.testing.schedule_clock import ScheduleClock
@@ -126,6 +125,28 @@ def drain(
             left -= step
 
 
+@lru_cache(maxsize=32)
+def _claiming(
+    c: QueueColumns,
+    label: Callable[[], ColumnElement[Any]],
+    tasks: tuple[tuple[str, int, float | None], ...],
+    only: str | None,
+    limit: int,
+) -> tuple[Update, CTE, ColumnElement[int]]:
+    """The claim, its picked rows and its caps, for tasks with their `max_attempts` and `expires`.
+
+    It takes far longer to build than a job takes to run.
+    """
+    names = [name for name, _, _ in tasks]
+    task = c.task_or(constant("".join(names)))
+    caps = claim.by_task(task, {name: cap for name, cap, _ in tasks})
+    in_time = expiry.in_time(c, {name: expires for name, _, expires in tasks if expires})
+    is_ours = one_of(task, names if only is None else [only])
+    picked = pick_in_order(c, [is_ours, is_not_among(c, "passed_over"), *in_time], limit)
+    returned = (c.queue_in(c.table), *claimed_columns(c, task, picked), label().label("lane"))
+    return claim.lease(c, picked, caps).returning(*returned), picked, caps
+
+
 class _Drain:
     def __init__(
         self,
@@ -141,9 +162,6 @@ class _Drain:
         self._definition = definition
         self._raise_errors = raise_errors
         self._errors: list[BaseException] = []
-        names = list(self._definition.handlers)
-        self._task = c.task_or(constant("".join(names)))
-        self._is_ours = one_of(self._task, names)
         self._router = Router(c.as_jobs, self._definition, ()) if c.as_jobs else None
         self._steps = StepClock(c.as_jobs) if c.as_jobs else None
         self._expiries = self._definition.expiries
@@ -176,11 +194,11 @@ class _Drain:
             pass
         if self._router:
             self._router.route_all(connection)
-        if not (jobs := self._claim(self._is_ours, 1)):
+        if not (jobs := self._claim(None, 1)):
             return []
         handler = self._definition.handlers[jobs[0].task]
         if handler.batch_size and handler.batch_size > 1:
-            jobs += self._claim(self._task == jobs[0].task, handler.batch_size - 1)
+            jobs += self._claim(jobs[0].task, handler.batch_size - 1)
         if handler.takes_context or self._definition.around:
             own_columns.read(connection, c, jobs)
         hooks = [*self._definition.around, self._noting_errors]
@@ -241,19 +259,15 @@ class _Drain:
         with self._block():
             return len(jobs) - outcomes.record(self.connection, self.columns, jobs)
 
-    def _claim(self, where: Condition, limit: int) -> list[ClaimedJob]:
-        c, handlers = self.columns, self._definition.handlers
-        if not handlers:
+    def _claim(self, task: str | None, limit: int) -> list[ClaimedJob]:
+        c, definition = self.columns, self._definition
+        if not definition.handlers:
             return []
-        caps = claim.by_task(self._task, {name: h.max_attempts for name, h in handlers.items()})
-        token, labelling = claim.new_token(), self._definition.labelling
-        lane = labelling.expression() if labelling else null()
+        tasks = tuple((name, h.max_attempts, h.expires) for name, h in definition.handlers.items())
+        label = definition.labelling.expression if definition.labelling else null
+        claimed, picked, caps = _claiming(c, label, tasks, task, limit)
+        token = claim.new_token()
         parameters = claim.lease_parameters(_LEASE, "drain", token)
-        claimable = [where, is_not_among(c, "passed_over"), *expiry.in_time(c, self._expiries)]
-        picked = pick_in_order(c, claimable, limit)
-        claimed = claim.lease(c, picked, caps).returning(
-            c.queue_in(c.table), *claimed_columns(c, self._task, picked), lane.label("lane")
-        )
 
         def execute(statement: Executable) -> Sequence[AnyRow]:
             with self._block():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property, partial
 
-from sqlalchemy import BigInteger, Connection, Double, case, func, select, true
+from sqlalchemy import BigInteger, Connection, Double, Update, case, func, select, true
 
 from sqla_queue.db.arrays import unnest
 from sqla_queue.db.citus import as_subquery
@@ -75,11 +75,14 @@ class Router:
 
     def route_all(self, connection: Connection) -> None:
         """Move every job at once, whatever that costs."""
-        c = self._columns
         if self._routes:
-            ours = (one_of(c.task, self._routes), one_of(c.status, ["pending", "waiting"]))
-            moving = update_queue(c, routed(c, self._routes)).where(is_unrouted(c.table), *ours)
-            connection.execute(moving)
+            connection.execute(self._move_all)
+
+    @cached_property
+    def _move_all(self) -> Update:
+        c = self._columns
+        ours = (one_of(c.task, self._routes), one_of(c.status, ["pending", "waiting"]))
+        return update_queue(c, routed(c, self._routes)).where(is_unrouted(c.table), *ours)
 
     @cached_property
     def _routes(self) -> dict[str, Route]:
