@@ -124,14 +124,14 @@ def _schema_of(job: ClaimedJob) -> dict[str, str]:
 def _conclude(span: trace.Span, ctx: JobContext[Any], error: BaseException | None) -> None:
     if not span.is_recording():
         return
-    ended = _outcomes(ctx, error)
+    ended = outcomes(ctx, error)
     if len(ended) == 1:
         span.set_attribute(f"{SYSTEM}.outcome", next(iter(ended)))
     if error and not isinstance(error, _PAUSES) and ended != {"interrupted"}:
         _mark_failed(span, error)
 
 
-def _outcomes(ctx: JobContext[Any], error: BaseException | None) -> set[str]:
+def outcomes(ctx: JobContext[Any], error: BaseException | None) -> set[str]:
     """The span ends before the runner has judged an error, so this foretells what it will do."""
     jobs, transaction = ctx._jobs, ctx._transaction
     if error is None or any(job.is_stored for job in jobs):

@@ -7,8 +7,10 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from sqlalchemy import Column, Connection
+from sqlalchemy import Column, Connection, bindparam
 
+from sqla_queue.db.expressions import AnySelect
+from sqla_queue.db.keys import key_types
 from sqla_queue.jobs import progress
 from sqla_queue.jobs.dead_hooks import abridged
 from sqla_queue.jobs.fencing import HeldClaim
@@ -17,7 +19,7 @@ from sqla_queue.queries import steps
 from sqla_queue.queries.steps import StepRecord
 from sqla_queue.queries.stored_json import whole_rows
 from sqla_queue.schema.checks import within_range
-from sqla_queue.schema.columns import Key, QueueColumns
+from sqla_queue.schema.columns import Key, QueueColumns, per_model
 from sqla_queue.status import Status
 
 
@@ -115,14 +117,24 @@ def _errors_in(stored: object) -> Iterator[AttemptError]:
 
 
 def get(connection: Connection, c: QueueColumns, key: Key) -> JobRecord | None:
-    is_named = (column == value for column, value in zip(c.keys, key, strict=True))
-    live = whole_rows(c, c.table).select_from(c.mapper).where(*is_named, c.status.is_not(None))
-    row = connection.execute(live).mappings().first()
+    parameters = dict(zip(key_types(c), key, strict=True))
+    row = connection.execute(_live(c), parameters).mappings().first()
     # History is read second, so a job that finishes between the two reads is still found.
     if row is None and c.finished_table is not c.table:
-        past = whole_rows(c, c.finished_table).where(c.finished_table.c.id == key[0])
-        row = connection.execute(past).mappings().first()
+        row = connection.execute(_finished(c), parameters).mappings().first()
     return None if row is None else record_of(c, row)
+
+
+@per_model
+def _live(c: QueueColumns) -> AnySelect:
+    names = key_types(c)
+    is_named = (column == bindparam(name) for column, name in zip(c.keys, names, strict=True))
+    return whole_rows(c, c.table).select_from(c.mapper).where(*is_named, c.status.is_not(None))
+
+
+@per_model
+def _finished(c: QueueColumns) -> AnySelect:
+    return whole_rows(c, c.finished_table).where(c.finished_table.c.id == bindparam("key0"))
 
 
 def with_steps(

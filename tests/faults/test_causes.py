@@ -13,7 +13,7 @@ from sqla_queue import Abort, AsyncContext, Snooze
 from sqla_queue.codec.failures import unwrapped
 from sqla_queue.handling import batches
 from sqla_queue.jobs import leases
-from sqla_queue.monitoring.attempts import outcomes
+from sqla_queue.monitoring.tracing import outcomes
 from sqla_queue.schema import columns_of
 from tests.support.app import Email, Job
 from tests.support.waiting import wait_until

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import text
 
 from sqla_queue import Abort, ArgumentError, Context, DefinitionError, Retry, Snooze
-from sqla_queue.monitoring.attempts import outcomes
+from sqla_queue.monitoring.tracing import outcomes
 from sqla_queue.testing import drain
 from tests.support.app import Effect, Email, Job
 from tests.support.waiting import wait_until
@@ -76,7 +76,7 @@ def test_retry_rolls_back_and_gives_up_in_the_end(app):
     assert app.effects() == []
 
 
-def test_timeout_counts_as_a_timeout_error_also_for_metrics(app):
+def test_timeout_counts_as_a_timeout_error_also_for_spans(app):
     counted = {}
 
     class Counting:
