@@ -33,7 +33,7 @@ class Limits:
         self._statements = statements
         self._resting: dict[_Bucket, float] = {}
         self._full: set[_Bucket] = set()
-        self._tight: set[str] = set()
+        self._tight: set[_Bucket] = set()
         self._windows: dict[_Bucket, RateWindow] = {}
         self._read_at = 0.0
         self._lookback = Lookback()
@@ -51,7 +51,7 @@ class Limits:
         They count as running until then. While at most half of a limit is in use, there is room to
         replace them all even so.
         """
-        return any(lane.handler.name in self._tight for lane in lanes)
+        return not self._tight.isdisjoint(map(_bucket, lanes))
 
     def make_room(self, ended: list[ClaimedJob]) -> bool:
         """Let the full limits of these jobs' tasks be tried again, and say if there were any."""
@@ -79,7 +79,7 @@ class Limits:
         running = self._count_running(connection, limited)
         self._read_windows(connection, limited)
         granted: Counter[_Bucket] = Counter()
-        self._tight -= {lane.handler.name for lane in limited}
+        self._tight.difference_update(map(_bucket, limited))
         for lane in limited:
             bucket, limit = _bucket(lane), lane.handler.limit
             assert limit
@@ -89,7 +89,7 @@ class Limits:
                 in_use = running[bucket] + renamed + granted[bucket]
                 lane.cap(limit.running - in_use)
                 if 2 * (in_use + lane.take) > limit.running:
-                    self._tight.add(lane.handler.name)
+                    self._tight.add(bucket)
             if window is not None:
                 lane.cap(window.room - granted[bucket])
             if window is not None and not window.room:
@@ -120,6 +120,7 @@ class Limits:
             rows = fetch(connection, self._statements.running, parameters)
         running = {(task, limit_key): ids for _, task, limit_key, ids in rows if ids}
         self._counted_at, self._running = rows[0][0], list(chain(*running.values()))
+        self._tight.intersection_update(running)
         return Counter({bucket: len(ids) for bucket, ids in running.items()})
 
     def _read_windows(self, connection: Connection, lanes: list[Lane]) -> None:

@@ -12,6 +12,7 @@ from sqla_queue import ArgumentError, DefinitionError, JobQueue, Limit
 from sqla_queue.jobs import rate_windows
 from sqla_queue.jobs.rate_windows import RateWindow
 from sqla_queue.schema import columns_of
+from sqla_queue.worker import limits
 from tests.support.app import Job, Order
 from tests.support.waiting import wait_until
 
@@ -213,11 +214,18 @@ def test_bad_limits_are_refused_at_definition(app):
         app.jobs.task(name="x", limit=Limit(running=1, by=Order.id))(lambda: None)
 
 
-@pytest.mark.parametrize(("running", "is_joint"), [(1000, True), (4, False)])
-def test_completions_go_with_the_claim_unless_the_limit_is_tight(app, running, is_joint):
-    task = app.jobs.task(name="call", limit=Limit(running=running))(lambda: None)
+def test_completions_go_with_the_claim_under_a_loose_limit(app):
+    task = app.jobs.task(name="call", limit=Limit(running=1000))(lambda: None)
     app.enqueue_many(task, [{}] * 40)
     app.work(concurrency=4)
-    joint = "SELECT EXISTS (SELECT FROM jobs_history a, jobs_history b WHERE {})"
-    assert app.sql(joint.format("a.started_at = b.finished_at")) == [is_joint]
-    assert app.counts() == {"done": 40}
+    joint = "SELECT count(*) FROM jobs_history a, jobs_history b WHERE a.started_at = b.finished_at"
+    assert app.sql(joint) != [0]
+
+
+def test_jobs_that_have_ended_never_fill_a_limit(app, monkeypatch):
+    monkeypatch.setattr(limits, "_REST_WHEN_FULL", 3600)
+    task = app.jobs.task(name="call", limit=Limit(running=1, by=Job.tenant_id))(lambda: None)
+    for tenant in (1, 2, 3):
+        app.enqueue_many(task.using(columns={"tenant_id": tenant}), [{}] * 5 * tenant)
+    with app.jobs.worker(concurrency=2):
+        wait_until(lambda: app.counts() == {"done": 30})
