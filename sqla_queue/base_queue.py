@@ -20,6 +20,7 @@ from sqla_queue.jobs import cancel, discard, pause, presence, reschedule, retry
 from sqla_queue.jobs.headers import EnqueueHook
 from sqla_queue.jobs.presence import WorkerRecord
 from sqla_queue.jobs.reschedule import Move
+from sqla_queue.jobs.unserved import queues_of
 from sqla_queue.queries import (
     activity,
     counts,
@@ -70,8 +71,11 @@ class BaseQueue:
         scoped: bool,
         schemas: Schemas | None,
     ) -> None:
-        if schemas is not None:
+        if schemas is None:
+            queues_of(definition.columns).without_schemas.add(definition)
+        else:
             definition.tenancy = Tenancy(definition.columns, schemas)
+            queues_of(definition.columns).tenancies.add(definition.tenancy)
         definition.commits = check.flag(commits, "commits")
         definition.scoped = check.flag(scoped, "scoped")
         if aging is not None:

@@ -33,6 +33,7 @@ class Tenancy:
         self._function: Callable[..., Iterable[str]]
         self._takes_session = False
         self._faults: set[str] = set()
+        self._latest: list[str] = []
         if callable(given):
             self._function, self._takes_session = given, _takes_session(given)
         else:
@@ -49,8 +50,14 @@ class Tenancy:
         # One tenant's row, such as that of one who has no schema yet, must not stop all others.
         for fault in set(faults) - self._faults:
             logger.warning("%s. That one is left out", fault)
-        self._faults = set(faults)
+        self._faults, self._latest = set(faults), names
         return names
+
+    def lists(self, schema: str, connection: Connection) -> bool:
+        if schema in self._latest:
+            return True
+        with Session(connection, join_transaction_mode="rollback_only") as session:
+            return schema in self.names(lambda: session)
 
     def options(self, present: Mapping[str, Any], schema: str) -> dict[str, Any]:
         """The execution options to add to the `present` ones, to reach a tenant's tables."""

@@ -20,6 +20,7 @@ from sqla_queue.db.citus_commits import commit_as_one
 from sqla_queue.db.expressions import AnySelect, constant, name_as_text
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.internals.expressions import TableExpression
+from sqla_queue.jobs.unserved import refuse_unserved
 from sqla_queue.schema import columns_of
 from sqla_queue.schema.columns import QueueColumns, per_model
 from sqla_queue.schema.companions import suffixed
@@ -92,6 +93,7 @@ def announcement_of(session: Session, connection: Connection, c: QueueColumns) -
     # A sharded session has the same table on several connections.
     key = (c, connection, connection.schema_for_object(c.table))
     if key not in announcements:
+        refuse_unserved(connection, c)
         announcements[key] = Announcement(connection, c)
     return announcements[key]
 
@@ -163,7 +165,8 @@ def _can_notify(connection: Connection) -> bool:
 def announce_added_job(mapper: Mapper[Any], connection: Connection, _: object) -> None:
     """Wake workers for a job that the application inserted with `session.add()`."""
     commit_as_one(connection)
-    announce_on(connection, columns_of(mapper.class_))
+    refuse_unserved(connection, c := columns_of(mapper.class_))
+    announce_on(connection, c)
 
 
 def announce_at_commit(session: Session) -> None:

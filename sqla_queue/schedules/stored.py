@@ -29,6 +29,7 @@ from sqla_queue.db.sessions import connection_for
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError, DefinitionError
 from sqla_queue.jobs.handles import JobHandle
+from sqla_queue.jobs.unserved import refuse_unserved
 from sqla_queue.schedules import runs
 from sqla_queue.schedules.options import stored_options, with_options
 from sqla_queue.schedules.ticks import Tick, enqueue_ticks
@@ -78,6 +79,7 @@ def schedule(
     }
     parameters = {f"new_{key}": value for key, value in (values | timing).items()}
     connection = connection_for(session, c)
+    refuse_unserved(connection, c)
     # Even an upsert that changes nothing locks the row, which would hold up its tick, and make
     # the processes of an application that start together wait for each other.
     now, is_unchanged = connection.execute(_compare(c), parameters).one()
