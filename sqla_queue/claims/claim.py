@@ -31,8 +31,9 @@ from sqla_queue import options as check
 from sqla_queue.claims import held
 from sqla_queue.claims.resuming import Resumption, heads_at_marks
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.citus import refuse_layout
+from sqla_queue.db.citus import refuse_layout, with_own_cte
 from sqla_queue.db.citus_commits import wait_for_nodes
+from sqla_queue.db.citus_recovery import must_wait
 from sqla_queue.db.conditions import Filter, as_condition, split
 from sqla_queue.db.expressions import AnyRow, AnySelect, Condition, constant
 from sqla_queue.db.keys import is_not_among, key_parameters, key_types, same_row
@@ -126,6 +127,8 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
     connection, earlier = connection_for(session, c), held.claimed_instances(session, c)
     if c.as_jobs:
         history_period.record_now_and_then(connection, c.as_jobs)
+    if must_wait(connection, c, recovers=False):
+        return []
     loads = not (loaders or earlier) and _loads_from_returning(c)
     try:
         claimed = _Claim(session, c, connection, where, limit, parameters).rows(loads=loads)
@@ -304,7 +307,8 @@ def _lease(
     cap = bindparam("attempt_cap", parameters.get("attempt_cap"), Integer)
     picked = pick_in_order(c, where, limit, heads)
     # No worker will run these rows apart after a crash, so a lapsed lease always counts for them.
-    return lease(c, picked, cap, isolated=True, parameters=parameters, model=model)
+    statement = lease(c, picked, cap, isolated=True, parameters=parameters, model=model)
+    return with_own_cte(statement, picked)
 
 
 @per_model
@@ -319,7 +323,7 @@ def _statement(
     where: Filter,
     loads: bool,
     passes_over: bool,
-    restores: bool,
+    is_plain: bool,
     resumes: bool,
 ) -> AnySelect:
     """The claim. It selects `RESTORED`, the token, the attempt, and the instance or else its key.
@@ -327,9 +331,11 @@ def _statement(
     Expired leases and signals must be dealt with first, but asking would cost every claim a round
     trip. So the statement checks for them itself, and returns no row if there are any, unless
     `caught_up`. If nothing is due it returns one row without a token, unless it `resumes`.
+
+    On Citus it lacks that row, as an UPDATE that joins by address can share no CTE with the query.
     """
     is_ready = or_(bindparam("caught_up", type_=Boolean), ~or_(*_overdue_work(c)))
-    ready = select(true().label("is_ready")).where(is_ready).cte("_ready")
+    ready = select(true().label("is_ready")).where(is_ready).cte("_ready", nesting=not is_plain)
     conditions = [*where.conditions, *([is_not_among(c, "passed_over")] if passes_over else ())]
     lease = _lease(c, limit, conditions, {}, heads=heads_at_marks(c) if resumes else None)
     lease = lease.where(select(ready).scalar_subquery())
@@ -340,13 +346,14 @@ def _statement(
         claimed.c[column.key] for column in (c.claim_token, c.attempts, *order)
     )
     instances = aliased(c.mapper, claimed) if loads else None
-    return (
-        select(RESTORED if restores else null(), token, attempt)
+    query = (
+        select(RESTORED if is_plain else null(), token, attempt)
         .add_columns(*(keys if instances is None else [instances]))
-        .join_from(ready, claimed if instances is None else instances, true(), isouter=not resumes)
         .order_by(priority.desc(), run_at, *keys)
         .execution_options(**_REFRESHING)
     )
+    rows = claimed if instances is None else instances
+    return query.join_from(ready, rows, true(), isouter=not resumes) if is_plain else query
 
 
 @per_model

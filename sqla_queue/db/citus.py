@@ -10,6 +10,7 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import (
+    CTE,
     ColumnElement,
     Connection,
     Dialect,
@@ -17,12 +18,14 @@ from sqlalchemy import (
     Update,
     case,
     column,
+    exists,
     func,
     select,
     table,
     text,
     update,
 )
+from sqlalchemy.sql import visitors
 
 from sqla_queue.db.expressions import Condition, TableOid, constant
 from sqla_queue.errors import SchemaError
@@ -32,10 +35,10 @@ T = TypeVar("T")
 
 _DISTRIBUTED = table(
     "pg_dist_partition",
-    *map(column, ["logicalrelid", "partmethod", "repmodel"]),
+    *map(column, ["logicalrelid", "partmethod", "repmodel", "colocationid"]),
     schema="pg_catalog",
 ).c
-BY_COLUMN = "distributed by a column"
+_HAS_CATALOGUE = select(func.to_regclass(constant("pg_catalog.pg_dist_partition")).is_not(None))
 
 _answers: WeakKeyDictionary[Dialect, bool] = WeakKeyDictionary()  # each engine has its own dialect
 
@@ -65,16 +68,15 @@ def look_for_citus(connection: Connection) -> bool:
 
 def has_extension(connection: Connection) -> bool:
     """Whether this database has Citus's catalogue."""
-    found = func.to_regclass(constant("pg_catalog.pg_dist_partition")).is_not(None)
-    return is_citus(connection) and bool(connection.scalar(select(found)))
+    return is_citus(connection) and bool(connection.scalar(_HAS_CATALOGUE))
 
 
-def spread_of(connection: Connection, table: Table) -> str | None:
+def _spread_of(connection: Connection, table: Table) -> str | None:
     """How a table lies on several nodes, in words, or `None` if it lies on one server."""
     if not has_extension(connection):
         return None
     spread = case(
-        (_DISTRIBUTED.partmethod != constant("n"), constant(BY_COLUMN)),
+        (_DISTRIBUTED.partmethod != constant("n"), constant("distributed by a column")),
         (_DISTRIBUTED.repmodel == constant("t"), constant("a reference table")),
     )
     is_it = _DISTRIBUTED.logicalrelid == TableOid(table)
@@ -82,10 +84,28 @@ def spread_of(connection: Connection, table: Table) -> str | None:
     return words
 
 
+def is_distributed(connection: Connection, table: Table) -> bool:
+    return has_extension(connection) and bool(connection.scalar(select(_is_on_a_node(table))))
+
+
+def _is_on_a_node(table: Table) -> Condition:
+    """Tables that Citus manages on the coordinator are in no group of colocated shards."""
+    is_it = _DISTRIBUTED.logicalrelid == TableOid(table)
+    return exists().where(is_it, _DISTRIBUTED.colocationid != constant(0))
+
+
+def may_commit_apart(table: Table) -> Condition:
+    """Whether a table's rows may be on another server than the application's that they go with.
+
+    They are not if it is in a distributed schema, and no table is distributed by a column.
+    """
+    return ~_is_on_a_node(table) | exists().where(_DISTRIBUTED.partmethod != constant("n"))
+
+
 def refuse_layout(connection: Connection, c: QueueColumns) -> None:
     """A claim locks the first rows of a whole table, which Citus cannot do across servers."""
     for each in c.tables:
-        if how := spread_of(connection, each):
+        if how := _spread_of(connection, each):
             raise SchemaError(
                 f"Table {each.fullname} is {how}, and Citus cannot claim jobs from such a table. "
                 "Two layouts work: keep the queue's tables on the coordinator, beside your "
@@ -101,6 +121,19 @@ def as_subquery(value: ColumnElement[T]) -> ColumnElement[T]:
     RETURNING, or together with a column.
     """
     return select(value).correlate_except(None).scalar_subquery()
+
+
+def with_own_cte(statement: Update, cte: CTE) -> Update:
+    """The same UPDATE, with `cte` and all that this reads nested in it, as it needs to be a CTE.
+
+    Citus may run each CTE of a statement by itself. It then refuses those that are recursive, and
+    joins by address with another's rows.
+    """
+    ctes: dict[str, CTE] = {}
+    for part in visitors.iterate(cte):
+        if isinstance(part, CTE):
+            ctes.setdefault(part.name, part)  # a recursive CTE has an earlier self of its name
+    return statement.add_cte(*ctes.values(), nest_here=True)
 
 
 def hold_in_place(connection: Connection, table: Table, *row: Condition) -> None:

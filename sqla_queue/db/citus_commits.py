@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from sqlalchemy import Connection, Dialect, event, text
 
 from sqla_queue.db.catalog import run
-from sqla_queue.db.citus import has_extension, is_citus
+from sqla_queue.db.citus import is_citus
 
 _LONGEST_WAIT = 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.01
@@ -48,11 +48,6 @@ WHERE CASE WHEN locktype = 'transactionid' AND mode = 'ExclusiveLock' AND grante
     AND pid IN (SELECT pid FROM pg_stat_get_activity(NULL)
                 WHERE datid = (SELECT oid FROM pg_database WHERE datname = current_database()))
     THEN pg_xact_status(id::text::xid8) = 'committed' END""")
-
-_UNFINISHED = text("""
-SELECT gid FROM pg_catalog.pg_dist_transaction WHERE gid IN (
-    SELECT unnest(string_to_array(result, ' ')) FROM pg_catalog.run_command_on_workers(
-        $$SELECT string_agg(gid, ' ') FROM pg_prepared_xacts$$) WHERE success)""")
 
 _watched: WeakSet[Connection] = WeakSet()
 _given_up: WeakKeyDictionary[Dialect, set[int]] = WeakKeyDictionary()
@@ -95,11 +90,3 @@ def wait_for_nodes(connection: Connection) -> None:
         awaited &= set(connection.scalars(_FINISHING))
         pause = min(2 * pause, _LONGEST_PAUSE)
     _given_up[connection.dialect] = given_up | awaited
-
-
-def has_unfinished_commits(connection: Connection) -> bool:
-    """Whether a node hides a committed transaction, as after a crash until Citus recovers it."""
-    if not (has_extension(connection) and (prepared := set(connection.scalars(_UNFINISHED)))):
-        return False
-    wait_for_nodes(connection)
-    return not prepared.isdisjoint(connection.scalars(_UNFINISHED))

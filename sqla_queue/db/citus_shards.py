@@ -48,12 +48,18 @@ def read_on_node(connection: Connection, query: TextClause, shard: Shard) -> lis
     """Values come as JSON has them, so a time is text."""
     own = query.text.replace(":table", f"CAST(to_regclass({constant(shard.name)}) AS oid)")
     as_json = f"SELECT coalesce(json_agg(found), '[]') FROM ({own}) AS found"
-    parameters = {"host": shard.host, "port": shard.port, "query": as_json}
+    answer = run_on_node(connection, as_json, shard)
+    rows: list[Any] = json.loads(answer, object_pairs_hook=lambda pairs: [v for _, v in pairs])
+    return rows
+
+
+def run_on_node(connection: Connection, sql: str, shard: Shard) -> str:
+    """Run a statement in a transaction of its own, and return its one value."""
+    parameters = {"host": shard.host, "port": shard.port, "query": sql}
     has_succeeded, answer = connection.execute(_ON_NODE, parameters).one()
     if not has_succeeded:
         raise OperationalError(None, None, _NodeIsAway(f"{shard.host}:{shard.port}: {answer}"))
-    rows: list[Any] = json.loads(answer, object_pairs_hook=lambda pairs: [v for _, v in pairs])
-    return rows
+    return str(answer)
 
 
 class _NodeIsAway(Exception):

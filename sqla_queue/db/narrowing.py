@@ -5,6 +5,8 @@ from typing import TypeVar
 
 from sqlalchemy import Connection
 
+from sqla_queue.db.settings import run_on_nodes_too
+
 T = TypeVar("T")
 
 
@@ -43,4 +45,4 @@ def narrow(
 
 def check_constraints_at_once(connection: Connection) -> None:
     """A deferred constraint would fail only the commit, which cannot be narrowed down to a row."""
-    connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+    run_on_nodes_too(connection, "SET CONSTRAINTS ALL IMMEDIATE")

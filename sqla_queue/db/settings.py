@@ -158,6 +158,17 @@ def send_to_nodes(connection: Connection, settings: Mapping[str, str]) -> None:
         connection.exec_driver_sql(_block(*_sending_to_nodes(settings)))
 
 
+def run_on_nodes_too(connection: Connection, command: str) -> None:
+    """Run a command that lasts for the transaction, such as SET CONSTRAINTS.
+
+    Citus passes only SET LOCAL on to the nodes, but with it the whole script that it stands in.
+    """
+    if is_citus(connection):
+        script = constant(f"SET LOCAL jit = off; {command}")
+        command = _block(*_sending_to_nodes({}), f"EXECUTE {script};")
+    connection.exec_driver_sql(command)
+
+
 @contextmanager
 def configured(connection: Connection, settings: Mapping[str, str]) -> Iterator[None]:
     """Change settings for a block. Slower than `steered()`, but it can be nested within that."""

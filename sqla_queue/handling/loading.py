@@ -11,6 +11,7 @@ from sqla_queue.handling.lost_updates import RowChanged
 from sqla_queue.handling.models import model_of
 from sqla_queue.handling.row_arguments import RowArgument, RowArguments
 from sqla_queue.handling.shared_loads import Wanted
+from sqla_queue.handling.sharing import Load
 from sqla_queue.internals import sessions as internals
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def _load_shared(transaction: "JobTransaction", rows: list[RowArgument]) -> bool
     models = {
         each
         for each in models
-        if shared_loads.can_share(each) and sharing.suits(session, each.mapper)
+        if shared_loads.can_share(each) and sharing.suits(session, each.mapper, Load)
     }
     sharable = [row for row in rows if row.model in models]
     if missing := [(row.model, row.key) for row in sharable if (row.model, row.name) not in found]:

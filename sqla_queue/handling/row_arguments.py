@@ -11,7 +11,7 @@ from sqlalchemy.orm.attributes import instance_state
 
 from sqla_queue.codec.references import Reference, load_one
 from sqla_queue.db.citus import is_citus
-from sqla_queue.db.citus_commits import has_unfinished_commits
+from sqla_queue.db.citus_recovery import has_unfinished_commits
 from sqla_queue.db.sessions import as_write
 from sqla_queue.errors import Abort, Snooze
 from sqla_queue.handling import lost_updates

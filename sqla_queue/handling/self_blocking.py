@@ -12,18 +12,16 @@ from sqlalchemy import Connection, Pool, event, text
 
 from sqla_queue.connections import drivers
 from sqla_queue.connections.service_connection import ServiceConnection
-from sqla_queue.db import backends, readings
+from sqla_queue.db import backends, citus, readings
 from sqla_queue.errors import TransactionError
 from sqla_queue.handling.environment import ConnectionUse, current_transaction
 from sqla_queue.handling.transaction import JobTransaction
 
 _LOOK_EVERY = 0.5
-_BLOCKED = text("""
+_CHAINS = """
     WITH RECURSIVE waits AS (
-        SELECT pid, unnest(pg_blocking_pids(pid)) AS holder,
-               extract(epoch FROM statement_timestamp() - query_start) AS seconds
-        FROM pg_catalog.pg_stat_activity
-        WHERE wait_event_type = 'Lock' AND datname = current_database()
+        SELECT pid, holder, extract(epoch FROM statement_timestamp() - query_start) AS seconds
+        FROM {}
     ), chains AS (
         SELECT * FROM waits
         UNION
@@ -32,7 +30,14 @@ _BLOCKED = text("""
     )
     SELECT chains.pid, holder, application_name, CAST(seconds AS float8) AS seconds
     FROM chains JOIN pg_catalog.pg_stat_activity AS activity ON activity.pid = holder
-""")
+"""
+_WAITS = """pg_catalog.pg_stat_activity, unnest(pg_blocking_pids(pid)) AS holder
+    WHERE wait_event_type = 'Lock' AND datname = current_database()"""
+# Citus names a wait on any node by the processes of the coordinator that it is on behalf of.
+_WAITS_ON_CITUS = """pg_catalog.citus_lock_waits, citus_pid_for_gpid(blocking_gpid) AS holder,
+    pg_catalog.pg_stat_activity WHERE pid = citus_pid_for_gpid(waiting_gpid)"""
+_BLOCKED, _BLOCKED_ON_CITUS = (text(_CHAINS.format(each)) for each in (_WAITS, _WAITS_ON_CITUS))
+_CANCEL = text("SELECT pg_cancel_backend(CAST(:pid AS integer))")  # Citus adds one for bigint
 
 
 class SelfBlockWatch:
@@ -51,7 +56,8 @@ class SelfBlockWatch:
         self._looks = {wait: self._looks.get(wait, 0) + 1 for wait in waits}
         if suspects := {wait: looks for wait, looks in self._looks.items() if looks > 1}:
             with database.statement() as connection, backends.as_login(connection):
-                blocked = readings.read(connection, _BLOCKED) or ()
+                question = _BLOCKED_ON_CITUS if citus.has_extension(connection) else _BLOCKED
+                blocked = readings.read(connection, question) or ()
                 for (transaction, pid), looks in suspects.items():
                     _examine(connection, transaction, pid, looks * _LOOK_EVERY, blocked)
         return _LOOK_EVERY
@@ -81,7 +87,7 @@ def _examine(
                         "outlast a failure"
                     )
                 )
-                connection.execute(text("SELECT pg_cancel_backend(:pid)"), {"pid": wait.pid})
+                connection.execute(_CANCEL, {"pid": wait.pid})
                 return
 
 

@@ -38,7 +38,7 @@ from sqlalchemy.types import (
 )
 
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.citus import BY_COLUMN, hold_in_place, spread_of
+from sqla_queue.db.citus import hold_in_place
 from sqla_queue.db.citus_commits import use_two_phases
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.handling import lost_updates
@@ -76,9 +76,6 @@ def check(connection: Connection, all_changes: Sequence[Changes]) -> set[Changes
     failed: set[Changes] = set()
     for model, writes in writes_of.items():
         assert model.table is not None
-        if spread_of(connection, model.table) == BY_COLUMN:  # Citus locks in one shard at a time
-            failed.update(changes for changes, _ in writes)
-            continue
         hold_in_place(connection, model.table)
         keys = [write.key for _, write in writes]
         names = tuple(sorted({key for _, write in writes for key in write.seen}))

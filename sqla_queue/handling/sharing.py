@@ -95,7 +95,7 @@ class Sharing:
         self._on_request = on_request
         self._requests: list[Request] = []
         self._is_closed = self._is_possible = False
-        self._avoided: dict[Mapper[Any], float] = {}
+        self._avoided: dict[tuple[type[Request], Mapper[Any]], float] = {}
         self._lock = threading.Lock()
 
     def look_at_engine(self) -> None:
@@ -112,18 +112,18 @@ class Sharing:
         )
 
     def avoid(self, requests: Sequence[Request]) -> None:
-        """For a while, leave the models of these requests to the jobs' own transactions."""
+        """For a while, leave such requests about these models to the jobs' own transactions."""
         for request in requests:
             for model in request.models:
-                self._avoided[model.mapper] = time.monotonic() + _AVOIDED_FOR
+                self._avoided[type(request), model.mapper] = time.monotonic() + _AVOIDED_FOR
 
-    def suits(self, session: Session, mapper: Mapper[Any]) -> bool:
-        """Would the session reach this model just as the committer does?"""
+    def suits(self, session: Session, mapper: Mapper[Any], kind: type[Request]) -> bool:
+        """Can the committer serve such a request, and reach the model just as the session would?"""
         if not self._is_possible:
             self.look_at_engine()
         return (
             self._is_possible
-            and not (mapper in self._avoided and time.monotonic() < self._avoided[mapper])
+            and not (self._avoided and time.monotonic() < self._avoided.get((kind, mapper), 0))
             and not (session.twophase or session.connection_callable)
             and not getattr(session, "execution_options", None)
             and session.get_bind(**as_write(mapper)) is self._engine
@@ -137,14 +137,15 @@ class Sharing:
         self, session: Session, jobs: list[ClaimedJob], rows: Sequence[RowArgument]
     ) -> Commit | None:
         """A request to write the session's changes and complete the jobs, if that can be shared."""
-        if not self.suits(session, self._columns.mapper):
+        if not self.suits(session, self._columns.mapper, Commit):
             return None
         try:
             changes = changes_of(session, self._columns, rows, self._engine.dialect)
         except Exception:  # if it is an error of the application's, the flush raises it again
             return None
         mappers = {write.model.mapper for write in changes.writes}
-        return Commit(jobs, changes) if all(self.suits(session, m) for m in mappers) else None
+        is_suited = all(self.suits(session, mapper, Commit) for mapper in mappers)
+        return Commit(jobs, changes) if is_suited else None
 
     def ask(self, request: Request, *, is_async: bool) -> None:
         """Wait until the request is served or declined."""

@@ -30,6 +30,7 @@ from sqlalchemy import (
 from sqlalchemy.sql.selectable import CTE, TableValuedAlias
 
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.chains import Chain, FollowUp
 from sqla_queue.db.citus import as_subquery
 from sqla_queue.db.expressions import NOW, AnySelect, Condition, constant, update_queue
 from sqla_queue.db.keys import looks_up
@@ -144,11 +145,11 @@ def update_children(
 ) -> list[int]:
     """Count down, release or fail children that `links()` has locked. Return those that died."""
     parameters = {"signalled_id": parents, "children_id": children}
-    return list(connection.scalars(_update_children(c), parameters))
+    return [row[0] for row in _update_children(c).execute(connection, parameters)]
 
 
 @per_model
-def _update_children(c: JobColumns) -> Executable:
+def _update_children(c: JobColumns) -> Chain:
     children = _children(c, _parent_outcomes(c))
     # Two kinds of child need a signal of their own: a dead one, whose children must die too, and
     # one that now waits only for its serial key.
@@ -158,9 +159,9 @@ def _update_children(c: JobColumns) -> Executable:
             and_(children.c.serial_key.is_not(None), children.c.parents_left == constant(0)),
         )
     )
-    signalled = insert(c.signals).from_select(["job_id", "serial_key"], follow_up)
+    signalled = FollowUp("_followed_up", insert(c.signals), ["job_id", "serial_key"], follow_up)
     died = select(children.c.id).where(children.c.finished_at == NOW)
-    return died.add_cte(signalled.cte("_followed_up"))
+    return Chain(died, signalled)
 
 
 def _signalled() -> TableValuedAlias:

@@ -16,6 +16,7 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue.db.citus import hold_in_place
+from sqla_queue.db.narrowing import check_constraints_at_once
 from sqla_queue.db.precompiled import command
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sqlstate import is_about_a_row
@@ -256,7 +257,7 @@ def release_batch(
         with transaction() as connection:
             if narrows and memory:  # an application's transaction keeps its own settings
                 command(connection, "SET LOCAL lock_timeout = '25ms'")
-                command(connection, "SET CONSTRAINTS ALL IMMEDIATE")
+                check_constraints_at_once(connection)
             batch = Batch(connection, c, position, refusals, memory, narrows=narrows)
             batch.run(again)
             if memory and batch.has_progressed and (now := time.monotonic()) > memory.quiet_until:

@@ -5,8 +5,8 @@ from its start would get slower with each job. Signals commit in no particular o
 cannot mark a place. Each records its transaction instead, and what is unread are the signals of
 the transactions that had not ended at the last read.
 
-On Citus, a signal's transaction and the reader's snapshot may be those of different servers. So
-there each round of reads begins at the start, and passes over the signals that were left.
+On a node of Citus, a signal's transaction and the reader's snapshot are those of different servers.
+So there each round of reads begins at the start, and passes over the signals that were left.
 """
 
 from collections.abc import Iterable, Mapping
@@ -34,7 +34,7 @@ from sqlalchemy import (
 
 from sqla_queue.db import locks
 from sqla_queue.db.arrays import array, unnest
-from sqla_queue.db.citus import is_citus
+from sqla_queue.db.citus import is_distributed
 from sqla_queue.db.expressions import AnySelect, Condition, constant
 from sqla_queue.db.precompiled import fetch
 from sqla_queue.schema.columns import JobColumns, per_model
@@ -68,7 +68,7 @@ class Position:
     Those are the reader's own, and another server's in a database that was restored from a dump.
     """
     left: frozenset[int] = frozenset()
-    """On Citus, the signals that have been read and are still in the table."""
+    """On a node of Citus, the signals that have been read and are still in the table."""
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -133,22 +133,23 @@ def take(
 ) -> tuple[str | None, list[Signal]] | None:
     """Read a batch of unread signals, or those with the given ids, and try to lock what they name.
 
-    The signals come with the snapshot that they were read under, except on Citus. Workers take
+    The signals come with the snapshot that they were read under, except on a node. Workers take
     turns, so that they don't repeat each other's work, and the answer is `None` during another's.
     """
     parameters = which.parameters if isinstance(which, Position) else {"chosen_id": which}
-    statement = _take(c, isinstance(which, Position), as_worker, is_citus(connection))
+    on_node = is_distributed(connection, c.signals)
+    statement = _take(c, isinstance(which, Position), as_worker, on_node)
     rows = fetch(connection, statement, parameters)
     snapshot, has_turn, *_ = rows[0]
     return (snapshot, [Signal._make(row[2:]) for row in rows if row[2]]) if has_turn else None
 
 
 @per_model
-def _take(c: JobColumns, is_unread: bool, as_worker: bool, on_citus: bool) -> AnySelect:
+def _take(c: JobColumns, is_unread: bool, as_worker: bool, on_node: bool) -> AnySelect:
     has_turn = locks.trying(c, _LOCK, shared=True)
     if as_worker:
         has_turn = and_(has_turn, locks.trying(c, "releasing"))
-    snapshot = cast(null() if on_citus else func.pg_current_snapshot(), Text)
+    snapshot = cast(null() if on_node else func.pg_current_snapshot(), Text)
     state = select(snapshot.label("snapshot"), has_turn.label("has_turn")).cte("_state")
     row = c.signals.c
     named = (row.job_id, row.serial_key, row.sleeper_id)
@@ -157,7 +158,7 @@ def _take(c: JobColumns, is_unread: bool, as_worker: bool, on_citus: bool) -> An
     child = select(true()).where(c.dependencies.c.parent_id == batch.c.job_id).limit(constant(1))
     # Others cannot see yet that this transaction ended a job, and may still give that job children.
     own = cast(cast(func.pg_current_xact_id_if_assigned(), Text), BigInteger)
-    may_be_own = (false() if as_worker else true()) if on_citus else batch.c.transaction_id == own
+    may_be_own = (false() if as_worker else true()) if on_node else batch.c.transaction_id == own
     is_own = and_(may_be_own, batch.c.job_id.is_not(None))
     is_parent = or_(is_own, child.scalar_subquery()).is_(true()).label("is_parent")
     signals = select(batch, is_parent).where(state.c.has_turn).offset(constant(0))

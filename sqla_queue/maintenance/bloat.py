@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from sqlalchemy import Connection, text
 
 from sqla_queue.db import backends
-from sqla_queue.db.catalog import Relation, quoted
-from sqla_queue.db.citus_shards import read_about, read_on_node, shard_of
+from sqla_queue.db.catalog import LOCK_TIMEOUT, Relation, quoted
+from sqla_queue.db.citus_shards import read_about, read_on_node, run_on_node, shard_of
+from sqla_queue.db.expressions import constant
 from sqla_queue.schema.columns import QueueColumns
 from sqla_queue.schema.indexes import OURS
 
@@ -102,6 +103,22 @@ def leftovers(c: QueueColumns, found: list[IndexState]) -> list[IndexState]:
         and (suffix := _LEFTOVER.search(each.name))
         and any(name.startswith(each.name[: suffix.start()]) for name in names)
     ]
+
+
+def drop_leftovers_on_node(connection: Connection, c: QueueColumns, table: Relation) -> list[str]:
+    """On Citus a node rebuilds its own index, so the coordinator has no trace of what that left."""
+    if not (shard := shard_of(connection, table.oid)):
+        return []
+    found = [IndexState(*row) for row in read_on_node(connection, _INDEXES, shard)]
+    alike = {replace(i, name=i.name.replace(f"_{shard.number}", "")): i.name for i in found}
+    names = [alike[each] for each in leftovers(c, list(alike))]
+    if names and is_being_mended(connection, table):
+        return []
+    for name in names:
+        drop = constant(f"DROP INDEX {quoted(table.schema, name)}")
+        limit = f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'"
+        run_on_node(connection, f"DO $drop$ BEGIN {limit}; EXECUTE {drop}; END $drop$", shard)
+    return names
 
 
 def is_being_mended(connection: Connection, table: Relation) -> bool:

@@ -101,11 +101,18 @@ def _may_start(
 
 
 def _drop_leftovers(maintainer: Maintainer) -> None:
+    c = maintainer.columns
     with maintainer.attempt("drop an unfinished index"), maintainer.alone() as connection:
-        table = catalog.locate(connection, maintainer.columns.table)
-        found = bloat.leftovers(maintainer.columns, bloat.indexes(connection, table))
-        if found and table.is_ours and not bloat.is_being_mended(connection, table):
+        table = catalog.locate(connection, c.table)
+        if not table.is_ours:
+            return
+        dropped = bloat.drop_leftovers_on_node(connection, c, table)
+        found = bloat.leftovers(c, bloat.indexes(connection, table))
+        if found and not bloat.is_being_mended(connection, table):
             catalog.lock_tables(connection, table.sql)
             for index in found:
-                catalog.run(connection, f"DROP INDEX {catalog.quoted(table.schema, index.name)}")
-                maintainer.report.done.append(f"Dropped unfinished index {index.name}")
+                # On Citus, the node has no index of that name.
+                name = catalog.quoted(table.schema, index.name)
+                catalog.run(connection, f"DROP INDEX IF EXISTS {name}")
+                dropped.append(index.name)
+        maintainer.report.done.extend(f"Dropped unfinished index {name}" for name in dropped)

@@ -5,8 +5,8 @@ It never waits for more jobs: those that come while it is busy make up its next 
 
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import MappingProxyType
 from typing import TypeVar
@@ -19,7 +19,13 @@ from sqla_queue.connections.retrying import is_transient
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db.narrowing import narrow
 from sqla_queue.db.settings import FRESH_PLANS, configure
-from sqla_queue.db.sqlstate import QUERY_CANCELED, is_about_locks, is_refusal, sqlstate
+from sqla_queue.db.sqlstate import (
+    NOT_SUPPORTED,
+    QUERY_CANCELED,
+    is_about_locks,
+    is_refusal,
+    sqlstate,
+)
 from sqla_queue.handling import own_columns, shared_loads, shared_writes
 from sqla_queue.handling.sharing import NO_CHANGES, Commit, Load, Read, Sharing, answer
 from sqla_queue.jobs import steps
@@ -39,12 +45,12 @@ class Committer(Service):
     def __init__(self, c: QueueColumns, engine: Engine) -> None:
         super().__init__([engine])
         self._columns = c
-        self._shared_database = self._database = self.databases[engine]
+        self._database = self.databases[engine]
         self._look_at = 0.0
         self._slow_in_a_row = 0
         self.serving = 0
         """The number of jobs in its present step."""
-        self.sharing = self._served = Sharing(c, engine, self.wake)
+        self.sharing = Sharing(c, engine, self.wake)
         self._tenants: WeakKeyDictionary[Sharing, ServiceConnection] = WeakKeyDictionary()
         self._asking: deque[Sharing] = deque()
 
@@ -58,7 +64,7 @@ class Committer(Service):
             self.wake()
 
         sharing = Sharing(self._columns, engine, on_request)
-        self._tenants[sharing] = reach(self._shared_database)
+        self._tenants[sharing] = reach(self._database)
         return sharing
 
     def prepare(self) -> None:
@@ -69,7 +75,7 @@ class Committer(Service):
             answer(sharing.take(is_last=True))
 
     def step(self) -> float:
-        self._serve_jobs_of(self.sharing, self._shared_database)
+        self._serve_jobs_of(self.sharing, self._database)
         if self._asking:
             for sharing in dict.fromkeys(self._asking.popleft() for _ in range(len(self._asking))):
                 self._serve_jobs_of(sharing, self._tenants[sharing])
@@ -82,108 +88,113 @@ class Committer(Service):
         return 1.0
 
     def _serve_jobs_of(self, sharing: Sharing, database: ServiceConnection) -> None:
-        self._served, self._database = sharing, database
-        requests = sharing.take()
+        requests, c = sharing.take(), self._columns
         self.serving = sum(len(r.wanted) if isinstance(r, Load) else 1 for r in requests)
         if loads := [each for each in requests if isinstance(each, Load)]:
-            self._serve_all(self._load, loads)
+            _serve_all(sharing, partial(_load, database), loads)
         if reads := [each for each in requests if isinstance(each, Read)]:
-            self._serve_all(self._read, reads)
+            _serve_all(sharing, partial(_read, database, c), reads)
         commits = [each for each in requests if isinstance(each, Commit)]
         if commits and all(each.changes is NO_CHANGES for each in commits):
-            self._serve_all(self._store_steps, commits)
+            _serve_all(sharing, partial(_store_steps, database, c), commits)
             commits = []
         while commits:
             together, commits = _one_for_each_row(commits)
-            self._serve_all(self._commit, together)
+            _serve_all(sharing, partial(self._commit, sharing, database), together)
         self.serving = 0
 
-    def _serve_all(self, serve: Callable[[list[R]], None], requests: list[R]) -> None:
-        """The requests that cause an error are declined, and in an outage all that are left."""
-        with suppress(Exception):
-            narrow(requests, partial(self._attempt, serve), _is_no_outage)
-        answer(requests)
+    def _commit(self, sharing: Sharing, database: ServiceConnection, commits: list[Commit]) -> None:
+        with _noting_outcome() as committing, database.transaction() as connection:
+            failed = shared_writes.check(connection, [each.changes for each in commits])
+            if not (passed := [each for each in commits if each.changes not in failed]):
+                return
+            changes = [each.changes for each in passed]
+            jobs = [job for each in passed for job in each.jobs]
+            entries = [each.step for each in passed if each.step]
+            began = time.monotonic()
+            shared_writes.write(connection, self._columns, changes, jobs, entries)
+            if self._keeps_being_slow(passed, time.monotonic() - began):
+                sharing.avoid(passed)
+            committing += passed
 
-    def _attempt(self, serve: Callable[[list[R]], None], requests: list[R]) -> None:
-        try:
-            serve(requests)
-        except Exception as error:
-            logger.debug("%d jobs could not share a transaction", len(requests), exc_info=error)
-            code = sqlstate(error) or ""
-            # Too slow, or a statement that these tables or this role will never take.
-            is_unfit = code.startswith("42") and len(requests) == 1 and not is_refusal(error)
-            if code == QUERY_CANCELED or is_unfit:
-                self._served.avoid(requests)
-            raise
-        answer(requests)
-
-    def _load(self, loads: list[Load]) -> None:
-        with self._database.statement() as connection:
-            wanted = [rows for each in loads for rows in each.wanted]
-            found = iter(shared_loads.fetch(connection, wanted))
-        for each in loads:
-            each.found = [next(found) for _ in each.wanted]
-
-    def _read(self, reads: list[Read]) -> None:
-        try:
-            with self._database.transaction() as connection:
-                configure(connection, FRESH_PLANS.settings, local=True)
-                own_columns.read(connection, self._columns, [each.job for each in reads])
-        except Exception as error:
-            if len(reads) == 1 and not is_transient(error):
-                reads[0].error = error
-            raise
-        for each in reads:
-            each.is_served = True
-
-    def _commit(self, commits: list[Commit]) -> None:
-        written: list[Commit] = []
-        try:
-            with self._database.transaction() as connection:
-                failed = shared_writes.check(connection, [each.changes for each in commits])
-                if not (passed := [each for each in commits if each.changes not in failed]):
-                    return
-                changes = [each.changes for each in passed]
-                jobs = [job for each in passed for job in each.jobs]
-                entries = [each.step for each in passed if each.step]
-                began = time.monotonic()
-                shared_writes.write(connection, self._columns, changes, jobs, entries)
-                self._note_duration(passed, time.monotonic() - began)
-                written = passed
-        except Exception as error:
-            if not written or _is_answer(error):
-                raise
-            for each in written:
-                each.lost_reply = error
-            return
-        for each in written:
-            each.is_committed = True
-
-    def _store_steps(self, commits: list[Commit]) -> None:
-        """Steps that have written nothing take one statement, and need no BEGIN or COMMIT."""
-        c, entries = self._columns.as_jobs, [each.step for each in commits if each.step]
-        assert c
-        is_sent = False
-        try:
-            with self._database.statement() as connection:
-                is_sent = True
-                written = steps.write(connection, c, entries)
-        except Exception as error:
-            if not is_sent or _is_answer(error):
-                raise
-            for each in commits:
-                each.lost_reply = error
-            return
-        for index in written:
-            commits[index].is_committed = True
-
-    def _note_duration(self, commits: list[Commit], seconds: float) -> None:
+    def _keeps_being_slow(self, commits: list[Commit], seconds: float) -> bool:
         """Writes that are slow, as with a heavy trigger, are better off side by side."""
         writes = sum(len(each.changes.writes) for each in commits)
         is_slow = seconds > _SLOW_COMMIT + writes * _SLOW_WRITE
         self._slow_in_a_row = self._slow_in_a_row + 1 if is_slow else 0
-        if self._slow_in_a_row >= _SLOW_TIMES:
-            self._served.avoid(commits)
+        return self._slow_in_a_row >= _SLOW_TIMES
+
+
+def _serve_all(sharing: Sharing, serve: Callable[[list[R]], None], requests: list[R]) -> None:
+    """The requests that cause an error are declined, and in an outage all that are left."""
+
+    def attempt(some: list[R]) -> None:
+        try:
+            serve(some)
+        except Exception as error:
+            logger.debug("%d jobs could not share a transaction", len(some), exc_info=error)
+            if sqlstate(error) == QUERY_CANCELED or (len(some) == 1 and _is_unfit(error)):
+                sharing.avoid(some)
+            raise
+        answer(some)
+
+    with suppress(Exception):
+        narrow(requests, attempt, _is_no_outage)
+    answer(requests)
+
+
+def _load(database: ServiceConnection, loads: list[Load]) -> None:
+    with database.statement() as connection:
+        wanted = [rows for each in loads for rows in each.wanted]
+        found = iter(shared_loads.fetch(connection, wanted))
+    for each in loads:
+        each.found = [next(found) for _ in each.wanted]
+
+
+def _read(database: ServiceConnection, c: QueueColumns, reads: list[Read]) -> None:
+    try:
+        with database.transaction() as connection:
+            configure(connection, FRESH_PLANS.settings, local=True)
+            own_columns.read(connection, c, [each.job for each in reads])
+    except Exception as error:
+        if len(reads) == 1 and not is_transient(error):
+            reads[0].error = error
+        raise
+    for each in reads:
+        each.is_served = True
+
+
+def _store_steps(database: ServiceConnection, c: QueueColumns, commits: list[Commit]) -> None:
+    """Steps that have written nothing take one statement, and need no BEGIN or COMMIT."""
+    assert c.as_jobs
+    with _noting_outcome() as committing, database.statement() as connection:
+        committing += commits
+        written = steps.write(connection, c.as_jobs, [each.step for each in commits if each.step])
+        committing[:] = [commits[index] for index in written]
+
+
+@contextmanager
+def _noting_outcome() -> Iterator[list[Commit]]:
+    """The block lists requests just before it sends what commits them. They learn how that went."""
+    committing: list[Commit] = []
+    try:
+        yield committing
+    except Exception as error:
+        if not committing or _is_answer(error):
+            raise
+        for each in committing:
+            each.lost_reply = error
+    else:
+        for each in committing:
+            each.is_committed = True
+
+
+def _is_unfit(error: Exception) -> bool:
+    """Is it a statement that these tables or this role will never take?
+
+    Citus, for one, doesn't lock rows of several shards in one statement.
+    """
+    return (sqlstate(error) or "").startswith(("42", NOT_SUPPORTED)) and not is_refusal(error)
 
 
 def _is_answer(error: Exception) -> bool:

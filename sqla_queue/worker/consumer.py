@@ -16,6 +16,7 @@ from sqla_queue.codec.failures import Failure
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.db import citus
 from sqla_queue.db.citus_commits import wait_for_nodes
+from sqla_queue.db.citus_recovery import must_wait
 from sqla_queue.db.precompiled import Rows, fetch
 from sqla_queue.db.sqlstate import QUERY_CANCELED, is_refusal, sqlstate
 from sqla_queue.handling.job import ClaimedJob
@@ -38,6 +39,8 @@ from sqla_queue.worker.releaser import Releaser
 from sqla_queue.worker.settings import WorkerSettings
 from sqla_queue.worker.statements import WorkStatements, claim_parameters
 from sqla_queue.worker.surveyor import Surveyor
+
+_RECOVERY_PAUSE = 0.05
 
 
 def statements_for(definition: QueueDefinition, settings: WorkerSettings) -> WorkStatements:
@@ -132,7 +135,7 @@ class Consumer:
             if not surveyor.lanes:
                 held.write_now()
             surveyor.survey()
-        if not (slots and surveyor.lanes):
+        if not (slots and surveyor.lanes) or self._awaits_recovery():
             held.write_now()
             return []
         return self._claim(*surveyor.lanes.plan(slots))
@@ -187,6 +190,14 @@ class Consumer:
     def _offer(self, service: Background, work: Work, *, behind: int = 0) -> bool:
         reach, behind = self.definition.reach, max(behind, self._behind)
         return service.offer(self._engine, lambda database: work(reach(database)), behind)
+
+    def _awaits_recovery(self) -> bool:
+        if not citus.is_behind(self._engine.dialect):
+            return False
+        with self._database.bare() as connection:
+            if is_waiting := must_wait(connection, self.columns, recovers=True):
+                time.sleep(_RECOVERY_PAUSE)  # with due jobs, the claimer makes no pause of its own
+        return is_waiting
 
     def _claim(self, lanes: list[Lane], limit: int) -> list[ClaimedJob]:
         budget, task, began = self._budget, lanes[0].handler.name, time.monotonic()

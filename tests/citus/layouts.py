@@ -1,14 +1,16 @@
 """The two layouts on Citus, as stand-ins for a plain server and its scratch databases.
 
 Citus is set up database by database, which is slow. So a test gets an empty schema instead, which
-is the only one on its search path.
+is the only one on its search path. Distributing the test application's tables would still take half
+of a test's time, so tests that ask for those pass one schema on, for as long as none alters it.
 """
 
 import os
 from contextlib import contextmanager
 from itertools import count
+from types import SimpleNamespace
 
-from sqlalchemy import event
+from sqlalchemy import NullPool, create_engine, event
 
 from sqla_queue.testing.postgres.citus import citus_cluster
 from sqla_queue.testing.postgres.scratch import connect
@@ -25,34 +27,78 @@ _END_CONNECTIONS = """
 """
 _SCHEMAS = "SELECT oid::regnamespace::text FROM pg_namespace WHERE nspname !~ '^pg_'"
 _numbers = count()
-running = []
-"""The cluster of this run."""
+_SHAPE = """
+    WITH own AS (SELECT * FROM pg_class WHERE relnamespace = %(schema)s::regnamespace
+                 AND NOT relispartition)
+    SELECT ARRAY(SELECT (oid, relname, reloptions, relacl, relrowsecurity)::text FROM own)
+        || ARRAY(SELECT (attrelid, attname, a.xmin)::text
+                 FROM pg_attribute a JOIN own ON oid = attrelid WHERE relkind IN ('r', 'p'))
+        || ARRAY(SELECT c.oid::text FROM pg_constraint c JOIN own ON own.oid = conrelid)
+        || ARRAY(SELECT t.oid::text FROM pg_trigger t JOIN own ON own.oid = tgrelid)
+        || ARRAY(SELECT starelid::text FROM pg_statistic JOIN own ON oid = starelid)
+        || ARRAY(SELECT oid::text FROM pg_proc WHERE pronamespace = %(schema)s::regnamespace)
+        || ARRAY(SELECT oid::text FROM pg_type WHERE typnamespace = %(schema)s::regnamespace
+                 AND typtype IN ('d', 'e'))
+"""
+_KEPT = "application"
+run = SimpleNamespace(cluster=None, wants_tables=False, kept_shape=None)
+"""This run's cluster, whether the present test asks for the application, and how that was made."""
 
 
 @contextmanager
 def temporary_postgres(*, settings):
-    with citus_cluster(settings | _SETTINGS) as cluster:
-        running.append(cluster)
-        yield cluster.url
-        running.pop()
+    with citus_cluster(settings | _SETTINGS) as run.cluster:
+        yield run.cluster.url
 
 
 @contextmanager
 def scratch_database(url):
-    with crashes_noticed(running[0]), empty_schema(url, is_distributed=LAYOUT == IN_SCHEMA):
+    make = _application_schema if run.wants_tables else empty_schema
+    with crashes_noticed(run.cluster), make(url, is_distributed=LAYOUT == IN_SCHEMA):
         yield url
 
 
 @contextmanager
 def empty_schema(url, *, is_distributed):
     schema = f"scratch_{next(_numbers)}"
+    with _new_schemas_dropped(url):
+        with connect(url) as connection:
+            _create_schema(connection, schema, is_distributed)
+        yield schema
+
+
+@contextmanager
+def _application_schema(url, *, is_distributed):
+    with connect(url) as connection:
+        if run.kept_shape and run.kept_shape == _shape(connection):
+            connection.execute(f"ALTER ROLE ALL SET search_path = {_KEPT}")
+            tables = ", ".join(f"{_KEPT}.{name}" for name in Base.metadata.tables)
+            connection.execute(f"TRUNCATE {tables} RESTART IDENTITY")
+        else:
+            connection.execute(f"DROP SCHEMA IF EXISTS {_KEPT} CASCADE")
+            _create_schema(connection, _KEPT, is_distributed)
+            Base.metadata.create_all(create_engine(url, poolclass=NullPool))
+            run.kept_shape = _shape(connection)
+    with _new_schemas_dropped(url):
+        yield
+
+
+def _shape(connection):
+    return sorted(connection.execute(_SHAPE, {"schema": _KEPT}).fetchone()[0])
+
+
+def _create_schema(connection, schema, is_distributed):
+    connection.execute(f"SET citus.enable_schema_based_sharding = {is_distributed}")
+    connection.execute(f"CREATE SCHEMA {schema}")
+    connection.execute(f"ALTER ROLE ALL SET search_path = {schema}")
+
+
+@contextmanager
+def _new_schemas_dropped(url):
     with connect(url) as connection:
         before = connection.execute(_SCHEMAS).fetchall()
-        connection.execute(f"SET citus.enable_schema_based_sharding = {is_distributed}")
-        connection.execute(f"CREATE SCHEMA {schema}")
-        connection.execute(f"ALTER ROLE ALL SET search_path = {schema}")
     try:
-        yield schema
+        yield
     finally:
         with connect(url) as connection:
             connection.execute(_END_CONNECTIONS)
@@ -71,6 +117,12 @@ def crashes_noticed(cluster):
         for server, start in zip(cluster.servers, starts, strict=True):
             _, crash, details = server.log()[start:].partition("was terminated by signal")
             assert not crash, f"A server has crashed with signal{details[:1500]}"
+
+
+def on(server, statement):
+    with connect(server.url) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
 
 
 def distribute_application(connection):

@@ -1,10 +1,10 @@
-"""A pytest plugin that skips the reused tests which cannot run on Citus, each for its reason."""
+"""A pytest plugin for the reused tests. It skips those that cannot run on Citus, and says why."""
 
 import re
 
 import pytest
 
-from tests.citus.layouts import IN_SCHEMA, LAYOUT, LAYOUTS, ON_COORDINATOR
+from tests.citus.layouts import IN_SCHEMA, LAYOUT, LAYOUTS, ON_COORDINATOR, run
 
 BOTH, COORDINATOR, SCHEMA = LAYOUTS, [ON_COORDINATOR], [IN_SCHEMA]
 # For each reason, patterns of the tests' ids, and the layouts in which it holds for them.
@@ -22,17 +22,11 @@ SKIPPED = {
     "It compares the transaction ids of rows that are on different servers": {
         "test_a_first_run_reads_no_steps_and_jobs_share_their_commits": COORDINATOR,
     },
-    "Citus does not pass SET CONSTRAINTS on, so a node's deferred constraint fails the batch": {
-        r"test_unknown_locked_and_refused_schedules_delay_no_others\[at commit": SCHEMA,
-    },
     "Its own UPDATE calls a volatile function, which Citus refuses on a distributed table": {
         "test_deaths_that_an_older_version_wrote_are_found_once": SCHEMA,
     },
-    "On Citus, signals are read from the start, so an old snapshot does slow that down": {
-        "test_releasing_behind_an_old_snapshot_does_not_walk_finished_jobs": BOTH,
-    },
-    "The lock is on a node, where the worker cannot see that a handler waits for itself": {
-        "test_a_handler_that_waits_for_itself_fails_with_the_cause": BOTH,
+    "On a node, signals are read from the start, so an old snapshot does slow that down": {
+        "test_releasing_behind_an_old_snapshot_does_not_walk_finished_jobs": SCHEMA,
     },
     "It makes a trigger, which Citus allows on no distributed table": {
         "test_slow_writes_go_side_by_side": BOTH,
@@ -63,3 +57,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if any(re.search(pattern, item.nodeid) for pattern in patterns):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    # Tests of plans count on tables that are as new.
+    is_of_plans = item.path.name == "test_plans.py"
+    run.wants_tables = not (is_of_plans or {"app", "shop"}.isdisjoint(item.fixturenames))

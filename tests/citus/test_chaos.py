@@ -1,5 +1,6 @@
 """The fault run on Citus: nodes and the coordinator crash, and tenants move, in both layouts."""
 
+import os
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -23,6 +24,9 @@ KINDS = ["shared", "own", "child", "serial", "increment", "locked"]
 """Each transaction enqueues one job of each kind, and each of those writes one effect."""
 LEASE = 3
 BACKLOG = 100
+JOBS_VARIABLE = "SQLA_QUEUE_TEST_CITUS_CHAOS_JOBS"
+JOBS = int(os.environ.get(JOBS_VARIABLE, "1"))
+"""The round of faults is repeated until so many jobs have committed."""
 
 _BETWEEN_FAULTS = 80
 """The jobs that have to start after one fault before the next."""
@@ -50,6 +54,11 @@ def crash(server):
     server.stop("immediate")
     time.sleep(1)
     server.start()
+
+
+def wait_for_starts(ledger):
+    due = ledger.count_starts() + _BETWEEN_FAULTS
+    wait_until(lambda: ledger.count_starts() > due)
 
 
 def unfinished(cluster, schema):
@@ -88,7 +97,7 @@ def audit(cluster, ledger, schema):
     return {name: cases for name, cases in findings.items() if cases}, len(owed)
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(600 + JOBS // 2)
 def test_the_promises_hold_through_crashes_and_moves(tmp_path):
     ledger = Ledger(tmp_path)
     with ExitStack() as stack:
@@ -111,12 +120,15 @@ def test_the_promises_hold_through_crashes_and_moves(tmp_path):
             lambda: cluster.move("globex"),
             lambda: crash(cluster.nodes[1]),
             lambda: crash(cluster.coordinator),
-            lambda: ledger.note("faults over"),
         ]
-        for fault in faults:
-            due = ledger.count_starts() + _BETWEEN_FAULTS
-            wait_until(lambda due=due: ledger.count_starts() > due)
-            fault()
+        rounds = 0
+        while len(KINDS) * len(ledger.entries("committed")) < JOBS or not rounds:
+            rounds += 1
+            for fault in faults:
+                wait_for_starts(ledger)
+                fault()
+        wait_for_starts(ledger)
+        ledger.note("faults over")
         wait_until(lambda: producer.has_finished)
         deadline = time.monotonic() + 120
         while any(unfinished(cluster, s) for s in SCHEMAS) and time.monotonic() < deadline:
@@ -124,6 +136,7 @@ def test_the_promises_hold_through_crashes_and_moves(tmp_path):
         assert [each.process.poll() for each in workers] == [None, None]
         cluster.query("SELECT recover_prepared_transactions()")
         results = {schema: audit(cluster, ledger, schema) for schema in SCHEMAS}
-    print({schema: jobs for schema, (_, jobs) in results.items()}, "jobs committed")
+    committed = {schema: jobs for schema, (_, jobs) in results.items()}
+    print(f"{committed} jobs committed, through {rounds * len(faults)} faults")
     assert {schema: found for schema, (found, _) in results.items() if found} == {}
-    assert all(jobs for _, jobs in results.values())
+    assert all(committed.values())

@@ -4,22 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import pytest
-from sqlalchemy import select, update
+from sqlalchemy import create_engine, select, update
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue import Context, claim, complete
 from sqla_queue.monitoring.doctor import diagnose
 from sqla_queue.testing.postgres.scratch import connect
+from sqla_queue.worker import consumer
+from tests.citus.layouts import on
 from tests.support.app import Effect, Email, Job, Order
 from tests.support.waiting import wait_until
 
 GATE = 7
-
-
-def on(server, statement):
-    with connect(server.url) as connection:
-        cursor = connection.execute(statement)
-        return cursor.fetchall() if cursor.description else None
 
 
 @contextmanager
@@ -176,47 +172,77 @@ def test_jobs_see_what_committed_with_them_although_nodes_commit_slowly(cluster,
     assert seen == [1, 2] * 5
 
 
-def test_a_job_waits_for_a_row_that_a_crash_has_left_hidden(cluster, app):
+@pytest.fixture
+def look(cluster, app):
+    """A task, one of whose jobs has committed with a change that a crash has left hidden."""
+
     @app.jobs.task(max_attempts=1)
-    def ship(order: Order):
-        order.receipts += 1
+    def look(ctx: Context):
+        return ctx.session.scalar(select(Order.receipts))
 
-    def buy():
+    def change():
         with suppress(DBAPIError), app.Session.begin() as session:
-            session.add(order := Order())
-            session.enqueue(ship, order)
+            session.execute(update(Order).where(Order.id == 1).values(receipts=2))
+            session.enqueue(look)
 
-    def findings():
-        with app.Session() as session:
-            return {each.code for each in diagnose(session, app.jobs).findings}
-
-    with app.Session.begin() as session:
-        session.add(deleted := Order())
-        gone = session.enqueue(ship.using(delay=3600), deleted)
-    app.sql("DELETE FROM orders")
-
+    app.sql("INSERT INTO orders VALUES (1, '', 1)")
     # The coordinator waits for a standby after its own commit, and before it tells the nodes.
     coordinator = cluster.coordinator
     with setting([coordinator], synchronous_standby_names="nobody"), ThreadPoolExecutor() as thread:
-        thread.submit(buy)
+        thread.submit(change)
         wait_until(
             lambda: on(coordinator, "SELECT 1 FROM pg_stat_activity WHERE wait_event='SyncRep'")
         )
         coordinator.stop("immediate")
         coordinator.start()
     app.engine.dispose()
-    assert (app.counts(), app.sql("TABLE orders")) == ({"pending": 2}, [])
-    assert "unfinished_commit" in findings()
+    assert (app.counts(), app.sql("SELECT receipts FROM orders")) == ({"pending": 1}, [1])
+    return look
 
-    with app.jobs.worker():
-        was_tried = (
-            "SELECT status FROM jobs WHERE claimed_by IS NOT NULL AND status <> 'processing'"
-        )
-        assert wait_until(lambda: app.sql(was_tried)) == ["pending"]
-        cluster.query("SELECT recover_prepared_transactions()")
-        with app.Session.begin() as session:
-            app.jobs.reschedule(session, gone, delay=0)
-        wait_until(lambda: app.counts() == {"done": 1, "dead": 1})
-    assert app.sql("SELECT receipts FROM orders") == [1]
-    assert "no longer exists" in app.get(gone.id).last_error
+
+def test_a_worker_recovers_a_hidden_commit_before_it_starts_its_job(app, look):
+    def findings():
+        with app.Session() as session:
+            return {each.code for each in diagnose(session, app.jobs).findings}
+
+    assert "unfinished_commit" in findings()
+    with app.Session() as session:
+        assert claim(session, Job) == []
+    app.work()
+    assert app.sql("SELECT result FROM jobs_history") == [2]
     assert "unfinished_commit" not in findings()
+
+
+def test_a_worker_that_may_not_recover_it_waits(cluster, app, look, caplog):
+    [schema] = app.sql("SELECT current_schema()")
+    # The servers log in to each other with the superuser's password.
+    cluster.query(f"CREATE ROLE {schema} LOGIN PASSWORD '{app.url.password}'")
+    cluster.query(f"GRANT pg_read_all_data, pg_write_all_data TO {schema}")
+    app.jobs.bind(engine := create_engine(app.url.set(username=schema)))
+    with app.jobs.worker():
+        wait_until(lambda: "until Citus has recovered a commit" in caplog.text)
+        assert app.sql("SELECT attempts FROM jobs") == [0]
+        cluster.query("SELECT recover_prepared_transactions()")
+        assert wait_until(lambda: app.sql("SELECT result FROM jobs_history")) == [2]
+    engine.dispose()
+
+
+def test_a_row_argument_is_not_taken_for_deleted_while_a_commit_is_hidden(
+    cluster, app, look, monkeypatch
+):
+    """Its job was claimed while the node was away, so the worker could not know of that commit."""
+
+    @app.jobs.task(max_attempts=1)
+    def ship(order: Order): ...
+
+    monkeypatch.setattr(consumer, "must_wait", lambda *_, **__: False)
+    with app.Session.begin() as session:
+        session.add(order := Order(id=2))
+        job = session.enqueue(ship, order)
+    app.sql("DELETE FROM orders WHERE id = 2")
+    with app.jobs.worker():
+        was_tried = f"SELECT status FROM jobs WHERE id = {job.id} AND claimed_by IS NOT NULL"
+        assert wait_until(lambda: app.sql(f"{was_tried} AND status <> 'processing'")) == ["pending"]
+        cluster.query("SELECT recover_prepared_transactions()")
+        wait_until(lambda: app.counts() == {"done": 1, "dead": 1})
+    assert "no longer exists" in app.get(job.id).last_error

@@ -6,7 +6,7 @@ import sys
 import pytest
 from sqlalchemy import text
 
-from sqla_queue import Context, SchemaError, claim
+from sqla_queue import Context, SchemaError, claim, complete
 from sqla_queue.testing.postgres.citus import PROGRAMS_VARIABLE
 from tests.support.app import Email, Job, Order
 from tests.support.tenants import Tenants
@@ -54,6 +54,14 @@ def test_a_job_table_may_have_a_foreign_key_to_a_reference_table(app):
         session.enqueue_many(ship.using(serial="a"), [{"order": order}] * 3)
     app.work()
     assert (app.counts(), app.sql("SELECT receipts FROM orders")) == ({"done": 3}, [3])
+
+    with app.Session.begin() as session:
+        session.enqueue_many(ship.using(serial="b"), [{"order": session.get(Order, 1)}] * 2)
+    for _ in range(2):
+        with app.Session.begin() as session:
+            [job] = claim(session, Job, limit=2)
+            complete(session, [job])
+    assert app.counts() == {"done": 5}
 
 
 def test_a_schema_is_distributed_under_a_running_worker(tenants):

@@ -3,17 +3,33 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import pytest
-from sqlalchemy import update
+from sqlalchemy import (
+    JSON,
+    Double,
+    Enum,
+    Interval,
+    LargeBinary,
+    Numeric,
+    String,
+    Text,
+    TypeDecorator,
+    update,
+)
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+from sqlalchemy.orm import DeclarativeBase, mapped_column
 
-from sqla_queue import Context, JobQueue, Locked
+from sqla_queue import Context, JobMixin, JobQueue, Locked
 from sqla_queue.connections.service_connection import ServiceConnection
 from sqla_queue.maintenance import bloat
 from sqla_queue.maintenance.maintainer import Maintainer
 from sqla_queue.monitoring.doctor import diagnose
 from sqla_queue.schema import columns_of
+from sqla_queue.testing.postgres.scratch import connect
 from sqla_queue.worker.maintenance import maintain
+from tests.citus.layouts import on
 from tests.support.app import Effect, Job, Order
 from tests.support.waiting import PATIENCE, wait_until
 
@@ -42,18 +58,87 @@ def test_one_worker_serves_tenants_on_both_nodes(tenants, write):
         wait_until(lambda: tenants.effects("globex")[:2] == [9, 9])
 
 
-def test_jobs_outlast_a_node_that_is_down(cluster, tenants, write, caplog):
+def test_a_node_that_is_down_stops_only_its_own_tenants(cluster, tenants, write, caplog):
     node = cluster.node_of("acme")
     with tenants.jobs.worker():
         tenants.enqueue("acme", write, 0)
         wait_until(lambda: tenants.effects("acme") == [0])
         tenants.enqueue("acme", write.using(delay=1), 1)
         node.stop("fast")
-        tenants.enqueue("globex", write, 2)
         wait_until(lambda: "Skipping the jobs in schema 'acme'" in caplog.text)
-        node.start()
         tenants.engine.dispose()
-        wait_until(lambda: tenants.effects("acme") == [0, 1] and tenants.effects("globex") == [2])
+        tenants.enqueue("globex", write, 2)
+        wait_until(lambda: tenants.counts("globex") == {"done": 1})
+        assert tenants.effects("globex") == [2]
+        node.start()
+        wait_until(lambda: tenants.effects("acme") == [0, 1])
+
+
+def test_no_feature_needs_another_tenants_node(cluster, tenants, write):
+    jobs, call = tenants.jobs, partial(tenants.call, "globex")
+    shipped = jobs.topic("shipped", int, key=str)
+
+    @shipped.subscriber(group="stock")
+    def restock(ctx: Context, number: int):
+        ctx.session.add(Effect(number=number))
+
+    @jobs.task(max_attempts=2, backoff=0)
+    def fail():
+        raise ValueError
+
+    @jobs.task
+    def approve(ctx: Context):
+        ctx.step("first", lambda: ctx.session.add(Effect(number=4)))
+        ctx.run("child", write, ctx.wait_for("number", int, timeout=PATIENCE))
+
+    cluster.node_of("acme").stop("fast")
+    tenants.engine.dispose()
+    with jobs.worker():
+        with tenants.session("globex") as session, session.begin():
+            first = session.enqueue(write.using(unique=True), 0)
+            session.enqueue_many(write.using(serial="a", after=first), numbered([1, 2]))
+            session.publish(shipped, 3)
+            waiting, dying = session.enqueue(approve), session.enqueue(fail.using(serial="b"))
+            orphan = session.enqueue(write.using(after=dying), -1)
+            unwanted = session.enqueue(write.using(delay=3600, serial="c"), -2)
+        call(jobs.send, "number", 5, to=waiting)
+        call(jobs.cancel, unwanted)
+        wait_until(lambda: tenants.counts("globex") == {"done": 6, "dead": 2, "cancelled": 1})
+        assert (call(jobs.discard, orphan), call(jobs.retry, dying)) == (1, 1)
+        call(jobs.schedule, "often", write, every=1, arguments={"number": 6})
+        wait_until(lambda: tenants.effects("globex")[:7] == list(range(7)))
+
+
+def test_history_has_each_value_as_the_job_had_it(tenants):
+    """On Citus, a finished job's row passes through the worker as text."""
+
+    class Own(DeclarativeBase):
+        pass
+
+    class Document(TypeDecorator):
+        impl, cache_ok = Text().with_variant(JSON(), "postgresql"), True
+
+    class Wide(JobMixin, Own):
+        __tablename__ = "wide"
+        document = mapped_column("a document", Document)
+        json_null, sql_null, json_text = (mapped_column(JSONB) for _ in range(3))
+        words, raw = mapped_column(ARRAY(String(9))), mapped_column(LargeBinary)
+        exact, inexact = mapped_column(Numeric), mapped_column(Double)
+        span, size = mapped_column(Interval), mapped_column(Enum("S", "L", name="size"))
+
+    queue = JobQueue(Wide, engine := tenants.engine_of("acme"))
+    queue.task(name="noop")(lambda: None)
+    Own.metadata.create_all(engine)
+    columns = '"a document", json_null, sql_null, json_text, words, raw, exact, inexact, span, size'
+    tenants.sql(
+        f"INSERT INTO acme.wide (task, {columns}) VALUES ('noop', "
+        r"""'{"b": 1,  "a": "é\\"}', 'null', NULL, '"1"', '{"a,\"b",NULL,"NULL"}', '\x00ff', """
+        "1.10000000000000000001, 0.30000000000000004, '1 month -1 second', 'L')"
+    )
+    as_text = f"SELECT CAST(ROW({columns}) AS text) FROM acme.wide"
+    before = tenants.sql(as_text)
+    queue.worker(burst=True).run()
+    assert tenants.sql(f"{as_text}_history") == before
 
 
 def test_a_tenant_moves_while_its_jobs_run(cluster, tenants):
@@ -161,3 +246,21 @@ def test_the_doctor_and_maintenance_see_the_table_on_its_node(cluster, tenants, 
 
     tenants.sql("DROP INDEX acme.jobs_claim")
     assert diagnosis(tenants)[0] >= {"schema_drift", "bad_claim_plan"}
+
+
+def test_what_an_interrupted_rebuild_leaves_on_the_node_is_dropped(cluster, tenants):
+    node = cluster.node_of("acme")
+    [shard] = tenants.sql(
+        "SELECT shardid FROM pg_dist_shard WHERE logicalrelid = 'acme.jobs'::regclass"
+    )
+    invalid = "SELECT indexrelid::regclass::text FROM pg_index WHERE NOT indisvalid"
+    with connect(node.url) as writer, writer.transaction(), connect(cluster.url) as rebuilder:
+        writer.execute("SET citus.enable_manual_changes_to_shards = on")
+        writer.execute(f"DELETE FROM acme.jobs_{shard}")
+        with ThreadPoolExecutor() as thread:
+            rebuild = thread.submit(rebuilder.execute, "REINDEX INDEX CONCURRENTLY acme.jobs_claim")
+            assert wait_until(lambda: on(node, invalid)) == [(f"acme.jobs_claim_{shard}_ccnew",)]
+            on(node, "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE query ~ '^REINDEX'")
+            assert rebuild.exception()
+    assert f"Dropped unfinished index jobs_claim_{shard}_ccnew" in maintained(tenants)
+    assert on(node, invalid) == cluster.query(invalid) == []

@@ -1,7 +1,7 @@
 """On Citus, where the queue's table is, and whether the nodes have committed all they should."""
 
 from sqla_queue.db.citus import has_extension
-from sqla_queue.db.citus_commits import has_unfinished_commits
+from sqla_queue.db.citus_recovery import has_unfinished_commits
 from sqla_queue.db.citus_shards import shard_of
 from sqla_queue.monitoring.doctor.examination import Examination
 
@@ -18,5 +18,5 @@ def cluster(exam: Examination) -> None:
         exam.add_finding(
             "unfinished_commit",
             "A node has yet to commit a transaction that the coordinator has committed",
-            "Run SELECT recover_prepared_transactions(), and lower citus.recover_2pc_interval",
+            "Run SELECT recover_prepared_transactions(), and let the workers' role execute that",
         )

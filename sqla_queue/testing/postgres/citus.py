@@ -28,6 +28,7 @@ _SETTINGS = {
     "citus.local_hostname": HOST,
     "citus.node_conninfo": "sslmode=disable",
 }
+_QUICK_HASH = "SELECT set_config(name, '1', false) FROM pg_settings WHERE name = 'scram_iterations'"
 _NEEDED = (
     f"Set {PROGRAMS_VARIABLE} to a folder of PostgreSQL programs that have the Citus extension, "
     f"as in `make test-citus {PROGRAMS_VARIABLE}=/usr/lib/postgresql/17/bin`."
@@ -121,6 +122,9 @@ def _start(stack: ExitStack, server: _Member, folder: Path) -> PostgresServer:
     except PostgresUnavailable as error:
         raise PostgresUnavailable(f"{folder} cannot run Citus. {_NEEDED}\n{error}") from None
     with connect(server.url) as connection:
+        # The servers log in to each other all the time, and a random password needs no slow hash.
+        connection.execute(_QUICK_HASH)
+        connection.execute(f"ALTER ROLE CURRENT_USER PASSWORD '{server.url.password}'".encode())
         connection.execute("CREATE EXTENSION citus")
     return server
 
