@@ -42,6 +42,8 @@ class Resumption:
         self._marks: dict[int, tuple[Any, ...]] = {}
         """The due time and key at which each lane resumes. Empty unless claims are resumed."""
         self._quickest = math.inf
+        self._usual = 0.0
+        """What claims took when the index was last found clear, as on a busy or distant server."""
         self._gauge_at = time.monotonic() + _GAUGE_EVERY
         self._read_whole_at = self._advance_at = 0.0
 
@@ -62,10 +64,14 @@ class Resumption:
 
     def _read_whole(self, connection: Connection) -> None:
         if (now := time.monotonic()) >= self._gauge_at:
-            is_slow, self._quickest = _SLOW < self._quickest < math.inf, math.inf
+            quickest, self._quickest = self._quickest, math.inf
             self._gauge_at = now + _GAUGE_EVERY
-            if not ((is_slow or self._marks) and self._is_cluttered(connection)):
-                self._marks = {}
+            is_slow = max(_SLOW, 2 * self._usual) < quickest < math.inf
+            self._usual = min(self._usual, quickest)
+            if not (is_slow or self._marks):
+                return
+            if not self._is_cluttered(connection):
+                self._marks, self._usual = {}, quickest if is_slow else 0.0
                 return
             self._gauge_at += _SPACING * (time.monotonic() - now)
         started = time.monotonic()
