@@ -267,7 +267,9 @@ def release_batch(
             refusals.forget(_as_claim(job))
         if memory:
             memory.unheard -= batch.keys
-            memory.cuts = memory.cuts + 1 if batch.is_cut else 0
+            # Other tries must not shrink the parts, or locked children would fill every one.
+            if batch.had_turn and not again:
+                memory.cuts = memory.cuts + 1 if batch.is_cut else 0
         return batch
 
     for each in refusals.rows:

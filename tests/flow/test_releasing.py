@@ -9,7 +9,8 @@ import pytest
 from sqlalchemy import text
 
 from sqla_queue import Context
-from sqla_queue.jobs import bookmarks, dependencies, signal_reader
+from sqla_queue.jobs import bookmarks, dependencies, release, signal_reader
+from sqla_queue.jobs.refusals import RefusedRows
 from sqla_queue.schema import columns_of
 from sqla_queue.worker import pacing, releaser
 from tests.support.app import Job
@@ -296,6 +297,23 @@ def test_children_are_told_in_parts_that_get_past_locked_ones(app, note, seen, s
     assert 1 < app.sql(parts)[0] < 6
     app.work()
     assert (seen.count("held"), count(app, "jobs_signals")) == (5, 0)
+
+
+def test_parts_keep_growing_between_tries_of_other_signals(app, note, small_batches):
+    parent = app.enqueue(note, "parent")
+    held = app.enqueue_many(note.using(after=parent), [{"name": "held"}] * 5)
+    free = app.enqueue(note.using(after=parent), "free")
+    with app.Session.begin() as session:
+        app.jobs.cancel(session, parent)
+    c, position, memory = columns_of(Job), signal_reader.Position(), release.Memory()
+    refusals = RefusedRows(c).release
+    with app.Session() as session:
+        for job in held:
+            hold(app, session, LOCK, job)
+        for again in [None, [-1]] * 10:
+            batch = release.release_batch(app.engine.begin, c, position, refusals, memory, again)
+            position = batch.position
+    assert app.get(free).status == "dead"
 
 
 @pytest.mark.parametrize("fails", [False, True], ids=["works", "fails"])
