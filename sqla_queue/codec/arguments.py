@@ -11,7 +11,7 @@ from sqlalchemy.orm import InstanceState, Session
 
 from sqla_queue.codec import exact, jsonb, notes, scalars
 from sqla_queue.codec.digests import chosen_members, digest, may_hold_models, surprises_in
-from sqla_queue.codec.notes import LEFT_OUT, NOTES, Note, fields
+from sqla_queue.codec.notes import NOTES, Note, fields
 from sqla_queue.codec.reader import Reader
 from sqla_queue.codec.references import Reference
 from sqla_queue.errors import Abort, ArgumentError, DefinitionError
@@ -149,7 +149,7 @@ class ArgumentCodec:
                     return asdict(self._decode(payload))
                 except msgspec.ValidationError:
                     pass  # most likely the payload has notes, which this decoder doesn't know
-            self._check_whole(payload)
+            notes.check_whole(payload, self._task)
             return self._reader.read(payload)
         except (msgspec.DecodeError, RecursionError) as error:
             message = f"The payload does not fit the arguments of task {self._task!r}: {error}"
@@ -202,14 +202,6 @@ class ArgumentCodec:
 
     def refusal(self, name: str, problem: str) -> ArgumentError:
         return ArgumentError(f"Argument {name!r} of task {self._task!r} {problem}")
-
-    def _check_whole(self, payload: str | bytes) -> None:
-        mark = LEFT_OUT if isinstance(payload, str) else LEFT_OUT.encode()
-        if mark in payload and LEFT_OUT in fields(payload):  # type: ignore[operator]
-            raise Abort(
-                f"The large arguments of this job of task {self._task!r} are missing, most likely "
-                "because its row was copied without them. Enqueue it again"
-            )
 
     def _check_names(self, arguments: Mapping[str, object]) -> None:
         if not isinstance(arguments, Mapping):

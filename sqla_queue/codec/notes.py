@@ -19,6 +19,7 @@ from typing import Any
 import msgspec
 
 from sqla_queue.codec import jsonb
+from sqla_queue.errors import Abort
 
 NOTES = "$exact"
 """The payload's key for the notes, by argument. Only `**keywords` can take this name."""
@@ -44,6 +45,23 @@ _KEYS = {
     "displaced",
 }
 _decode = msgspec.json.Decoder(dict[str, dict[str, msgspec.Raw]]).decode
+
+
+def lacks_some(payload: str | bytes) -> bool:
+    """Whether large arguments have been left out of this payload."""
+    is_named = LEFT_OUT in payload if isinstance(payload, str) else LEFT_OUT.encode() in payload
+    try:
+        return is_named and LEFT_OUT in fields(payload)
+    except (msgspec.DecodeError, RecursionError):  # plain SQL may have stored anything
+        return False
+
+
+def check_whole(payload: str | bytes, task: str) -> None:
+    if lacks_some(payload):
+        raise Abort(
+            f"The large arguments of this job of task {task!r} are missing, most likely because "
+            "its row was copied without them. Enqueue it again"
+        )
 
 
 def attach(arguments: Mapping[str, msgspec.Raw], notes: Mapping[str, Note]) -> bytes:

@@ -12,6 +12,7 @@ from tenacity import wait_exponential
 
 from sqla_queue import options as check
 from sqla_queue.codec.failures import Failure
+from sqla_queue.codec.notes import check_whole
 from sqla_queue.codec.reader import without_notes
 from sqla_queue.connections.retrying import brief
 from sqla_queue.db.arrays import unnest
@@ -191,6 +192,7 @@ class TaskRelay(_Relaying):
         parcels = []
         for job_id, job in zip(ids, jobs, strict=True):
             headers = _headers(job.headers or "{}")
+            check_whole(job.payload, self.name)
             key, body = keys.get(job_id), without_notes(job.payload.encode())
             parcels.append((job, self._relay.message(job, self.name, key, body, headers)))
         return {"parcels": parcels}

@@ -180,6 +180,12 @@ def _insert_together(
     with in_transaction(connection) if large else nullcontext():
         first, last, listed, *_ = connection.execute(statement, parameters).one()
         ids = msgspec.json.decode(listed, type=list[int]) if listed else range(first, last + 1)
+        if large and len(ids) != len(large):
+            _take_back(c).execute(connection, {"inserted_id": ids})
+            raise ArgumentError(
+                f"A trigger on {c.table.name} has skipped some of the jobs, so the others cannot "
+                "be matched with their large arguments. No job was enqueued"
+            )
         large_arguments.store(connection, c, zip(ids, large, strict=False))
     serial_keys = [shared["serial_key"]] if "serial_key" in shared else []
     signals.hold_back(connection, c, ids, parents, serial_keys)

@@ -35,7 +35,7 @@ from sqlalchemy.dialects.postgresql import JSONB, insert
 from sqlalchemy.orm import InstanceState, QueryContext
 from sqlalchemy.orm.attributes import set_committed_value
 
-from sqla_queue.codec.notes import LEFT_OUT, fields
+from sqla_queue.codec.notes import LEFT_OUT, fields, lacks_some
 from sqla_queue.db.arrays import array, unnest
 from sqla_queue.db.expressions import AnySelect, constant
 from sqla_queue.db.keys import looks_up
@@ -45,7 +45,6 @@ from sqla_queue.schema.columns import JobColumns, Key, columns_of, per_model
 LARGE = 4096
 """Below this, a second row and a second read would cost more than writing the value again."""
 
-_MARK = f'"{LEFT_OUT}"'
 _MOST_BYTES = 2**30
 
 
@@ -106,14 +105,8 @@ def restore(connection: Connection, c: JobColumns, jobs: Sequence[Claimed]) -> N
 
 
 def lacking(jobs: Sequence[Claimed]) -> list[Claimed]:
-    return [job for job in jobs if _MARK in job.payload and _lacks_some(job.payload)]
-
-
-def _lacks_some(payload: str) -> bool:
-    try:
-        return LEFT_OUT in fields(payload)
-    except (msgspec.DecodeError, RecursionError):  # plain SQL may have stored anything
-        return False
+    # Every claimed job comes by here, so most are spared the call.
+    return [job for job in jobs if LEFT_OUT in job.payload and lacks_some(job.payload)]
 
 
 @per_model
@@ -168,7 +161,8 @@ def complete_instance(state: InstanceState[Any], context: QueryContext | None, *
         return
     c = columns_of(state.class_).as_jobs
     assert c
-    found = context.session.connection(bind_arguments=context.bind_arguments).execute(
+    # The session takes `bind` out of the dict that it is given, and the next instance needs it too.
+    found = context.session.connection(bind_arguments=dict(context.bind_arguments)).execute(
         _read(c), {"lacking_id": state.identity[:1]}, execution_options=_translation(context)
     )
     for _, large in found:

@@ -206,15 +206,17 @@ class Consumer:
         try:
             claimed = self._take(lanes, limit, token)
         except DBAPIError as error:
-            if sqlstate(error) == QUERY_CANCELED and not is_refusal(error):
-                budget.slow_down()
+            self._slow_down_if_timed_out(error)
             self._passing_over.claim_failed(error, self._parameters(lanes, limit, token))
             claimed = None
         jobs, taken = claimed or ([], [])
         if (c := self.columns.as_jobs) and (lacking := large_arguments.lacking(jobs)):
-            # If this raises, the token is still in doubt, and so the jobs are handed back.
-            with self._database.statement() as connection:
-                large_arguments.restore(connection, c, lacking)
+            try:
+                with self._database.statement() as connection:
+                    large_arguments.restore(connection, c, lacking)
+            except DBAPIError as error:
+                self._slow_down_if_timed_out(error)
+                raise  # the token is still in doubt, and so the jobs are handed back
         self._token_in_doubt = None
         if claimed is None:
             return []
@@ -228,6 +230,10 @@ class Consumer:
         is_full = budget.claimed(task, jobs, time.monotonic() - began)
         self._surveyor.claimed(lanes, taken, len(jobs) if is_full else limit)
         return jobs
+
+    def _slow_down_if_timed_out(self, error: DBAPIError) -> None:
+        if sqlstate(error) == QUERY_CANCELED and not is_refusal(error):
+            self._budget.slow_down()
 
     def _take(
         self, lanes: list[Lane], limit: int, token: int

@@ -109,6 +109,16 @@ def test_a_queue_is_forwarded_with_its_serial_keys_and_not_run(app, shelf):
     assert app.counts() == {"done": 5}
 
 
+def test_a_job_is_forwarded_with_its_large_arguments_or_not_at_all(app, shelf):
+    mail = app.jobs.task(name="mail", queue="out")(lambda body: None)
+    app.jobs.relay("out", shelf)
+    app.enqueue(mail, "x" * 5000)
+    app.sql("INSERT INTO jobs (task, queue, payload) SELECT task, queue, payload FROM jobs")
+    app.work()
+    assert shelf.by_key() == {None: [{"body": "x" * 5000}]}
+    assert app.counts() == {"done": 1, "dead": 1}
+
+
 def test_an_outage_costs_no_attempts_and_no_order(app, shelf):
     @app.jobs.task(queue="out", max_attempts=1)
     def step(n: int): ...

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sqlalchemy import text
+from sqlalchemy import select, text
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue import Abort, ArgumentError, Context, QueueSession
@@ -15,7 +15,7 @@ from sqla_queue.jobs import large_arguments
 from sqla_queue.maintenance import gone_jobs
 from sqla_queue.schema import columns_of
 from sqla_queue.testing import drain, enqueued
-from sqla_queue.worker import consumer
+from sqla_queue.worker import consumer, payload_budget
 from tests.support.app import Job, Order
 from tests.support.maintaining import maintain, queue_keeping
 
@@ -95,6 +95,13 @@ def test_instances_are_whole(app, mail):
         assert [each.payload for each in session.claim(Job, limit=1)] == [whole]
 
 
+def test_instances_are_completed_from_the_bind_that_they_came_from(app, mail):
+    app.enqueue_many(mail, [{"body": BODY}] * 2)
+    with QueueSession() as session:
+        found = session.scalars(select(Job), bind_arguments={"bind": app.engine})
+        assert [each.payload for each in found] == [{"body": BODY}] * 2
+
+
 async def test_instances_are_whole_in_an_async_session(app, async_app, mail):
     job = app.enqueue(mail, "a", BODY)
     async with async_app.Session() as session:
@@ -170,6 +177,17 @@ def test_no_job_is_stored_without_them_in_autocommit_mode(app, mail, in_bulk):
     assert app.counts() == {}
 
 
+def test_no_job_gets_those_of_one_that_a_trigger_has_skipped(app, mail):
+    app.sql("CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'")
+    app.sql(
+        "CREATE TRIGGER skip BEFORE INSERT ON jobs FOR EACH ROW "
+        "WHEN (NEW.payload->>'to' = 'a') EXECUTE FUNCTION skip()"
+    )
+    with app.Session.begin() as session, pytest.raises(ArgumentError, match="trigger"):
+        session.enqueue_many(mail, [{"to": to, "body": BODY + to} for to in "ab"])
+    assert (app.counts(), app.sql(STORED)) == ({}, [])
+
+
 def test_an_id_that_comes_up_again(app, mail, seen):
     app.enqueue(mail, BODY, BODY)
     app.sql("TRUNCATE jobs RESTART IDENTITY")
@@ -187,6 +205,22 @@ def test_jobs_are_handed_back_if_the_read_fails(app, mail, seen, monkeypatch):
     job = app.enqueue(mail, "a", BODY)
     app.work()
     assert (seen, app.get(job).attempts) == ([("a", BODY)], 1)
+
+
+def test_claims_get_smaller_if_the_read_runs_out_of_time(app, mail, seen, monkeypatch):
+    sizes, restore = [], large_arguments.restore
+
+    def read_slowly(connection, c, jobs):
+        sizes.append(len(jobs))
+        if len(sizes) == 1:
+            connection.execute(text("SELECT pg_cancel_backend(pg_backend_pid()), pg_sleep(9)"))
+        restore(connection, c, jobs)
+
+    monkeypatch.setattr(large_arguments, "restore", read_slowly)
+    monkeypatch.setattr(payload_budget, "_LARGEST_CLAIM", 25 * len(BODY))
+    app.enqueue_many(mail, [{"body": BODY}] * 20)
+    app.work(concurrency=20)
+    assert sizes[1] < sizes[0] == len(seen) == 20
 
 
 def test_they_go_with_history_a_bounded_amount_at_a_time(app, mail, monkeypatch):
