@@ -25,6 +25,13 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 LEFT JOIN pg_tablespace t ON t.oid = reltablespace
 WHERE c.oid = :table""")
 
+_MAY_HIDE_ROWS = text("""
+SELECT row_security_active(CAST(:table AS oid)) AND (
+    bool_or(polpermissive AND shows_all) AND bool_and(polpermissive OR shows_all)) IS NOT TRUE
+FROM pg_policy, LATERAL (SELECT pg_get_expr(polqual, polrelid) = 'true') AS _policy (shows_all)
+WHERE polrelid = CAST(:table AS oid) AND polcmd IN ('r', '*') AND EXISTS (
+    SELECT FROM unnest(polroles) AS role WHERE role = 0 OR pg_has_role(role, 'USAGE'))""")
+
 
 @dataclass(frozen=True)
 class Relation:
@@ -50,6 +57,11 @@ def locate(connection: Connection, table: Table) -> Relation:
             "Run the application's migrations, or create_all(), on this database"
         )
     return Relation(*connection.execute(_RELATION, {"table": oid}).one())
+
+
+def may_hide_rows(connection: Connection, table: Table) -> bool:
+    """Whether row-level security applies to this role, and its policies are not simply `true`."""
+    return bool(connection.scalar(_MAY_HIDE_ROWS, {"table": locate(connection, table).oid}))
 
 
 def quoted(*names: str) -> str:

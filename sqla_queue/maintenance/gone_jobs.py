@@ -9,9 +9,11 @@ from itertools import accumulate
 from sqlalchemy import BigInteger, Connection, Double, Table, bindparam, exists, func, select
 
 from sqla_queue.db.arrays import unnest
+from sqla_queue.db.catalog import may_hide_rows
 from sqla_queue.db.expressions import NOW, AnySelect, constant, epoch
 from sqla_queue.db.keys import looks_up
 from sqla_queue.jobs import belongings, waking
+from sqla_queue.maintenance.retention import Retention
 from sqla_queue.schema.columns import JobColumns, per_model
 
 BATCH = 5_000
@@ -29,9 +31,14 @@ class Search:
         """Where this round goes on in each table, unless it has reached the end."""
         self.deleted = 0
         """For how many jobs the latest call deleted something."""
+        self.is_unsure = False
+        """Whether it deleted nothing because the jobs may only be hidden from this role."""
 
-    def step(self, connection: Connection, period: float) -> bool:
-        """Search one batch, and return whether this round has more. `period` is history's."""
+    def step(self, connection: Connection, retention: Retention) -> bool:
+        """Search one batch, and return whether this round has more."""
+        # A job stays until its whole partition has expired. A busy queue adds jobs to that stretch
+        # faster than a worker passes them, so a round that entered it would never end.
+        longest = retention.period + retention.width if retention.period else 0
         c, going_on, gone, ready = self._columns, {}, set(), set()
         for table, after in (self._positions or dict.fromkeys(belongings.tables(c), 0)).items():
             found = connection.execute(_next_jobs(c, table), {"after": after}).all()
@@ -39,11 +46,15 @@ class Search:
             rows = [row for row, size in zip(found, before, strict=False) if size < MOST_BYTES]
             gone |= {row.id for row in rows if row.age is None}
             ready |= {row.id for row in rows if row.is_ready}
-            # Ids rise with time, so no job after these is old enough to have left history.
-            are_young = table is not c.messages and all(r.age and r.age < period for r in rows)
+            # Ids rise with time, so no job after these is sure to have left history.
+            are_young = table is not c.messages and all(r.age and r.age < longest for r in rows)
             is_full = len(rows) < len(found) or sum(row.entries for row in rows) == BATCH
             if is_full and not are_young:
                 going_on[table] = rows[-1].id
+        tables = (c.table, c.history) if gone else ()
+        self.is_unsure = any(may_hide_rows(connection, each) for each in tables)
+        if self.is_unsure:
+            gone.clear()
         if gone:
             connection.execute(_forget(c), {"gone_id": sorted(gone)})
         if ready:

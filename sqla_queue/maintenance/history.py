@@ -49,7 +49,13 @@ def _delete_belongings(maintainer: Maintainer) -> bool:
     """
     if (c := maintainer.job_columns) and (search := maintainer.gone_jobs):
         with maintainer.attempt("clean up after old jobs"), maintainer.alone() as connection:
-            has_more = search.step(connection, partitions.read(connection, c).retention.period)
+            has_more = search.step(connection, partitions.read(connection, c).retention)
+            if search.is_unsure:
+                maintainer.report.refused.append(
+                    "Cannot delete the steps and large arguments of old jobs: row-level security "
+                    "may only be hiding those jobs. Give this role BYPASSRLS, or a policy "
+                    f"USING (true) on {c.table.name} and {c.history.name}"
+                )
             if search.deleted:
                 line = f"Deleted the steps and large arguments of {search.deleted:,} old jobs"
                 maintainer.report.done.append(line)

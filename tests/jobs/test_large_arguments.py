@@ -12,12 +12,13 @@ from sqlalchemy.exc import DBAPIError
 
 from sqla_queue import Abort, ArgumentError, Context, QueueSession
 from sqla_queue.jobs import large_arguments
-from sqla_queue.maintenance import gone_jobs
+from sqla_queue.maintenance import gone_jobs, history, partitions
 from sqla_queue.schema import columns_of
 from sqla_queue.testing import drain, enqueued
 from sqla_queue.worker import consumer, payload_budget
 from tests.support.app import Job, Order
-from tests.support.maintaining import maintain, queue_keeping
+from tests.support.maintaining import a_maintainer, maintain, queue_keeping
+from tests.support.roles import as_plain_role
 
 BODY = 'Zoë said "hi"\n\\ ' + random.Random(0).randbytes(5000).hex()
 STORED = "SELECT job_id FROM jobs_arguments ORDER BY 1"
@@ -221,6 +222,46 @@ def test_claims_get_smaller_if_the_read_runs_out_of_time(app, mail, seen, monkey
     app.enqueue_many(mail, [{"body": BODY}] * 20)
     app.work(concurrency=20)
     assert sizes[1] < sizes[0] == len(seen) == 20
+
+
+@pytest.mark.parametrize("table", ["jobs", "jobs_history"])
+@pytest.mark.parametrize(
+    "policies",
+    [[], ["USING (tenant_id = 7)"], ["USING (true)", "AS RESTRICTIVE USING (tenant_id = 7)"]],
+    ids=["none", "permissive", "restrictive"],
+)
+def test_a_job_that_a_policy_hides_is_not_taken_for_gone(app, mail, table, policies):
+    job, gone = app.enqueue_many(mail, [{"body": BODY}] * 2)
+    app.sql("DELETE FROM jobs WHERE id = :id", id=gone)
+    if table == "jobs_history":
+        with app.Session.begin() as session:
+            drain(session, app.jobs)
+    app.sql(f"ALTER TABLE {table} ENABLE ROW LEVEL SECURITY")
+    app.sql(f"CREATE POLICY others ON {table} TO pg_monitor USING (true)")
+    for number, policy in enumerate(policies):
+        app.sql(f"CREATE POLICY p{number} ON {table} {policy}")
+    with as_plain_role(app) as plain:
+        refused = maintain(plain.jobs).refused
+        assert app.sql(STORED) == [job, gone]
+        assert any("row-level security" in line for line in refused)
+        app.sql(f"DROP POLICY IF EXISTS p1 ON {table}")
+        app.sql(f"CREATE POLICY workers ON {table} TO {plain.url.username} USING (true)")
+        maintain(plain.jobs)
+    assert app.sql(STORED) == [job]
+
+
+def test_the_search_ends_at_jobs_whose_partition_is_not_due_yet(app, mail, monkeypatch):
+    """On a busy queue it would never get through them, and so never come back for them."""
+    monkeypatch.setattr(gone_jobs, "BATCH", 2)
+    monkeypatch.setattr(columns_of(Job), "statements", {})
+    app.enqueue_many(mail, [{"body": BODY}] * 5)
+    app.work()
+    with a_maintainer(app.jobs) as maintainer:
+        with app.engine.connect() as connection:
+            retention = partitions.read(connection, columns_of(Job)).retention
+        then = f"now() - interval '{retention.period + retention.width / 2} s'"
+        app.sql(f"UPDATE jobs_history SET enqueued_at = {then}")
+        assert not history.delete_expired_rows(maintainer)
 
 
 def test_they_go_with_history_a_bounded_amount_at_a_time(app, mail, monkeypatch):
