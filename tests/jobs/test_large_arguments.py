@@ -19,6 +19,8 @@ from sqla_queue.worker import consumer, payload_budget
 from tests.support.app import Job, Order
 from tests.support.maintaining import a_maintainer, maintain, queue_keeping
 from tests.support.roles import as_plain_role
+from tests.support.tenants import Tenants
+from tests.support.waiting import wait_until
 
 BODY = 'Zoë said "hi"\n\\ ' + random.Random(0).randbytes(5000).hex()
 STORED = "SELECT job_id FROM jobs_arguments ORDER BY 1"
@@ -274,6 +276,22 @@ def test_they_go_with_history_a_bounded_amount_at_a_time(app, mail, monkeypatch)
     deleted = [line.split(" of ")[1] for line in maintain(app.jobs).done if "arguments" in line]
     assert deleted == ["2 old jobs", "2 old jobs", "1 old jobs"]
     assert app.sql(STORED) == [ids[2], asleep]
+
+
+def test_tenants_with_the_same_ids_keep_their_own(app, seen):
+    tenants = Tenants(app.url, "acme", "globex")
+    mail = tenants.jobs.task(name="mail")(lambda body: seen.append(body))
+    for schema in tenants.names:
+        tenants.enqueue_many(schema, mail, [{"body": BODY + schema}] * 2)
+        with tenants.session(schema) as session:
+            assert session.get(Job, 1).payload == {"body": BODY + schema}
+    tenants.sql("DELETE FROM acme.jobs WHERE id = 2")
+    with tenants.jobs.worker():
+        wait_until(lambda: len(seen) == 3)
+        wait_until(lambda: tenants.sql("SELECT job_id FROM acme.jobs_arguments") == [1])
+    assert sorted(each.removeprefix(BODY) for each in seen) == ["acme", "globex", "globex"]
+    assert tenants.sql("SELECT count(*) FROM globex.jobs_arguments") == [2]
+    tenants.engine.dispose()
 
 
 def test_without_history_they_stay_in_the_row(app):
