@@ -25,7 +25,7 @@ from sqlalchemy import (
     text,
     update,
 )
-from sqlalchemy.sql import visitors
+from sqlalchemy.sql.visitors import HasTraverseInternals
 
 from sqla_queue.db.expressions import Condition, TableOid, constant
 from sqla_queue.errors import SchemaError
@@ -130,9 +130,16 @@ def with_own_cte(statement: Update, cte: CTE) -> Update:
     joins by address with another's rows.
     """
     ctes: dict[str, CTE] = {}
-    for part in visitors.iterate(cte):
+    # `visitors.iterate()` would walk a CTE again for each of its uses, which takes minutes.
+    parts: list[HasTraverseInternals] = [cte]
+    seen = {id(cte)}
+    for part in parts:
         if isinstance(part, CTE):
             ctes.setdefault(part.name, part)  # a recursive CTE has an earlier self of its name
+        for child in part.get_children():
+            if id(child) not in seen:
+                seen.add(id(child))
+                parts.append(child)
     return statement.add_cte(*ctes.values(), nest_here=True)
 
 
