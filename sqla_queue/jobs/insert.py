@@ -139,6 +139,9 @@ def _fit_in_arrays(c: JobColumns, values: Sequence[dict[str, Any]]) -> bool:
             allowed = {_ITEMS.get(type(c.table.c[name].type)), NoneType}
             if None in allowed or not allowed.issuperset(map(type, map(itemgetter(name), values))):
                 return False
+            # psycopg gives a whole array one type, so a naive time could drop the others' offsets.
+            if datetime in allowed and any(v[name] and not v[name].tzinfo for v in values):
+                return False
     return not c.computes_defaults(beside=values[0])
 
 

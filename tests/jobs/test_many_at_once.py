@@ -1,10 +1,13 @@
 """A flush of many unlike jobs, and changes to many jobs by their ids."""
 
 from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 import pytest
-from sqlalchemy import event
+from sqlalchemy import DateTime, event
+from sqlalchemy.orm import DeclarativeBase, mapped_column
 
+from sqla_queue import JobMixin, JobQueue
 from tests.claims.test_plans import nodes
 
 ODD = ['a "b", {c}', "\\", "NULL", " ", "Ünï\n%s :x"]
@@ -42,6 +45,24 @@ def test_jobs_of_one_flush_are_stored_as_each_would_be_alone(app, options):
     assert stored[0] == stored[1]
     inserts = [each for each in statements if each.startswith("INSERT INTO jobs ")]
     assert ["unnest" in each for each in inserts] == [False] * len(ODD) + [True]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_naive_time_does_not_take_the_offset_from_another_jobs(app, step):
+    class Own(DeclarativeBase):
+        pass
+
+    class Timed(JobMixin, Own):
+        __tablename__ = "timed"
+        seen_at = mapped_column(DateTime(timezone=True))
+
+    Own.metadata.create_all(app.engine)
+    noop = JobQueue(Timed, app.engine).task(name="noop")(lambda: None)
+    aware = datetime(2030, 1, 1, tzinfo=ZoneInfo("Asia/Tokyo"))
+    with app.Session.begin() as session:
+        for time in [datetime(2020, 1, 1), aware][::step]:
+            session.enqueue(noop.using(columns={"seen_at": time}))
+    assert app.sql("SELECT max(seen_at) FROM timed") == [aware]
 
 
 def test_changing_jobs_by_id_does_not_compare_each_job_with_every_id(app):
