@@ -11,7 +11,7 @@ from sqlalchemy.orm import InstanceState, Session
 
 from sqla_queue.codec import exact, jsonb, notes, scalars
 from sqla_queue.codec.digests import chosen_members, digest, may_hold_models, surprises_in
-from sqla_queue.codec.notes import NOTES, Note, fields
+from sqla_queue.codec.notes import LEFT_OUT, NOTES, Note, fields
 from sqla_queue.codec.reader import Reader
 from sqla_queue.codec.references import Reference
 from sqla_queue.errors import Abort, ArgumentError, DefinitionError
@@ -219,6 +219,8 @@ class ArgumentCodec:
             for name in arguments:
                 if not isinstance(name, str):
                     raise self.refusal(name, "needs a name that is a str")
+            if LEFT_OUT in arguments:
+                raise self.refusal(LEFT_OUT, "has a reserved name. Pass such keys inside a dict")
         for name in self._required - arguments.keys():
             raise self.refusal(name, "is missing")
 

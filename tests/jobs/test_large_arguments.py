@@ -157,6 +157,13 @@ def test_a_dead_hook_keeps_them_when_the_job_is_discarded(app, seen):
     assert seen == [BODY]
 
 
+def test_a_keyword_cannot_pose_as_their_mark(app):
+    hook = app.jobs.task(name="hook")(lambda **body: None)
+    for enqueue in (lambda b: app.enqueue(hook, **b), lambda b: app.enqueue_many(hook, [b] * 600)):
+        with pytest.raises(ArgumentError, match="reserved name"):
+            enqueue({"$large_arguments": 1})
+
+
 def test_a_duplicate_and_a_refused_call_leave_nothing(app, mail):
     first = app.enqueue(mail.using(unique="k"), "a", BODY)
     app.enqueue(mail.using(unique="k"), "b", BODY + "b")
