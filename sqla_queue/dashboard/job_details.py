@@ -14,12 +14,13 @@ from sqla_queue.db.sessions import connection_for
 from sqla_queue.monitoring.formatting import printable
 from sqla_queue.monitoring.job_changes import CANCEL, offered_changes
 from sqla_queue.monitoring.states import job_state
-from sqla_queue.passwords import HIDDEN, is_secret, masked_start
+from sqla_queue.passwords import HIDDEN, is_secret, masked_start, without_passwords
 from sqla_queue.queries.filters import own_columns
 from sqla_queue.queries.records import JobRecord, with_steps
 from sqla_queue.status import Status
 
 _LONGEST = 50_000
+_SHORT = 100
 _DEEPEST = 30
 _JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*"(:)?|-?\d[\d.eE+-]*|\b(?:true|false|null)\b)')
 
@@ -73,6 +74,10 @@ def progress(job: JobRecord) -> Progress | None:
         return None
 
 
+def has_password(value: object) -> bool:
+    return without_passwords(str(value)) != str(value)
+
+
 def line(value: object, longest: int = 300) -> str:
     """One line, with control characters and marks that reverse the text spelled out."""
     return printable(masked_start(str(value), longest))
@@ -84,14 +89,14 @@ def block(value: object) -> str:
 
 def summary(values: object) -> str:
     """Arguments or columns as `name=value` on one line."""
-    plain = _redacted(values)
+    plain = _long_ones_last(_redacted(values))
     if not isinstance(plain, dict):
         return line(_json(plain))
     return line(", ".join(f"{name}={_json(value)}" for name, value in plain.items()))
 
 
 def highlighted(value: object) -> Markup:
-    text, end = block(_json(_redacted(value), indent=2)), 0
+    text, end = block(_json(_long_ones_last(_redacted(value)), indent=2)), 0
     parts: list[Markup] = []
     for token in _JSON_TOKEN.finditer(text):
         tone = "blue" if token[2] else "green" if token[1].startswith('"') else "amber"
@@ -103,6 +108,13 @@ def highlighted(value: object) -> Markup:
 
 def _json(value: object, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, ensure_ascii=False, default=str)
+
+
+def _long_ones_last(values: Any) -> Any:
+    """The text is cut at its end, so one large argument would otherwise hide those after it."""
+    if not isinstance(values, dict):
+        return values
+    return dict(sorted(values.items(), key=lambda item: max(len(_json(item[1])), _SHORT)))
 
 
 def _redacted(value: object, depth: int = 0) -> Any:

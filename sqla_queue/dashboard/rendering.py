@@ -10,6 +10,7 @@ from starlette.responses import HTMLResponse
 from sqla_queue.dashboard import job_details, steps
 from sqla_queue.dashboard.visit import Visit
 from sqla_queue.monitoring import formatting, states
+from sqla_queue.passwords import is_secret
 from sqla_queue.queries.causes import fixed_parts
 from sqla_queue.queries.parsing import key_as_text
 
@@ -52,6 +53,7 @@ _templates.filters |= {
     "timeline": steps.timeline,
     "progress": job_details.progress,
 }
+_templates.tests |= {"secret": is_secret, "masked": job_details.has_password}
 
 
 def render(visit: Visit, template: str, /, **context: Any) -> HTMLResponse:

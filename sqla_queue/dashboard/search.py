@@ -6,11 +6,13 @@ from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
 
+from sqla_queue.dashboard.job_details import has_password
 from sqla_queue.errors import ArgumentError
 from sqla_queue.monitoring.job_changes import offered_changes
 from sqla_queue.passwords import is_secret
 from sqla_queue.queries import filters
 from sqla_queue.queries.filters import TEXT_FIELDS, JobFilter, Search
+from sqla_queue.queries.mentions import is_json
 from sqla_queue.schema.columns import QueueColumns
 
 
@@ -60,10 +62,12 @@ class UrlSearch(Search):
 
     def filter(self, c: QueueColumns) -> JobFilter:
         wanted = super().filter(c)
-        for name in wanted["columns"] or ():
-            # A search on a hidden column would let a visitor test guesses at its value.
-            if is_secret(name):
-                raise ArgumentError(f"{name} is hidden, so it cannot be searched")
+        # A search for what the pages hide would let a visitor test guesses at it.
+        for name, value in (wanted["columns"] or {}).items():
+            if _may_hold_secrets(c, name):
+                raise ArgumentError(f"{name} may hold secrets, so it cannot be searched")
+            if value and has_password(value):
+                raise ArgumentError("Passwords are hidden, so they cannot be searched for")
         return wanted
 
 
@@ -72,4 +76,8 @@ def column_names(c: QueueColumns) -> list[str]:
     ours = [c.claimed_by, c.priority, c.attempts]
     ours += [c.table.c[key] for key in ("serial_key", "unique_key") if key in c.table.c]
     names = dict.fromkeys([*filters.own_columns(c), *(column.name for column in ours)])
-    return [name for name in names if not is_secret(name)]
+    return [name for name in names if not _may_hold_secrets(c, name)]
+
+
+def _may_hold_secrets(c: QueueColumns, name: str) -> bool:
+    return is_secret(name) or is_json(filters.column_named(c, name).type)

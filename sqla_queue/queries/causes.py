@@ -20,6 +20,7 @@ from sqlalchemy.dialects.postgresql import ARRAY
 
 from sqla_queue import passwords
 from sqla_queue.db.expressions import Condition, constant
+from sqla_queue.queries.masking import without_passwords
 from sqla_queue.queries.names import MOST_CAUSES, PLACEHOLDERS, without_names
 
 _ID, _ID_OR_NAME = "#", "##"
@@ -76,9 +77,8 @@ def first_line_of(error: ColumnElement[str]) -> ColumnElement[str]:
 
 def outline_of(line: ColumnElement[str]) -> ColumnElement[str]:
     """A pattern is printed and travels in the dashboard's URLs, so passwords are masked too."""
-    masked = func.regexp_replace(line, *map(constant, (passwords.PASSWORD, passwords.MASKED, "gi")))
     # A cut by length would fall elsewhere in each error, since their ids differ in length.
-    words = func.string_to_array(masked, constant(" "), type_=ARRAY(Text))
+    words = func.string_to_array(without_passwords(line), constant(" "), type_=ARRAY(Text))
     start = func.array_to_string(words[constant(1) : constant(_MOST_WORDS)], constant(" "))
     # A code that looks like an id is broken in two for the next step, which therefore spares it.
     broken = func.regexp_replace(start, *map(constant, (_LONG_CODE, "\\1\n\\2", "gi")))

@@ -14,7 +14,7 @@ from sqla_queue import passwords
 from sqla_queue.db.expressions import NOW, Condition, constant
 from sqla_queue.errors import ArgumentError
 from sqla_queue.jobs.large_arguments import whole_payload
-from sqla_queue.queries import causes, flows
+from sqla_queue.queries import causes, flows, masking
 from sqla_queue.queries.mentions import mentions
 from sqla_queue.queries.parsing import checked_text, value_from_text
 from sqla_queue.schema.columns import QueueColumns
@@ -38,7 +38,7 @@ class JobFilter(TypedDict, total=False):
     """A name, or any of several. A task's present name stands for its aliases too."""
     queue: str | None
     error: str | None
-    """Text within the last error, in any letter case."""
+    """Text within the last error, in any letter case. Passwords count as `***`."""
     error_pattern: str | None
     """The `error_pattern` of a `DeadLetterGroup`."""
     argument: str | int | UUID | None
@@ -110,7 +110,7 @@ def conditions_beside_status(c: QueueColumns, table: Table, wanted: JobFilter) -
             names = value if isinstance(value, tuple) else (value,)
             found.append(column.in_([checked_text(str(each), name) for each in names]))
     if (error := wanted.get("error")) is not None:
-        found.append(last_error.icontains(checked_text(error, "error"), autoescape=True))
+        found.append(masking.shows(last_error, checked_text(error, "error")))
     if (pattern := wanted.get("error_pattern")) is not None:
         found.append(causes.has_pattern(last_error, checked_text(pattern, "error_pattern")))
     if (words := wanted.get("argument")) is not None:
