@@ -13,6 +13,7 @@ from sqla_queue.dashboard.visit import Visit
 from sqla_queue.db.sessions import connection_for
 from sqla_queue.monitoring.formatting import printable
 from sqla_queue.monitoring.job_changes import CANCEL, offered_changes
+from sqla_queue.monitoring.named_queues import works_queue
 from sqla_queue.monitoring.states import job_state
 from sqla_queue.passwords import HIDDEN, is_secret, masked_start, without_passwords
 from sqla_queue.queries.filters import own_columns
@@ -48,6 +49,12 @@ def has_lapsed(job: JobRecord, visit: Visit) -> bool:
     """Whether the job only seems to run, since no worker has renewed its lease."""
     ends_at = job.columns.get(visit.source.columns.lease_expires_at.key)
     return job.status == Status.PROCESSING and ends_at is not None and ends_at < visit.now
+
+
+def has_worker(job: JobRecord, visit: Visit) -> bool:
+    """Whether a live worker both takes the job's queue and knows its task."""
+    takers = (each for each in visit.queue.workers(visit.session) if works_queue(each, job.queue))
+    return any(job.task in each.tasks or not visit.source.has_tasks for each in takers)
 
 
 def own_values(job: JobRecord, visit: Visit) -> dict[str, Any]:

@@ -49,6 +49,7 @@ _templates.filters |= {
     "changes": job_details.changes,
     "for_a_list": job_details.for_a_list,
     "has_lapsed": job_details.has_lapsed,
+    "has_worker": job_details.has_worker,
     "own_values": job_details.own_values,
     "timeline": steps.timeline,
     "progress": job_details.progress,

@@ -7,13 +7,14 @@ import sys
 import threading
 from contextlib import ExitStack
 
+import pytest
 from playwright.sync_api import expect
 
 from sqla_queue import Context
 from sqla_queue.dashboard import Dashboard
 from sqla_queue.testing.postgres import PostgresServer
 from tests.dashboard.browser.support import press, refresh_now, refresh_until, statuses
-from tests.dashboard.browser.traffic import QUEUE
+from tests.dashboard.browser.traffic import QUEUE, live_traffic
 from tests.dashboard.support import served
 from tests.support.app import App, Base
 from tests.support.tenants import Tenants
@@ -24,8 +25,7 @@ def test_a_stopped_database_is_named_with_the_age_of_the_figures(page, mount):
     with PostgresServer(settings={"fsync": "off"}) as server:
         app = App(server.url)
         Base.metadata.create_all(app.engine)
-        app.jobs.task(name="greet")(lambda: None)
-        with app.jobs.worker():
+        with live_traffic(app):
             page.clock.install()
             page.goto(f"{mount(app.jobs).base_url}jobs/workers")
             refresh_until(page, page.locator("time").is_visible)
@@ -128,13 +128,36 @@ def test_a_queue_that_keeps_up_is_listed_and_one_without_a_worker_is_flagged(app
     expect(page.get_by_role("status")).to_contain_text("Paused exports.")
 
 
-def test_a_schema_is_chosen_and_changed(url, page, mount):
-    tenants = Tenants(url, "acme", "globex")
+def test_a_job_whose_task_no_worker_knows_is_not_said_to_await_its_turn(app, page, traffic):
+    job = app.enqueue(app.jobs.named("misspelt").using(queue=QUEUE))
+    page.goto(f"jobs/job?id={job}")
+    expect(page.locator(".status")).to_contain_text("No live worker takes this task")
+    with app.Session.begin() as session:
+        app.jobs.pause(session, QUEUE)
+    page.goto(f"jobs/job?id={app.enqueue(app.jobs.named('visit').using(queue=QUEUE), number=1)}")
+    expect(page.locator(".status")).to_contain_text("waits for a worker. Its queue is paused.")
+    expect(page.locator(".status")).not_to_contain_text("No live worker")
+
+
+@pytest.fixture
+def tenants(url):
+    """Two idle tenants, and one with live traffic."""
+    tenants = Tenants(url, "acme", "globex", "initech")
+    busy = App(url.update_query_dict({"options": "-csearch_path=initech"}))
+    with live_traffic(busy):
+        yield tenants
+    busy.engine.dispose()
+    tenants.engine.dispose()
+
+
+def test_a_schema_is_chosen_and_changed(tenants, page, mount):
+    idle = ["acme", "globex"]
     greet = tenants.jobs.task(name="greet")(lambda: None)
-    for name in tenants.names:
+    for name in idle:
         tenants.enqueue(name, greet)
     page.goto(str(mount(tenants.jobs).base_url))
-    page.get_by_role("link", name="acme").click()
+    page.get_by_role("link", name="initech").click()
+    expect(page.locator("tr[data-key]", has_text=QUEUE)).to_be_visible()
     page.get_by_title("Choose another schema").click()
     page.get_by_label("Name contains").fill("GLO")
     press(page, "Search")
@@ -146,5 +169,4 @@ def test_a_schema_is_chosen_and_changed(url, page, mount):
     press(page, "Cancel")
     press(page, "Yes, cancel")
     expect(page.get_by_role("status")).to_have_text("Cancelled 1 job.")
-    assert [tenants.counts(name) for name in tenants.names] == [{"pending": 1}, {"cancelled": 1}]
-    tenants.engine.dispose()
+    assert [tenants.counts(name) for name in idle] == [{"pending": 1}, {"cancelled": 1}]

@@ -1,8 +1,10 @@
 """Another service's jobs, which go through the same table while a test runs."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
+
+from sqlalchemy.exc import OperationalError
 
 from sqla_queue import Abort, JobQueue
 from tests.support.app import Job
@@ -24,7 +26,8 @@ def live_traffic(app):
 
     def enqueue():
         for number in count():
-            app.enqueue(visit, number)
+            with suppress(OperationalError):  # a test may stop the database
+                app.enqueue(visit, number)
             if is_over.wait(_PAUSE):
                 return
 
