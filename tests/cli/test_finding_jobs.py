@@ -41,3 +41,17 @@ def test_a_whole_flow_is_retried(cli, shop, monkeypatch):
     shop.work()
     assert [shop.get(each.last).status for each in (flow, other)] == ["done", "dead"]
     assert "takes a whole number" in cli.error("retry", "shop:jobs", "--flow", "x")
+
+
+def test_large_arguments_are_found_and_printed_as_stored(cli, shop):
+    @shop.jobs.task
+    def send(html: str, api_key: str): ...
+
+    stored = {"html": "word " * 2_000 + "needle", "api_key": "hunter2"}
+    job = shop.enqueue(send, **stored)
+    for _ in ("live", "finished"):
+        [found] = cli.json("list", "shop:jobs", "--argument", "NEEDLE")
+        assert found["payload"] == cli.json("show", "shop:jobs", job)["payload"] == stored
+        assert re.search("needle.*hunter2", cli("show", "shop:jobs", job).stdout, re.DOTALL)
+        assert cli.json("list", "shop:jobs", "--argument", "hunter2") == []
+        shop.work()
