@@ -7,7 +7,10 @@ import re
 PASSWORD = "|".join(
     [
         r"(://[^\s:/]*:)\S*(?=@)",
-        r"""(password['"]?\s*[=:]\s*)(?:'[^']*'|"[^"]*"|[^\s&]+)""",
+        # Prose says "unexpected token: x", so most names count only before = or as a quoted key.
+        r"""((?:password['"]?\s*[=:]"""
+        r"""|(?:secret|token|(?:api|access|private)[-_]?key)(?:=|['"]:))\s*)"""
+        r"""(?:'[^']*'|"[^"]*"|[^\s&]+)""",
         # What follows an unescaped @ in a URL's password is taken for part of the host's name.
         r"""(host(?: name)? ['"])[^\s'"]*(?=@)""",
     ]

@@ -32,6 +32,16 @@ def test_a_search_of_errors_reads_them_as_they_are_shown(app, client):
         assert client.listed(error=shown) == [job]
 
 
+@pytest.mark.parametrize(
+    "quoted", ["/v1?api_key=hunter2&n=1", "access_token=hunter2", "{'client_secret': 'hunter2'}"]
+)
+def test_an_error_that_quotes_a_secret_by_name_hides_it(app, client, quoted):
+    [job] = dead_jobs(app, f"Unexpected token: comma in {quoted}")
+    for html in (client.page("jobs/job", id=job), client.page("jobs/dead")):
+        assert ("Unexpected token: comma" in html, "hunter2" in html) == (True, False)
+    assert client.listed(error="hunter2") == []
+
+
 def test_a_search_of_a_column_confirms_no_guess(app, client):
     dead_jobs(app, URL)
     guesses = {name: json.dumps({"api_key": "a"}) for name in ("payload", "headers", "result")}
