@@ -19,7 +19,7 @@ from sqla_queue.dashboard.visit import Visit
 from sqla_queue.errors import ArgumentError, JobNotFound
 from sqla_queue.jobs.pause import ALL_QUEUES
 from sqla_queue.monitoring.doctor import diagnose
-from sqla_queue.monitoring.named_queues import all_depths, declared_queues, has_worker
+from sqla_queue.monitoring.named_queues import declared_queues, unworked_queues, with_all_queues
 from sqla_queue.queries.activity import Activity
 from sqla_queue.queries.parsing import key_from_text
 from sqla_queue.queue import JobQueue
@@ -43,17 +43,17 @@ def overview(visit: Visit) -> Response:
     # waits for the other, so many visitors at once cannot deadlock on the pool.
     with ThreadPoolExecutor(1) as thread, visit.brief_session() as session:
         charting = thread.submit(chart)
-        now = visit.queue.overview(session)
-        depths = all_depths(visit.queue, session, now)
+        now = with_all_queues(visit.queue, session, visit.queue.overview(session))
+        unworked = unworked_queues(visit.queue, session, now)
     period, activity = charting.result()
-    fullest = nlargest(_QUEUES, depths, lambda each: (each.is_paused, each.due + each.dead))
+    fullest = nlargest(_QUEUES, now.depths, lambda each: (each.is_paused, each.due + each.dead))
     return render(
         visit,
         "overview",
         overview=now,
         listed=sorted(fullest, key=lambda each: each.queue),
-        queue_count=len(depths),
-        unworked=[each for each in fullest if not has_worker(each, now)],
+        queue_count=len(now.depths),
+        unworked=[each for each in fullest if each.queue in unworked],
         all_paused=ALL_QUEUES in now.paused,
         trends=charts.trends(activity),
         activity=activity,

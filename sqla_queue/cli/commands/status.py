@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
@@ -27,14 +27,15 @@ from sqla_queue.monitoring.formatting import (
     format_duration,
     relative,
 )
-from sqla_queue.monitoring.named_queues import all_depths, has_worker
+from sqla_queue.monitoring.named_queues import unworked_queues, with_all_queues
 from sqla_queue.monitoring.sessions import database_time, open_session
 from sqla_queue.monitoring.states import worker_badge
 from sqla_queue.monitoring.tenants import label_of, latest_reports
 from sqla_queue.queries.counts import Overview
 from sqla_queue.queries.depths import LIVE_STATES, QueueDepth
 
-Report = list[tuple[str, Overview]]
+Report = list[tuple[str, Overview, set[str]]]
+"""Each table's name, its overview, and its queues that lack a worker."""
 
 
 @click.command("status")
@@ -78,14 +79,13 @@ def read(queues: list[BaseQueue], *, exact: bool = False) -> Report:
     report = []
     for queue in queues:
         with open_session(queue) as session:
-            overview = queue.overview(session, exact=exact)
-            depths = all_depths(queue, session, overview)
-        report.append((label_of(queue), replace(overview, depths=depths)))
+            overview = with_all_queues(queue, session, queue.overview(session, exact=exact))
+            report.append((label_of(queue), overview, unworked_queues(queue, session, overview)))
     return report
 
 
 def view(report: Report) -> RenderableType:
-    parts = [part for table, overview in report for part in ("", *_section(table, overview))]
+    parts = [part for each in report for part in ("", *_section(*each))]
     return Group(*parts[1:])
 
 
@@ -102,7 +102,7 @@ def _updates(
             yield f"Not up to date. {describe_error(error)}"
 
 
-def _section(table: str, overview: Overview) -> Iterator[RenderableType]:
+def _section(table: str, overview: Overview, unworked: set[str]) -> Iterator[RenderableType]:
     counts, alive = overview.counts, [worker for worker in overview.workers if worker.is_alive]
     totals = ", ".join(
         f"{format_count(jobs, is_estimate=status in counts.estimated)} {status}"
@@ -111,7 +111,7 @@ def _section(table: str, overview: Overview) -> Iterator[RenderableType]:
     )
     yield text(table, "bold") + f": {totals or 'no jobs'}"
     numbers = [Column(title.capitalize(), justify="right") for title in (*LIVE_STATES, "lag")]
-    rows = (_depth_row(depth, overview) for depth in overview.depths)
+    rows = (_depth_row(depth, depth.queue not in unworked) for depth in overview.depths)
     yield terminal.table(["Queue", *numbers, ""], rows)
     if ALL_QUEUES in overview.paused:
         yield text("All queues are paused.", "yellow")
@@ -125,7 +125,7 @@ def _section(table: str, overview: Overview) -> Iterator[RenderableType]:
         yield text(f"{total}, {overdue:,} overdue.", "red" if overdue else "")
 
 
-def _depth_row(depth: QueueDepth, overview: Overview) -> list[object]:
+def _depth_row(depth: QueueDepth, is_worked: bool) -> list[object]:
     numbers = [
         text(
             format_count(getattr(depth, state), is_estimate=state in depth.estimated),
@@ -133,7 +133,6 @@ def _depth_row(depth: QueueDepth, overview: Overview) -> list[object]:
         )
         for state in LIVE_STATES
     ]
-    is_worked = has_worker(depth, overview)
     remark = "paused" if depth.is_paused else "no worker" if depth.due and not is_worked else ""
     lag = None if depth.lag is None else format_duration(depth.lag)
     return [depth.queue, *numbers, lag, text(remark, "yellow")]
@@ -150,7 +149,7 @@ def _documents(report: Report) -> list[dict[str, Any]]:
             "workers": overview.workers,
             "schedules": overview.schedules,
         }
-        for table, overview in report
+        for table, overview, _ in report
     ]
 
 

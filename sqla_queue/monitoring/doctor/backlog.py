@@ -15,7 +15,7 @@ from sqla_queue.db.settings import CLAIM_PLANS, configure
 from sqla_queue.jobs.lanes import in_lane, is_open, lane_heads
 from sqla_queue.monitoring.doctor.examination import Examination
 from sqla_queue.monitoring.formatting import format_duration, listed
-from sqla_queue.monitoring.named_queues import works_queue
+from sqla_queue.monitoring.named_queues import has_taker, works_queue
 from sqla_queue.schema.columns import QueueColumns
 
 _MOST_LANES = 2_000
@@ -61,10 +61,9 @@ def unknown_tasks(exam: Examination) -> None:
     known = {task for each in exam.workers for task in each.tasks} or set(exam.definition.handlers)
     unknown, unworked = set(), defaultdict(list)
     for queue, task in _rows(exam, pairs):
-        takers = (w for w in exam.workers if task in w.tasks and works_queue(w, queue))
         if task not in known:
             unknown.add(task)
-        elif exam.workers and not any(takers):
+        elif exam.workers and not has_taker(exam.workers, queue, task):
             unworked[queue].append(task)
     if unknown:
         who = "no live worker knows" if exam.workers else "this application does not define"

@@ -132,6 +132,8 @@ def test_a_job_whose_task_no_worker_knows_is_not_said_to_await_its_turn(app, pag
     job = app.enqueue(app.jobs.named("misspelt").using(queue=QUEUE))
     page.goto(f"jobs/job?id={job}")
     expect(page.locator(".status")).to_contain_text("No live worker takes this task")
+    page.goto("")
+    expect(page.get_by_text(f"due in queues that no worker takes: {QUEUE}.")).to_be_visible()
     with app.Session.begin() as session:
         app.jobs.pause(session, QUEUE)
     page.goto(f"jobs/job?id={app.enqueue(app.jobs.named('visit').using(queue=QUEUE), number=1)}")
