@@ -51,6 +51,7 @@ PAGES = {
         "jobs?column=tenant_id&value=7": "order_id=",
         "jobs?column=tenant_id&value=-1": "No ",
         "jobs?error=no+such+error": "No ",
+        "jobs?error=answered&status=dead": "answered",
         "jobs?status=waiting": "No ",
         "jobs?status=dead&error_pattern=KeyError%3A+%23": "KeyError",
     },
@@ -85,6 +86,10 @@ CONFIRMATIONS = {
         ("cancel", "status=due"),
         ("cancel", "status=due&queue=mail&task=resize_image"),
         ("cancel", "status=due&column=tenant_id&value=7"),
+    ],
+    "confirm search": [
+        ("discard", "status=dead&error=answered"),
+        ("discard", "status=dead&argument=example.com"),
     ],
     "confirm flow": [("retry", "status=dead&flow={dead}")],
 }
