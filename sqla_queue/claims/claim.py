@@ -40,7 +40,7 @@ from sqla_queue.db.keys import is_not_among, key_parameters, key_types, same_row
 from sqla_queue.db.savepoints import savepoint
 from sqla_queue.db.sessions import connection_for, routed_as_write
 from sqla_queue.db.settings import CLAIM_PLANS, FRESH_PLANS, RESTORED, Steering, steered
-from sqla_queue.db.sqlstate import NOT_SUPPORTED, is_conflict, sqlstate
+from sqla_queue.db.sqlstate import INTERNAL_ERROR, NOT_SUPPORTED, is_conflict, sqlstate
 from sqla_queue.db.transactions import is_autocommit
 from sqla_queue.durations import Duration
 from sqla_queue.errors import ArgumentError
@@ -133,7 +133,7 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
     try:
         claimed = _Claim(session, c, connection, where, limit, parameters).rows(loads=loads)
     except DBAPIError as error:
-        if sqlstate(error) == NOT_SUPPORTED:
+        if sqlstate(error) in (NOT_SUPPORTED, INTERNAL_ERROR):  # how Citus refuses a plan
             refuse_layout(connection, c)
         raise
 

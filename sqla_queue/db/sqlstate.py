@@ -14,6 +14,7 @@ READ_ONLY_TRANSACTION = "25006"
 QUERY_CANCELED = "57014"
 NO_SUCH_STATEMENT = "26000"
 NOT_SUPPORTED = PLAN_IS_OUTDATED = "0A000"
+INTERNAL_ERROR = "XX000"
 """Also sent when a prepared statement's result has changed its type."""
 
 # RAISE in PL/pgSQL, and the check of a row against a policy or a view.
@@ -22,7 +23,7 @@ _REFUSING_ROUTINES = ("exec_stmt_raise", "ExecWithCheckOptions")
 _FROM_NODE, _COPYING_TO_NODE = "ReportResultError", "ReportCopyError"
 _NODE_LINE = re.compile(r"\s*while executing command on \S+\s*")
 # A node that is lost in a COPY or a commit gives an internal or an I/O error, known by its text.
-_VAGUE = ("XX000", "58030")
+_VAGUE = (INTERNAL_ERROR, "58030")
 _LOST_NODE = re.compile("connection marked as essential|closed the connection|failed to COPY to")
 _INSUFFICIENT_PRIVILEGE, _CONNECTION_FAILURE = "42501", "08006"
 
