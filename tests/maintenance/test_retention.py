@@ -222,9 +222,10 @@ def test_large_payload_is_compressed_with_lz4_live_and_in_every_partition(app):
     methods = "SELECT unnest(enumvals) FROM pg_settings WHERE name = 'default_toast_compression'"
     if "lz4" not in app.sql(methods):
         pytest.skip("this server was built without lz4")
-    task = app.jobs.task(name="large")(lambda text: None)
-    app.enqueue(task, "ten chars." * 5000)
-    assert app.sql("SELECT pg_column_compression(payload) FROM jobs") == ["lz4"]
+    task = app.jobs.task(name="large")(lambda small, large: None)
+    app.enqueue(task, "ten chars." * 400, "ten chars." * 5000)
+    for table in ("jobs", "jobs_arguments"):
+        assert app.sql(f"SELECT pg_column_compression(payload) FROM {table}") == ["lz4"]
     app.work()
     methods = app.sql(
         "SELECT attcompression::text FROM pg_attribute JOIN pg_inherits ON inhrelid = attrelid "
