@@ -86,7 +86,7 @@ class Bench:
         load: Workload,
         *,
         entries: Sequence[Entry] = CATALOGUE,
-        usual: Collection[str] = ("sqla_queue", "pgqueuer"),
+        usual: Collection[str] = ("sqla_queue", "pgqueuer", "pgmq"),
         ratios: Sequence[str] = (),
     ) -> None:
         """Compare systems on one of `perf.trials`, with ratios to the best PostgreSQL peer.

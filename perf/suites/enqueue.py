@@ -7,7 +7,9 @@ from perf.workload import Workload
 
 # The queues that write many jobs in one statement, and so may gain from larger transactions.
 BULK = [
-    each for each in CATALOGUE if each.system in ("sqla_queue", "pgqueuer", "awa", "procrastinate")
+    each
+    for each in CATALOGUE
+    if each.system in ("sqla_queue", "pgqueuer", "pgmq", "awa", "procrastinate")
 ]
 
 
