@@ -2,13 +2,28 @@
 
 import re
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count
 from typing import Any, NoReturn, Protocol
 
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import (
+    Connection,
+    Engine,
+    Table,
+    case,
+    column,
+    event,
+    exists,
+    func,
+    select,
+    table,
+    text,
+)
 from sqlalchemy.pool import PoolProxiedConnection
 
 from sqla_queue.connections import drivers, tracking
+from sqla_queue.db.citus import hold_in_place, is_citus
+from sqla_queue.db.expressions import AnySelect, Condition, TableOid
 from sqla_queue.db.settings import KEPT_PLANS, setting_locally
 from sqla_queue.db.transactions import has_snapshot, is_autocommit
 from sqla_queue.handling.connection_state import ConnectionState
@@ -25,12 +40,9 @@ _WRITE = re.compile(
     r"(?:^|[;()])\s*(?:INSERT|UPDATE|DELETE|MERGE|TRUNCATE|CALL|DO|COPY\b[^;]*\bFROM\s+STDIN)\b",
     re.IGNORECASE,
 )
-# A transaction id alone is no proof of a write, since FOR UPDATE and nextval() take one too. Only
-# a write also takes a RowExclusiveLock on a table.
-_HOLDS_WRITES = (
-    "SELECT CASE WHEN pg_current_xact_id_if_assigned() IS NOT NULL THEN EXISTS ("
-    "SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock' "
-    "AND (SELECT relkind FROM pg_class WHERE oid = relation) = 'r') END"
+_IS_WRITE_LOCK = text(
+    "pid = pg_backend_pid() AND mode = 'RowExclusiveLock' "
+    "AND (SELECT relkind FROM pg_class WHERE oid = relation) = 'r'"
 )
 _OF_INTEREST = re.compile("commit|end|set|prepare|listen|temp|advisory")
 _numbers = count()
@@ -83,6 +95,7 @@ class Guard:
         """The text of one of the transaction's statements shows a write."""
         self.may_hide_writes = False
         """It has run SQL that may have written without showing it, such as a function's call."""
+        self._held_in_place: frozenset[Table] = frozenset()
         self.backend_name: str | None = None
         self._ending: list[str] = []
         self.is_lifted = False
@@ -138,9 +151,17 @@ class Guard:
             and self.is_postgresql
             and not (self.has_written or self.is_borrowed)
         ):
-            self.has_written = bool(self.connection.exec_driver_sql(_HOLDS_WRITES).scalar())
+            question = _holds_writes(is_citus(self.connection), self._held_in_place)
+            self.has_written = bool(self.connection.scalar(question))
             self.may_hide_writes = False
         return self.has_written
+
+    def hold_in_place(self, held: Table, *row: Condition) -> None:
+        """On Citus this takes an UPDATE of no rows, which must not count as the handler's write."""
+        had_written = self.has_written
+        hold_in_place(self.connection, held, *row)
+        self.has_written = had_written
+        self._held_in_place |= {held}
 
     def before_statement(self, statement: str, parameters: Any) -> None:
         self.owner.note_use()
@@ -203,3 +224,16 @@ _LISTENERS: dict[str, Any] = {
     "commit": _on_commit,
     "rollback": _on_rollback,
 }
+
+
+@lru_cache(maxsize=256)
+def _holds_writes(on_citus: bool, held_in_place: frozenset[Table]) -> AnySelect:
+    """A transaction id is no proof of a write, since FOR UPDATE and nextval() take one too.
+
+    Only a write also takes a RowExclusiveLock on a table. On Citus, it takes no id on the
+    coordinator.
+    """
+    others = (column("relation") != TableOid(each) for each in held_in_place)
+    is_locked = exists().select_from(table("pg_locks")).where(_IS_WRITE_LOCK, *others)
+    has_id = func.pg_current_xact_id_if_assigned().is_not(None)
+    return select(is_locked if on_citus else case((has_id, is_locked)))

@@ -151,10 +151,10 @@ def _in_parts(
         return
     parts = model.mapper.primary_key
     for key in sorted(keys, key=repr):
-        had_written = isinstance(connection, GuardedConnection) and connection.guard.has_written
-        hold_in_place(connection, parts[0].table, *map(eq, parts, key))
-        if isinstance(connection, GuardedConnection):  # that UPDATE has written nothing
-            connection.guard.has_written = had_written
+        if isinstance(connection, GuardedConnection):
+            connection.guard.hold_in_place(parts[0].table, *map(eq, parts, key))
+        else:
+            hold_in_place(connection, parts[0].table, *map(eq, parts, key))
         yield from model.key_lists([key])
 
 
