@@ -31,7 +31,7 @@ from sqla_queue import options as check
 from sqla_queue.claims import held
 from sqla_queue.claims.resuming import Resumption, heads_at_marks
 from sqla_queue.db.arrays import unnest
-from sqla_queue.db.citus import refuse_layout, with_own_cte
+from sqla_queue.db.citus import is_citus, refuse_layout, with_own_cte
 from sqla_queue.db.citus_commits import wait_for_nodes
 from sqla_queue.db.citus_recovery import must_wait
 from sqla_queue.db.conditions import Filter, as_condition, split
@@ -58,6 +58,10 @@ M = TypeVar("M", bound=JobMixin | QueueMixin)
 Loaders = Sequence[ExecutableOption]
 
 DEFAULT_LEASE = 60
+_CITUS_CONDITIONS = (
+    "On Citus, where= cannot read a table that is distributed by a column. "
+    "Select the keys first, and pass them to in_()"
+)
 _REFRESHING = {"populate_existing": True, "autoflush": False}
 _AFTER_CONFLICTS = Retrying(
     retry=retry_if_exception(is_conflict), stop=stop_after_attempt(50), reraise=True
@@ -135,6 +139,8 @@ def _claim(session: Session, c: QueueColumns, options: ClaimOptions) -> list[Any
     except DBAPIError as error:
         if sqlstate(error) in (NOT_SUPPORTED, INTERNAL_ERROR):  # how Citus refuses a plan
             refuse_layout(connection, c)
+            if where.conditions and is_citus(connection):
+                error.add_note(_CITUS_CONDITIONS)
         raise
 
     if claimed:

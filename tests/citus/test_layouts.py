@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from sqlalchemy import text
+from sqlalchemy.exc import DBAPIError
 
 from sqla_queue import Context, SchemaError, claim, complete
 from sqla_queue.testing.postgres.citus import PROGRAMS_VARIABLE
@@ -37,6 +38,11 @@ def test_queued_rows_that_are_distributed_by_a_column_are_refused(app):
     app.sql("SELECT create_distributed_table('emails', 'id')")
     with pytest.raises(SchemaError, match=BOTH_LAYOUTS):
         app.emails.worker(burst=True).run()
+
+
+def test_a_claim_whose_condition_reads_a_distributed_table_names_the_fix(app):
+    with app.Session() as session, pytest.raises(DBAPIError, match="Select the keys first"):
+        claim(session, Email, where=Email.order.has())
 
 
 def test_a_job_table_may_have_a_foreign_key_to_a_reference_table(app):
