@@ -61,6 +61,8 @@ def scratch_database(url):
 @contextmanager
 def empty_schema(url, *, is_distributed):
     schema = f"scratch_{next(_numbers)}"
+    with connect(url) as connection:
+        _drop_kept(connection)  # tests look tables up in the catalogue by their bare names
     with _new_schemas_dropped(url):
         with connect(url) as connection:
             _create_schema(connection, schema, is_distributed)
@@ -75,12 +77,17 @@ def _application_schema(url, *, is_distributed):
             tables = ", ".join(f"{_KEPT}.{name}" for name in Base.metadata.tables)
             connection.execute(f"TRUNCATE {tables} RESTART IDENTITY")
         else:
-            connection.execute(f"DROP SCHEMA IF EXISTS {_KEPT} CASCADE")
+            _drop_kept(connection)
             _create_schema(connection, _KEPT, is_distributed)
             Base.metadata.create_all(create_engine(url, poolclass=NullPool))
             run.kept_shape = _shape(connection)
     with _new_schemas_dropped(url):
         yield
+
+
+def _drop_kept(connection):
+    connection.execute(f"DROP SCHEMA IF EXISTS {_KEPT} CASCADE")
+    run.kept_shape = None
 
 
 def _shape(connection):
@@ -134,5 +141,6 @@ def distribute_application(connection):
 
 @event.listens_for(Base.metadata, "after_create")
 def _after_create_all(_, connection, tables, **__):
-    if LAYOUT == ON_COORDINATOR and Base.metadata.tables["orders"] in tables:
+    orders = Base.metadata.tables["orders"]
+    if LAYOUT == ON_COORDINATOR and orders in tables and not connection.schema_for_object(orders):
         distribute_application(connection)

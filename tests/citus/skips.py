@@ -7,13 +7,18 @@ import pytest
 from tests.citus.layouts import IN_SCHEMA, LAYOUT, LAYOUTS, ON_COORDINATOR, run
 
 BOTH, COORDINATOR, SCHEMA = LAYOUTS, [ON_COORDINATOR], [IN_SCHEMA]
+# These go by the server's statistics of a table, and so need tables that are as new.
+_READ_COUNTERS = r"/test_plans\.py|behind_an_old_snapshot|test_workers_that_disagree_on_a_limit"
 # For each reason, patterns of the tests' ids, and the layouts in which it holds for them.
 SKIPPED = {
     "It runs on a plain server of its own, behind PgBouncer": {r"\[.*pooled": BOTH},
     "It needs a second database, and a PREPARE TRANSACTION, which Citus keeps for itself": {
         "test_two_phase_commit_across_binds": BOTH,
     },
-    "It counts statements, and on Citus a NOTIFY and a commit each take one more": {
+    "It counts statements, and on Citus some work takes more of them": {
+        "test_an_idle_claim_is_one_statement": BOTH,
+        "test_completions_go_with_the_claim_under_a_loose_limit": BOTH,
+        "test_jobs_of_one_flush_are_stored_as_each_would_be_alone": BOTH,
         "test_busy_producer_does_not_notify_in_every_transaction": BOTH,
     },
     "It commits and cuts the connection where, on Citus, one more statement has to follow": {
@@ -36,6 +41,10 @@ SKIPPED = {
     "Its own query locks rows across shards, which Citus refuses": {
         "test_locked_rows_take_turns_and_never_run_twice": COORDINATOR,
         "test_locked_goes_anywhere_in_the_annotation": COORDINATOR,
+        r"test_a_row_that_a_later_step_locks_is_read_afresh\[select": COORDINATOR,
+    },
+    "A claim's condition cannot read a table that is distributed by a column": {
+        r"test_where_may_be_any_condition\[(has|subquery)": COORDINATOR,
     },
     "Jobs share no commit on a table that is distributed by a column": {
         "test_jobs_that_end_together_commit_together": COORDINATOR,
@@ -61,6 +70,5 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    # Tests of plans count on tables that are as new.
-    is_of_plans = item.path.name == "test_plans.py"
-    run.wants_tables = not (is_of_plans or {"app", "shop"}.isdisjoint(item.fixturenames))
+    reads_counters = re.search(_READ_COUNTERS, item.nodeid)
+    run.wants_tables = not (reads_counters or {"app", "shop"}.isdisjoint(item.fixturenames))

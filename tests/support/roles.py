@@ -11,8 +11,10 @@ def as_plain_role(app):
     """The application again, as a role that may read and write rows and do nothing else."""
     name, password = f"plain_{secrets.token_hex(4)}", secrets.token_hex(8)
     app.sql(f"CREATE ROLE {name} LOGIN PASSWORD '{password}'")
-    app.sql("REVOKE CREATE ON SCHEMA public FROM PUBLIC")
-    app.sql(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {name}")
+    [schema] = app.sql("SELECT current_schema()")
+    app.sql(f"REVOKE CREATE ON SCHEMA {schema} FROM PUBLIC")
+    app.sql(f"GRANT USAGE ON SCHEMA {schema} TO {name}")
+    app.sql(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {name}")
     plain = App(app.url.set(username=name, password=password))
     try:
         yield plain
