@@ -80,14 +80,15 @@ class Maintainer:
             report.put_off.append(f"Did not {what}: another process is maintaining the queue")
         except DBAPIError as error:
             del report.done[done:]
+            cause = str(error.orig).partition("\n")[0]
             if is_about_locks(error):
                 report.put_off.append(f"Did not {what}: another transaction is in the way")
             elif is_node_away(error):  # Citus changes a table's definition on all its nodes
-                report.put_off.append(f"Did not {what}: a node cannot be reached")
+                report.put_off.append(f"Did not {what}: a node cannot be reached ({cause})")
             elif sqlstate(error) == QUERY_CANCELED:
                 report.put_off.append(f"Did not {what}: it ran out of time")
             elif (sqlstate(error) or "").startswith(_REFUSALS):
-                report.refused.append(f"Cannot {what}: {str(error.orig).splitlines()[0]}")
+                report.refused.append(f"Cannot {what}: {cause}")
             else:
                 raise
 

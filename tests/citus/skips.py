@@ -36,6 +36,7 @@ SKIPPED = {
     "It makes a trigger, which Citus allows on no distributed table": {
         "test_slow_writes_go_side_by_side": BOTH,
         "test_a_listener_that_sets_the_tenant_sets_it_for_each_jobs_own_write": BOTH,
+        "test_no_job_gets_those_of_one_that_a_trigger_has_skipped": SCHEMA,
         r"test_refused_waiting_jobs_are_reported_once_and_go_on_later\[deferred": SCHEMA,
     },
     "Its own query locks rows across shards, which Citus refuses": {

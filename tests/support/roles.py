@@ -9,7 +9,8 @@ from tests.support.app import App
 @contextmanager
 def as_plain_role(app):
     """The application again, as a role that may read and write rows and do nothing else."""
-    name, password = f"plain_{secrets.token_hex(4)}", secrets.token_hex(8)
+    # The servers of a Citus cluster log in to each other with the tests' own password.
+    name, password = f"plain_{secrets.token_hex(4)}", app.url.password or secrets.token_hex(8)
     app.sql(f"CREATE ROLE {name} LOGIN PASSWORD '{password}'")
     [schema] = app.sql("SELECT current_schema()")
     app.sql(f"REVOKE CREATE ON SCHEMA {schema} FROM PUBLIC")
