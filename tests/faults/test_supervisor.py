@@ -3,6 +3,7 @@ import signal
 
 import psutil
 import pytest
+from sqlalchemy import text
 
 from tests.faults.processes import is_gone
 from tests.support.app import Order
@@ -165,11 +166,13 @@ def test_four_processes_write_each_effect_exactly_once(app, tasks, run, count, k
     workers = [run("worker", "--burst", "--lease", 2 if kills_one else 30) for _ in range(4)]
     if kills_one:
         wait_until(lambda: app.sql("SELECT max(id) > :part FROM effects", part=count // 4)[0], 600)
-        busy_pids = (
-            "SELECT split_part(claimed_by, ':', 2)::int FROM jobs WHERE status = 'processing'"
+        busy_pid = text(
+            "SELECT split_part(claimed_by, ':', 2)::int FROM jobs WHERE status = 'processing' "
+            "LIMIT 1 FOR UPDATE SKIP LOCKED"
         )
-        victim = wait_until(lambda: app.sql(busy_pids))[0]
-        os.kill(victim, signal.SIGKILL)
+        with app.engine.begin() as connection:  # the lock keeps the victim from finishing first
+            victim = wait_until(lambda: connection.scalar(busy_pid))
+            os.kill(victim, signal.SIGKILL)
         workers = [each for each in workers if each.pid != victim]
 
     assert {each.exit_code(800) for each in workers} == {0}

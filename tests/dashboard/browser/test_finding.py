@@ -45,7 +45,7 @@ def test_retrying_a_group_runs_that_cause_and_no_other(app, page):
 
 
 def test_the_smallest_group_is_on_the_last_page(app, page):
-    dead_jobs(app, *[f"no {'x' * n} here" for n in range(1, 30)] * 2, HOSTILE)
+    dead_jobs(app, *[f"no {'more ' * n}here" for n in range(1, 30)] * 2, HOSTILE)
     page.goto("jobs/dead")
     expect(page.locator(".group")).to_have_count(25)
     follow(page, "Smaller groups")
