@@ -8,6 +8,7 @@ from sqlalchemy import event
 from sqlalchemy.orm import Session
 
 from sqla_queue.claims import held
+from sqla_queue.db import citus_commits
 from sqla_queue.handling import job_session
 from sqla_queue.jobs import buffer, large_arguments, notify
 from sqla_queue.schema.mixins import JobMixin, QueueMixin, install_job_table, install_row_queue
@@ -31,6 +32,8 @@ def _listen_to_models() -> None:
     # SQLAlchemy registers the function itself, and not a wrapper from a module of its own.
     unwrapped = {"propagate": True, "raw": True, "retval": True}
     event.listen(QueueMixin, "before_delete", job_session.check_claim_before_delete, **unwrapped)
+    for name in ("after_insert", "after_update"):
+        event.listen(QueueMixin, name, citus_commits.commit_queued_row_as_one, **unwrapped)
     for mixin in (JobMixin, QueueMixin):
         event.listen(mixin, "before_update", held.ignore_merged_claim, **unwrapped)
         for name in ("load", "refresh"):

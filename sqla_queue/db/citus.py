@@ -49,7 +49,7 @@ def is_citus(connection: Connection) -> bool:
     return look_for_citus(connection) if answer is None else answer
 
 
-def is_behind(dialect: Dialect) -> bool:
+def is_known(dialect: Dialect) -> bool:
     """Whether an engine has been found to lead to Citus. No I/O."""
     return _answers.get(dialect, False)
 

@@ -7,12 +7,15 @@ rows that came with it. `wait_for_nodes()` lets that moment pass.
 """
 
 import time
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import Connection, Dialect, event, text
+from sqlalchemy.orm import InstanceState
 
 from sqla_queue.db.catalog import run
 from sqla_queue.db.citus import is_citus
+from sqla_queue.schema.columns import columns_of
 
 _LONGEST_WAIT = 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.01
@@ -58,6 +61,12 @@ def commit_as_one(connection: Connection) -> None:
     if is_citus(connection) and connection not in _watched:
         _watched.add(connection)
         event.listen(connection, "commit", _before_commit)
+
+
+def commit_queued_row_as_one(_: object, connection: Connection, row: InstanceState[Any]) -> None:
+    """The same for a flush that queues a row by its status, without `enqueue()`."""
+    if row.dict.get(columns_of(row.class_).status.name) == "pending":
+        commit_as_one(connection)
 
 
 def use_two_phases(connection: Connection) -> None:

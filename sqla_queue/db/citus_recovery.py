@@ -24,13 +24,15 @@ _SPACING = 5
 """Asking the nodes takes a connection to each, so a look holds for this many times its duration."""
 _LOOK = "sqla_queue.citus_recovery"
 # Without this, a node that has gone silent would hold the question up for half a minute.
-_PATIENCE = {"citus.node_connection_timeout": "1s"}
+_CONNECT_TIMEOUT = {"citus.node_connection_timeout": "1s"}
 
 _RECORDS = table("pg_dist_transaction", schema="pg_catalog")
+# Each commit that a node hides. One that doesn't answer may hide any of those it took part in.
 _UNFINISHED = text("""
-SELECT gid FROM pg_catalog.pg_dist_transaction WHERE gid IN (
-    SELECT unnest(string_to_array(result, ' ')) FROM pg_catalog.run_command_on_workers(
-        $$SELECT string_agg(gid, ' ') FROM pg_prepared_xacts$$) WHERE success)""")
+SELECT gid, success FROM pg_catalog.pg_dist_transaction JOIN pg_catalog.pg_dist_node USING (groupid)
+JOIN pg_catalog.run_command_on_workers($$SELECT string_agg(gid, ' ') FROM pg_prepared_xacts$$)
+    USING (nodename, nodeport)
+WHERE NOT success OR gid = ANY(string_to_array(result, ' '))""")
 _RECOVER = "pg_catalog.recover_prepared_transactions()"
 _MAY_RECOVER = text(f"SELECT has_function_privilege('{_RECOVER}', 'EXECUTE')")
 
@@ -58,13 +60,13 @@ def must_wait(connection: Connection, c: QueueColumns, *, recovers: bool) -> boo
     if is_recent:
         return True
     began = time.monotonic()
-    is_hidden = _is_any_hidden(connection, recovers=recovers)
+    is_hidden = bool(_hidden(connection, recovers=recovers))
     now = time.monotonic()
     connection.info[_LOOK] = _Look(is_hidden, now + _SPACING * (now - began))
     if is_hidden and not last.is_hidden:
         logger.warning(
-            "No job of %s starts until Citus has recovered a commit that a node still hides. "
-            "A worker does that at once if its role may execute %s",
+            "No job of %s starts until Citus has recovered a commit that a node may still hide. "
+            "Once every node is up, a worker does that if its role may execute %s",
             *(c.table.name, _RECOVER),
         )
     return is_hidden
@@ -77,14 +79,16 @@ def _is_at_risk(c: QueueColumns) -> AnySelect:
 
 def has_unfinished_commits(connection: Connection) -> bool:
     """Whether a node hides a transaction that the coordinator has committed and is done with."""
-    return has_extension(connection) and _is_any_hidden(connection, recovers=False)
+    return has_extension(connection) and any(_hidden(connection, recovers=False).values())
 
 
-def _is_any_hidden(connection: Connection, *, recovers: bool) -> bool:
-    with in_transaction(connection), configured(connection, _PATIENCE):
-        if not (prepared := set(connection.scalars(_UNFINISHED))):
-            return False
+def _hidden(connection: Connection, *, recovers: bool) -> dict[str, bool]:
+    """The commits that may be hidden, each with whether its node has confirmed that."""
+    with in_transaction(connection), configured(connection, _CONNECT_TIMEOUT):
+        before = {row.gid: row.success for row in connection.execute(_UNFINISHED)}
+        if not any(before.values()):
+            return before
         wait_for_nodes(connection)
         if recovers and connection.scalar(_MAY_RECOVER):
             connection.execute(text(f"SELECT {_RECOVER}"))
-        return not prepared.isdisjoint(connection.scalars(_UNFINISHED))
+        return {gid: is_sure for gid, is_sure in connection.execute(_UNFINISHED) if gid in before}

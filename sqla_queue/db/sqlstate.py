@@ -14,8 +14,8 @@ READ_ONLY_TRANSACTION = "25006"
 QUERY_CANCELED = "57014"
 NO_SUCH_STATEMENT = "26000"
 NOT_SUPPORTED = PLAN_IS_OUTDATED = "0A000"
-INTERNAL_ERROR = "XX000"
 """Also sent when a prepared statement's result has changed its type."""
+INTERNAL_ERROR = "XX000"
 
 # RAISE in PL/pgSQL, and the check of a row against a policy or a view.
 _REFUSING_ROUTINES = ("exec_stmt_raise", "ExecWithCheckOptions")
@@ -25,6 +25,10 @@ _NODE_LINE = re.compile(r"\s*while executing command on \S+\s*")
 # A node that is lost in a COPY or a commit gives an internal or an I/O error, known by its text.
 _VAGUE = (INTERNAL_ERROR, "58030")
 _LOST_NODE = re.compile("connection marked as essential|closed the connection|failed to COPY to")
+_NO_CONNECTION = re.compile(
+    "Connection refused|No route to host|could not translate host name"
+    "|could not establish any connections|the database system is"
+)
 _INSUFFICIENT_PRIVILEGE, _CONNECTION_FAILURE = "42501", "08006"
 
 
@@ -73,6 +77,11 @@ def is_node_away(error: BaseException) -> bool:
     if code in _VAGUE:
         return bool(_LOST_NODE.search(str(error.orig)))
     return code == _CONNECTION_FAILURE or (code[:3], _origin(error)[0]) == ("57P", _FROM_NODE)
+
+
+def is_node_down(error: BaseException) -> bool:
+    """Could the coordinator not even connect, so that the statement cannot have been the cause?"""
+    return is_node_away(error) and bool(_NO_CONNECTION.search(reason_of(error)))
 
 
 def is_rule(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """Whose fault a failed run was, and what to say of it."""
 
+import random
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import count
@@ -14,6 +15,7 @@ from sqla_queue.db.sqlstate import (
     READ_ONLY_TRANSACTION,
     is_conflict,
     is_node_away,
+    is_node_down,
     is_rule,
     sqlstate,
 )
@@ -71,8 +73,14 @@ def is_free(error: BaseException, transaction: "JobTransaction") -> bool:
         expire_pool(transaction.engine)  # its pool still leads to the former primary
     if not is_database_trouble(error, transaction):
         return False
+    if is_node_down(error):  # claims go on meanwhile, so any number of retries would run out
+        return True
     job = transaction.jobs[0]
     return next(_free_retries(transaction.environment, job.key, job.attempt)) < MOST_FREE_RETRIES
+
+
+def free_retry_delay(error: BaseException) -> float:
+    return random.uniform(1, 3) if is_node_down(error) else random.uniform(0, 0.5)
 
 
 def is_database_trouble(error: BaseException, transaction: "JobTransaction") -> bool:
@@ -81,7 +89,7 @@ def is_database_trouble(error: BaseException, transaction: "JobTransaction") -> 
     is_unreachable = not isinstance(error, QueueError) and any(
         cause is transaction.connect_error for cause in causes(error)
     )
-    is_on_citus = bool(transaction.engine and citus.is_behind(transaction.engine.dialect))
+    is_on_citus = bool(transaction.engine and citus.is_known(transaction.engine.dialect))
     is_unreachable |= is_on_citus and is_node_away(error)
     return is_lost or is_unreachable or is_read_only or is_conflict(error)
 

@@ -1,7 +1,6 @@
 """Calling a handler and deciding its jobs' outcomes. Nothing that it raises gets out."""
 
 import asyncio
-import random
 from collections.abc import Coroutine, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
@@ -17,7 +16,7 @@ from sqla_queue.handling.around import Around, AroundHook
 from sqla_queue.handling.claims import CompletionImpossible
 from sqla_queue.handling.context import AsyncContext, Context, JobContext
 from sqla_queue.handling.environment import Environment, current_transaction
-from sqla_queue.handling.failures import CommitRefused, explained, is_free
+from sqla_queue.handling.failures import CommitRefused, explained, free_retry_delay, is_free
 from sqla_queue.handling.handler import Handler
 from sqla_queue.handling.job import ClaimedJob
 from sqla_queue.handling.loading import Loader
@@ -268,7 +267,7 @@ class Runner:
             return [part for part in (going[:half], going[half:]) if part]
         for job in going:
             if is_blameless:
-                job.postpone(random.uniform(0, 0.5), Failure.of(error))
+                job.postpone(free_retry_delay(error), Failure.of(error))
             else:
                 self._requeue(job, error, transaction)
         return ()

@@ -192,7 +192,7 @@ class Consumer:
         return service.offer(self._engine, lambda database: work(reach(database)), behind)
 
     def _awaits_recovery(self) -> bool:
-        if not citus.is_behind(self._engine.dialect):
+        if not citus.is_known(self._engine.dialect):
             return False
         with self._database.bare() as connection:
             if is_waiting := must_wait(connection, self.columns, recovers=True):
@@ -221,7 +221,7 @@ class Consumer:
         if claimed is None:
             return []
         self.held.claimed(jobs)
-        if jobs and citus.is_behind(self._engine.dialect):
+        if jobs and citus.is_known(self._engine.dialect):
             # The jobs are ours and have to start, even if the connection is lost now.
             with suppress(DBAPIError, OSError), self._database.bare() as connection:
                 wait_for_nodes(connection)
@@ -241,7 +241,7 @@ class Consumer:
         """Return `None` if a completion failed, and the claim was rolled back with it."""
         is_limited = any(lane.handler.limit for lane in lanes)
         # Citus would split the joint statement up, and then refuse the claim's join by address.
-        if (is_limited and self._limits.is_tight(lanes)) or citus.is_behind(self._engine.dialect):
+        if (is_limited and self._limits.is_tight(lanes)) or citus.is_known(self._engine.dialect):
             self.held.write_now()
         claim = self._execute_within_limits if is_limited else self._execute
         block = self._database.transaction if is_limited else self._database.statement

@@ -8,6 +8,7 @@ from sqlalchemy import create_engine, select, update
 from sqlalchemy.exc import DBAPIError
 
 from sqla_queue import Context, claim, complete
+from sqla_queue.handling.failures import MOST_FREE_RETRIES
 from sqla_queue.monitoring.doctor import diagnose
 from sqla_queue.testing.postgres.scratch import connect
 from sqla_queue.worker import consumer
@@ -86,7 +87,19 @@ def enqueue_row(app, session, order):
     session.enqueue(Email())
 
 
-@pytest.mark.parametrize("enqueue", [enqueue_job, enqueue_first, add_job, enqueue_row])
+def add_row(app, session, order):
+    session.add(Email(queue_status="pending"))
+
+
+def set_status(app, session, order):
+    session.add(email := Email(queue_status="done"))
+    session.flush()
+    email.queue_status = "pending"
+
+
+@pytest.mark.parametrize(
+    "enqueue", [enqueue_job, enqueue_first, add_job, enqueue_row, add_row, set_status]
+)
 def test_an_order_never_commits_without_its_job(cluster, app, enqueue):
     @app.jobs.task(name="ship")
     def ship(order: Order | None): ...
@@ -227,10 +240,41 @@ def test_a_worker_that_may_not_recover_it_waits(cluster, app, look, caplog):
     engine.dispose()
 
 
+def test_no_job_starts_while_a_node_that_may_hide_a_commit_is_down(cluster, app, look, caplog):
+    for node in cluster.nodes:
+        node.stop("immediate")
+    with app.jobs.worker():
+        wait_until(lambda: "until Citus has recovered a commit" in caplog.text)
+        assert app.sql("SELECT claimed_by FROM jobs") == [None]
+        for node in cluster.nodes:
+            node.start()
+        assert wait_until(lambda: app.sql("SELECT result FROM jobs_history")) == [2]
+
+
+def test_a_node_that_is_down_costs_a_job_no_attempt(cluster, app):
+    runs = []
+
+    @app.jobs.task(max_attempts=1)
+    def look(ctx: Context):
+        runs.append(ctx.attempt)
+        ctx.session.scalar(select(Order.receipts))
+
+    app.enqueue(look)
+    cluster.query("SELECT recover_prepared_transactions()")
+    for node in cluster.nodes:
+        node.stop("fast")
+    with app.jobs.worker():
+        wait_until(lambda: len(runs) > MOST_FREE_RETRIES + 1 or "dead" in app.counts())
+        for node in cluster.nodes:
+            node.start()
+        wait_until(lambda: app.counts().keys() & {"done", "dead"})
+    assert app.counts() == {"done": 1}
+
+
 def test_a_row_argument_is_not_taken_for_deleted_while_a_commit_is_hidden(
     cluster, app, look, monkeypatch
 ):
-    """Its job was claimed while the node was away, so the worker could not know of that commit."""
+    """The crash came just after the worker had asked the nodes."""
 
     @app.jobs.task(max_attempts=1)
     def ship(order: Order): ...
