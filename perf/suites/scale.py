@@ -13,11 +13,13 @@ from perf.stats import Metrics, check_count, latencies
 BATCH = 10
 CLAIMS = 1000
 WORKED = 20_000
+# These name their queue and priority, or the worker would spend the measurement filling those in.
+LIVE = "jobs (task, payload, queue, priority, run_at) SELECT 'noop', {payload}, 'default', 0, now()"
 MASSES = {
-    "backlog": "jobs (task, payload, run_at) SELECT 'noop', {payload}, now()",
+    "backlog": LIVE,
     "history": "jobs_history (task, payload, id, status, finished_at) "
     "SELECT 'noop', {payload}, -n, 'cancelled', now()",
-    "future jobs": "jobs (task, payload, run_at) SELECT 'noop', {payload}, now() + '1 day'",
+    "future jobs": f"{LIVE} + '1 day'",
 }
 PAYLOAD = """'{"n": 0, "text": "sixteen letters."}'"""
 
