@@ -1,4 +1,4 @@
-"""2,000 jobs a second for 20 minutes, plotted to docs/images/. --jobs sets another length."""
+"""2,000 jobs a second for 20 minutes, plotted to perf/results/. --jobs sets another length."""
 
 import time
 from dataclasses import replace
@@ -17,7 +17,7 @@ from perf.stats import Metrics, check_count
 RATE = 2_000
 BATCH = 20
 POINTS = 120
-PLOT = ROOT / "docs" / "images" / "steady.png"
+PLOT = ROOT / "perf" / "results" / "steady.png"
 PANELS = {
     "Jobs a second": ["jobs/s"],
     "Enqueue to claim, ms": ["p50 ms", "p99 ms"],
@@ -70,6 +70,7 @@ def trial(url: URL, seconds: int, plot: Path | None) -> Metrics:
     for index, unit in enumerate(["p50 ms", "p99 ms"]):
         series[unit] = [waits[index] if waits else float("nan") for _, waits in windows]
     if plot:
+        plot.parent.mkdir(exist_ok=True)
         draw(series, seconds, plot)
     # The first quarter is left out: the table grows until vacuum's first visits.
     quarter = points // 4
@@ -104,6 +105,6 @@ def draw(series: Series, seconds: int, path: Path) -> None:
 
 def run(bench: Bench) -> None:
     seconds = max(bench.jobs(20 * 60 * RATE) // RATE, 4)
-    plot = PLOT if bench.scale == 1 else None  # --quick leaves the manual's plot alone
+    plot = PLOT if bench.scale == 1 else None  # --quick leaves the last plot alone
     trials = {"sqla_queue": partial(trial, seconds=seconds, plot=plot)}
     replace(bench, runs=1).compare(f"A steady load for {seconds} s", trials, timeout=seconds + 120)
