@@ -11,7 +11,7 @@ A busy worker saves a round trip by making `completing()` a part of its next cla
 
 from collections.abc import Sequence, Sized
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import (
     CTE,
@@ -48,6 +48,8 @@ from sqla_queue.db.settings import RESTORED, steered
 from sqla_queue.jobs.fencing import Claim, claim_parameters, fenced, held_claims
 from sqla_queue.schema.columns import JobColumns, Key, QueueColumns, per_model
 
+_Form = Literal["unsteered", "steered", "restoring"]
+
 
 class Completion(NamedTuple):
     status: str
@@ -68,23 +70,27 @@ def complete(
     planner settings.
     """
     parameters = completion_parameters(c, claims, results)
-    # A single row of the application's is found by its key, as in any UPDATE of the application's
-    # own, so it needs no planner settings.
-    if is_steered or (c.as_jobs is None and len(claims) == 1):
-        rows = _complete_returning_keys(c, restores=False).execute(connection, parameters)
+    if is_steered:
+        rows = _complete_returning_keys(c, "steered").execute(connection, parameters)
+    elif c.as_jobs is None and len(claims) == 1:
+        # A single row of the application's is found by its key, as in any UPDATE of the
+        # application's own, so it needs no planner settings.
+        rows = _complete_returning_keys(c, "unsteered").execute(connection, parameters)
     else:
         with steered(connection) as steering:
-            statement = _complete_returning_keys(c, restores=steering.may_restore)
-            rows = statement.execute(connection, parameters)
+            form: _Form = "restoring" if steering.may_restore else "steered"
+            rows = _complete_returning_keys(c, form).execute(connection, parameters)
             steering.is_restored = bool(rows)
     count_lost(connection, c, claims, len(rows))
     return {tuple(key): Completion(status, at) for _, status, at, *key in rows}
 
 
 @per_model
-def _complete_returning_keys(c: QueueColumns, *, restores: bool) -> Chain:
+def _complete_returning_keys(c: QueueColumns, form: _Form) -> Chain:
+    """The SQL names its `form`, as the server keeps one plan for a text, whatever the settings."""
     done = completing(c)
-    columns = (RESTORED if restores else null(), done.rows.c.outcome, NOW, *keys_in(c, done.rows))
+    first = RESTORED if form == "restoring" else null().label(form)
+    columns = (first, done.rows.c.outcome, NOW, *keys_in(c, done.rows))
     return Chain(select(*columns), *done.writes)
 
 
