@@ -74,9 +74,9 @@ def test_payloads_in_flight_stay_within_the_budget_and_a_larger_one_still_runs(a
 
     insert_large(app, "hold", 30, 100_000)
     insert_large(app, "hold", 1, 900_000)
-    with app.jobs.worker(concurrency=50, payload_budget=450_000, lease=0.9):
+    with app.jobs.worker(concurrency=50, payload_budget=450_000, lease=6):
         # By the first renewal, the worker has long had the time to claim more.
-        renewed = "SELECT id FROM jobs WHERE lease_expires_at > started_at + interval '1.1 s'"
+        renewed = "SELECT id FROM jobs WHERE lease_expires_at > started_at + interval '6.5 s'"
         wait_until(lambda: app.sql(renewed))
         counts = app.counts()
         may_end.set()
