@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 RUNS = {
     "lowest": Run("3.11", "lowest", "psycopg2", "asyncpg", "15"),
-    "lowest-psycopg": Run("3.11", "lowest", "psycopg", "psycopg", "15"),
+    "lowest-psycopg": Run("3.11", "lowest", "psycopg", "psycopg", "14"),
     "sqlalchemy-2.0": Run("3.11", "2.0", "psycopg2", "asyncpg", "14"),
     "newest": Run("3.14", "2.1", "psycopg", "psycopg", "18"),
 }

@@ -51,8 +51,13 @@ _NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9_ .,:*/-]")
 NOW = func.statement_timestamp(type_=DateTime(timezone=True))
 
 
+def interval(seconds: Any) -> ColumnElement[Any]:
+    """A length of time. It is a product, as PostgreSQL 14 parses no more than 2**31 seconds."""
+    return literal_column("interval '1 second'", Interval).op("*", precedence=8)(seconds)
+
+
 def from_now(seconds: Any) -> ColumnElement[Any]:
-    return NOW + literal_column("interval '1 second'", Interval).op("*", precedence=8)(seconds)
+    return NOW + interval(seconds)
 
 
 def epoch(time: ColumnElement[Any]) -> ColumnElement[float]:
@@ -62,17 +67,14 @@ def epoch(time: ColumnElement[Any]) -> ColumnElement[float]:
     return func.date_part(constant("epoch"), time, type_=Double)
 
 
-def constant(value: str | int) -> ColumnElement[Any]:
+def constant(value: str | float) -> ColumnElement[Any]:
     """A value that never changes, written into the statement so that generic plans can see it."""
     if isinstance(value, int):
         return literal_column(str(int(value)), Integer)
+    if isinstance(value, float):
+        return literal_column(f"{value:f}", Double)
     escaped = _NEEDS_ESCAPE.sub(lambda found: f"\\U{ord(found[0]):08x}", value)
     return literal_column(f"'{value}'" if escaped == value else f"E'{escaped}'", Text)
-
-
-def interval(seconds: float) -> ColumnElement[Any]:
-    """A constant length of time."""
-    return constant(f"{seconds:f} seconds").cast(Interval)
 
 
 def one_of(column: ColumnElement[str], values: Iterable[str]) -> Condition:

@@ -15,13 +15,11 @@ from sqlalchemy import (
     Connection,
     Double,
     Executable,
-    Interval,
     Update,
     and_,
     bindparam,
     case,
     func,
-    literal_column,
     null,
     select,
     text,
@@ -55,7 +53,6 @@ DEBOUNCE_MAX = "debounce_max_seconds"
 """Among the values of every debounced job, how long after the first request it is due at most."""
 
 _OVERDUE_AFTER = 2
-_SECOND = literal_column("interval '1 second'", Interval)
 _OPTIONS = ("payload", "headers", "queue", "max_attempts", "unique_until_finished")
 """The columns that the latest request decides, whether or not it gives them a value."""
 
@@ -126,7 +123,7 @@ def _insert_or_update(c: JobColumns, shape: Shape, *, knows_time: bool) -> Execu
     longest = bindparam(DEBOUNCE_MAX, LONGEST, Double)
     # Citus allows only immutable functions here, so sums are in UTC and the time is the new row's.
     utc, now = partial(func.timezone, constant("UTC")), new.enqueued_at
-    deadline = utc(utc(c.enqueued_at) + _SECOND.op("*", 8)(longest))
+    deadline = utc(utc(c.enqueued_at) + interval(longest))
     # A job that is due and past its deadline keeps its place in line.
     due = func.least(new.run_at, func.greatest(deadline, func.least(c.run_at, now)))
     own = [name for name in shape.names if name in c.table.c and name not in vars(JobMixin)]
@@ -134,7 +131,7 @@ def _insert_or_update(c: JobColumns, shape: Shape, *, knows_time: bool) -> Execu
         "run_at": due,
         "priority": func.greatest(c.priority, new.priority),
         # The latest request gets its whole time. In seconds, as a day may have 23 or 25 hours.
-        "expires_after": new.expires_after + _SECOND.op("*", 8)(epoch(now - c.enqueued_at)),
+        "expires_after": new.expires_after + interval(epoch(now - c.enqueued_at)),
         "lane_label": case((c.run_at == due, c.lane_label), else_=new.lane_label),
     }
     return statement.on_conflict_do_update(
@@ -168,7 +165,7 @@ def _free_keys(c: JobColumns) -> Update:
     head = first.where(c.lane_id == jobs.c.lane_id).limit(constant(1)).correlate(jobs)
     heads = select(head.scalar_subquery().label("id")).select_from(jobs).subquery("_heads")
     # Without its key, the job would get its task's `expires`, counted from the first request.
-    expires_after = func.coalesce(c.expires_after, interval(LONGEST))
+    expires_after = func.coalesce(c.expires_after, interval(constant(LONGEST)))
     return update_queue(c, {c.unique_key: null(), c.expires_after: expires_after}).where(
         looks_up(c.id, heads.c.id),
         _is_overdue(c),

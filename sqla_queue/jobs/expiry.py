@@ -81,7 +81,7 @@ def _is_unstarted(c: QueueColumns) -> Condition:
 
 def _allowed(c: QueueColumns, by_task: ByTask) -> ColumnElement[Any]:
     if not (jobs := c.as_jobs):
-        return interval(next(iter(by_task.values())))
+        return interval(constant(next(iter(by_task.values()))))
     if not by_task:
         return jobs.expires_after
     unless_unique = case((jobs.unique_key.is_(None), _of_task(jobs, by_task)))
@@ -89,7 +89,8 @@ def _allowed(c: QueueColumns, by_task: ByTask) -> ColumnElement[Any]:
 
 
 def _of_task(c: JobColumns, by_task: ByTask) -> ColumnElement[Any]:
-    return case(*((c.task == constant(name), interval(each)) for name, each in by_task.items()))
+    seconds = ((c.task == constant(name), constant(each)) for name, each in by_task.items())
+    return interval(case(*seconds))
 
 
 def cancel_late(connection: Connection, c: QueueColumns, by_task: ByTask) -> int:
@@ -154,7 +155,7 @@ def _start_clocks(
         *(c.run_at <= NOW, one_of(jobs.task, by_task), *where),
     )
     # In seconds, as a day may have 23 or 25 hours.
-    age = interval(1).op("*", 8)(epoch(NOW) - epoch(c.enqueued_at))
+    age = interval(epoch(NOW) - epoch(c.enqueued_at))
     values: Values = {jobs.expires_after: _of_task(jobs, by_task) + age}
     _update(connection, c, untimed.limit(constant(BATCH)), values, "its expiry time")
 

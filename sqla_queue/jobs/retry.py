@@ -244,7 +244,7 @@ def _retry_jobs(c: JobColumns, values: Values, chosen: Sequence[Condition]) -> C
     values[c.status] = case((must_wait, constant("waiting")), else_=constant("pending"))
     # Only a job that was never claimed can expire, and whoever retries one wants it to run.
     values[c.expires_after] = case(
-        (c.claimed_by.is_(None), interval(LONGEST)), else_=c.expires_after
+        (c.claimed_by.is_(None), interval(constant(LONGEST))), else_=c.expires_after
     )
     jobs = (
         update_queue(c, values)

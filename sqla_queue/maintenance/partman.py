@@ -97,7 +97,10 @@ def set_period(connection: Connection, history: History) -> None:
         UPDATE {partman}.part_config
         SET retention = :period, retention_keep_table = false, infinite_time_partitions = true
         WHERE parent_table = :parent""")
-    kept_for = None if math.isinf(period) else f"{math.ceil(period)} seconds"
+    kept_for = None
+    if not math.isinf(period):
+        minutes, seconds = divmod(math.ceil(period), 60)  # PostgreSQL 14 parses only 2**31 of each
+        kept_for = f"{minutes} minutes {seconds} seconds"
     connection.execute(configure, {"period": kept_for, "parent": _parent(history)})
 
 
