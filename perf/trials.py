@@ -4,6 +4,7 @@ A trial runs in the system's own environment. It starts the worker and the produ
 processes, and compares their readings of the monotonic clock, which the whole machine shares.
 """
 
+import gc
 import random
 import time
 from collections.abc import Iterator
@@ -142,6 +143,7 @@ def _produce(build: "partial[System]", index: int, barrier: Barrier) -> list[Com
     pauses = random.Random(index)
     commits = []
     system.enqueue(range(1 + index, 2 + index))
+    gc.collect()  # or the first full collection after the imports would stall the timetable
     barrier.wait()
     load, start = system.load, time.monotonic()
     for count, numbers in enumerate(load.batches(first=1 + load.producers + index)):
