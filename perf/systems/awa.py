@@ -20,7 +20,11 @@ class Noop:
 
 class Adapter(System):
     count_waiting = "SELECT count(*) FROM awa.jobs WHERE state = 'available'"
-    count_finished = "SELECT count(*) FROM awa.terminal_jobs WHERE state = 'completed'"
+    # The two tables behind awa.terminal_jobs. Without statistics, that view can take minutes.
+    count_finished = """
+        SELECT (SELECT count(*) FROM awa.done_entries WHERE state = 'completed')
+            + (SELECT coalesce(sum(cardinality(job_ids)), 0) FROM awa.receipt_completion_batches)
+    """
 
     @cached_property
     def client(self) -> Any:
