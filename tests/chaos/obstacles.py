@@ -27,6 +27,8 @@ _REFUSED = {
     "any write once claimed": "OLD.status = 'processing'",
 }
 _MUST_DIE = ("claim", "retry", "completion")
+# A job that was refused just before the rule went can be made dead just after.
+_BURIED_WITHIN = 1
 _MESSAGE = "refused by an obstacle"
 _KIND = "payload ->> 'kind'"
 
@@ -46,6 +48,7 @@ class Obstacles:
         self._jobs = JobQueue(Job, create_engine(run.server.url, poolclass=NullPool))
         self._task = define(self._jobs)
         self._user, self._look_at = None, math.inf
+        self._gone_at = math.inf
         self.transactions = 0
 
     def place(self):
@@ -109,6 +112,7 @@ class Obstacles:
         self.close()
         self._look_at = math.inf
         self._refuse_when("false")
+        self._gone_at = time.time()
 
     @property
     def have_ended(self):
@@ -116,9 +120,9 @@ class Obstacles:
 
     def findings(self):
         left = self._run.query(
-            f"SELECT {_KIND}, status, last_error FROM jobs WHERE {IS_OBSTRUCTED}"
+            f"SELECT {_KIND}, status, last_error, finished_at FROM jobs WHERE {IS_OBSTRUCTED}"
         )
-        dead = [kind for kind, status, error in left if status == "dead" and _MESSAGE in error]
+        dead = [kind for kind, status, error, _ in left if status == "dead" and _MESSAGE in error]
         return {
             "obstacles: no transaction was left open": [] if self.transactions else ["ever"],
             "obstacles: job did not end after them": [row for row in left if row[1] != "dead"],
@@ -126,9 +130,13 @@ class Obstacles:
                 kind for kind in _MUST_DIE if dead.count(kind) != _COPIES
             ],
             "obstacles: other job dead": [
-                row for row in left if row[1] == "dead" and row[0] not in _MUST_DIE
+                row for row in left if row[1] == "dead" and not self._may_have_died(*row)
             ],
         }
+
+    def _may_have_died(self, kind, status, error, at):
+        as_the_rule_went = abs(at.timestamp() - self._gone_at) < _BURIED_WITHIN
+        return kind in _MUST_DIE or (kind in _REFUSED and _MESSAGE in error and as_the_rule_went)
 
     def _session(self):
         # After a failover, the run has another server.

@@ -5,6 +5,7 @@ from hypothesis.stateful import run_state_machine_as_test
 from tests.model.machine import JobMachine, RowMachine
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("machine", [JobMachine, RowMachine])
 @pytest.mark.parametrize("examples", [15, pytest.param(200, marks=pytest.mark.slow)])
 def test_the_queue_agrees_with_the_model(app, machine, examples):
