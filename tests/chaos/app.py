@@ -139,6 +139,11 @@ def paced(ctx: Context, number: int):
     _write(ctx, "paced", number)
 
 
+@jobs.task(name="burst", **flow_control(limit=Limit(rate=workload.RATE, per=workload.RATE_PER)))
+def burst():
+    ledger.note("burst")
+
+
 @jobs.batch_task(size=workload.BATCH_SIZE, backoff=0.1)
 def store(ctx: Context, items: list[tuple[int, bool]]):
     for number, _ in items:

@@ -10,6 +10,8 @@ Effect = namedtuple("Effect", "kind number started written writer key seen")
 class Evidence:
     def __init__(self, ledger, query):
         self.faults_over_at = ledger.entries("faults over")[0]["at"]
+        self.burst = ledger.entries("burst")
+        """When the last, rate-limited jobs were sent, and then each of their starts."""
         self.events = defaultdict(dict)
         """For each event in a producer's transaction, its entry by transaction."""
         for index in range(workload.PRODUCERS):

@@ -89,12 +89,16 @@ def _too_fast(evidence):
         for number in evidence.owed["paced"]
         for at in evidence.starts.get(number, ())
     )
-    cases = []
-    for moment in {begun for _, begun in starts}:
-        since = (at - moment for at, begun in starts if begun >= moment)
-        if any(at < n // workload.RATE * workload.RATE_PER for n, at in enumerate(since)):
-            cases.append(moment)
-    return cases
+    sent, *burst = (entry["at"] for entry in evidence.burst)
+    since = {
+        moment: [at for at, begun in starts if begun >= moment]
+        for moment in {begun for _, begun in starts}
+    }
+    return [
+        moment
+        for moment, times in (since | {sent: sorted(burst)}).items()
+        if any(at - moment < n // workload.RATE * workload.RATE_PER for n, at in enumerate(times))
+    ]
 
 
 def _before_parents(evidence):

@@ -14,11 +14,12 @@ from tests.chaos.app import flow_control, ledger
 from tests.chaos.tables import Parcel, Receipt, Tally
 
 _ROLLED_BACK = 0.1
+_BACKLOG = 10_000
 _BIG_TENANT, _SMALL_TENANT = {"tenant_id": 1}, {"tenant_id": 2}
 
 
-def produce(index, seed, least, backlog):
-    """Stay `backlog` jobs ahead of the workers, until there are enough and the faults are over."""
+def produce(index, seed, least):
+    """Stay a backlog ahead of the workers, until there are enough and the faults are over."""
     book = f"producer {index}"
     earlier = ledger.entries(book)
     committed = sum(entry["event"] == "committed" for entry in earlier)
@@ -27,7 +28,7 @@ def produce(index, seed, least, backlog):
         jobs = committed * workload.JOBS_PER_TRANSACTION * workload.PRODUCERS
         if jobs >= least and ledger.entries("faults over"):
             return
-        while jobs > ledger.count_starts() + backlog:
+        while jobs > ledger.count_starts() + _BACKLOG:
             time.sleep(0.01)
         rolls_back = random.Random(f"{seed} {transaction}").random() < _ROLLED_BACK
         ledger.note(book, transaction=transaction, event="begun")

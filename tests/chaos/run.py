@@ -45,7 +45,6 @@ class Plan:
     """The least number. Producers go on for as long as faults do."""
     faults: list
     seed: int = 1
-    backlog: int = 10_000
     on_hosts: bool = False
     worker_options: tuple[str, ...] = ()
     without: str | None = None
@@ -77,7 +76,7 @@ class Run:
         self._obstacles.place()
         began = time.monotonic()
         for index in range(workload.PRODUCERS):
-            arguments = ["tests.chaos.producer", index, plan.seed, plan.jobs, plan.backlog]
+            arguments = ["tests.chaos.producer", index, plan.seed, plan.jobs]
             self.producers.append(self._member(f"producer {index}", arguments, self._route()))
         self._strike_all()
         self._ledger.note("faults over")
@@ -90,6 +89,7 @@ class Run:
         self._obstacles.take_away()
         self._wait(lambda: self._obstacles.have_ended, every=0.25)
         silent = self._call_the_roll()
+        stuck += self._send_a_burst()
         for member in self.workers + self.producers:
             member.kill()
         self._wait(lambda: not any(worker.orphans() for worker in self.workers), revives=False)
@@ -179,6 +179,19 @@ class Run:
 
         self._wait(lambda: not silent())
         return silent()
+
+    def _send_a_burst(self):
+        """Put the rate limit to idle workers, and return the jobs that they don't finish.
+
+        Behind a backlog, jobs wait longer than the limit would have made them.
+        """
+        self._ledger.note("burst")
+        self.query(
+            f"INSERT INTO jobs (task) SELECT 'burst' FROM generate_series(1, {workload.BURST})"
+        )
+        unfinished = "SELECT task, status, id FROM jobs WHERE task = 'burst'"
+        self._wait(lambda: not self.query(unfinished), every=0.25)
+        return self.query(unfinished)
 
     def _wait(self, condition, every=0.02, revives=True):
         """Keep the processes going until `condition()`. False if the jobs stop moving first."""

@@ -35,13 +35,7 @@ def test_the_audit_fails_without_flow_control(tmp_path):
         "unique: two jobs waiting under one key",
         "serial: out of order or overlapping",
         "limit: too many running",
+        "limit: started too fast",
         "dependencies: ran before a parent",
         "fair shares: waited behind another tenant",
     }
-
-
-@pytest.mark.slow
-def test_the_audit_fails_without_the_rate_limit(tmp_path):
-    """Behind a long backlog, jobs wait longer than the limit would have made them."""
-    report = carry_out(Plan(15_000, [], without="flow-control", backlog=200), tmp_path)
-    assert "limit: started too fast" in report.failures
