@@ -24,6 +24,8 @@ def findings_after(url, tmp_path):
     for event in ("begun", "written", "committed"):
         ledger.note("producer 0", transaction=TRANSACTION, event=event, unique_ids=[1, 1])
     ledger.note("faults over", at=now)
+    for _ in range(1 + workload.RATE):  # its sending, and as many starts as may come at once
+        ledger.note("burst", at=0)
     effects = [("unique", 1), ("tick", now - 2), ("tick", now - 1), ("tick", now)]
     for kind, numbers in NUMBERS.items():
         for number in numbers:
@@ -97,6 +99,7 @@ SPOILED = {
     "unique: requests that no run saw": update(Effect)
     .where(Effect.kind == "unique")
     .values(seen=0),
+    "limit: started too fast": lambda ledger: ledger.note("burst", at=0),
     "debounce: the last request never ran": delete(Effect).where(Effect.kind == debounce.KIND),
     "debounce: an undone request ran": insert(Effect).values(effect(debounce.KIND, 0)),
     "dead hooks: a death ran none": delete(Effect).where(Effect.kind == dead_hooks.AGAIN),
