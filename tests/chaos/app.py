@@ -134,12 +134,15 @@ def capped(ctx: Context, number: int):
     _write(ctx, "capped", number)
 
 
-@jobs.task(backoff=0.1, **flow_control(limit=Limit(rate=workload.RATE, per=workload.RATE_PER)))
+_RATE_LIMITED = flow_control(limit=Limit(rate=workload.RATE, per=workload.RATE_PER))
+
+
+@jobs.task(backoff=0.1, **_RATE_LIMITED)
 def paced(ctx: Context, number: int):
     _write(ctx, "paced", number)
 
 
-@jobs.task(name="burst", **flow_control(limit=Limit(rate=workload.RATE, per=workload.RATE_PER)))
+@jobs.task(name="burst", **_RATE_LIMITED)
 def burst():
     ledger.note("burst")
 
